@@ -1,0 +1,169 @@
+-- Times are microseconds since 1970, UTC. docs/architecture.md describes the columns.
+
+-- No index holds a lock column, and each page keeps room for a second copy of its rows,
+-- so a claim is a heap-only update.
+CREATE TABLE {jobs} (
+    id           uuid     PRIMARY KEY,
+    seq          bigint   GENERATED ALWAYS AS IDENTITY,
+    due_at       bigint   NOT NULL,
+    locked_until bigint   NOT NULL DEFAULT 0,
+    version      bigint   NOT NULL DEFAULT 0,
+    priority     integer  NOT NULL,
+    attempts     integer  NOT NULL DEFAULT 0,
+    crashes      smallint NOT NULL DEFAULT 0,
+    state        smallint NOT NULL,
+    owner        uuid     NOT NULL DEFAULT '00000000-0000-0000-0000-000000000000',
+    queue        text     NOT NULL COLLATE "C",
+    job_type     text     NOT NULL COLLATE "C",
+    retry        text,
+    payload      text     NOT NULL,
+    errors       text
+) WITH (
+    fillfactor = 45,
+    autovacuum_vacuum_scale_factor = 0.02,
+    autovacuum_vacuum_threshold = 5000,
+    autovacuum_vacuum_cost_delay = 0,
+    -- Truncating takes a lock that would stop every claim.
+    vacuum_truncate = false
+);
+
+CREATE INDEX {jobs_lane} ON {jobs} (state, queue, job_type, priority, due_at, seq);
+
+CREATE TABLE {instances} (
+    id         uuid   PRIMARY KEY,
+    name       text   NOT NULL,
+    job_types  text   NOT NULL,
+    started_at bigint NOT NULL,
+    seen_at    bigint NOT NULL,
+    expires_at bigint NOT NULL
+);
+
+-- The hot statements are functions for their SET clauses. Those pin the plans, whatever the statistics
+-- say, and leave the session as it was. Each is one round trip, and keeps its plan behind a pooler.
+
+CREATE FUNCTION {insert_jobs}(
+    ids uuid[], states bigint[], queues text[], job_types text[], priorities bigint[],
+    due_times bigint[], from_now bigint[], retries text[], payloads text[]
+) RETURNS void
+LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan
+AS $$
+DECLARE
+    clock bigint := {now};
+BEGIN
+    INSERT INTO {jobs} (id, state, queue, job_type, priority, due_at, retry, payload)
+    SELECT unnest(ids), unnest(states), unnest(queues), unnest(job_types), unnest(priorities),
+           unnest(due_times) + clock * unnest(from_now), unnest(retries), unnest(payloads);
+END $$;
+
+-- Steps backwards from lane to lane in the index, and returns the first free job of each.
+-- The first row carries the clock alone.
+CREATE FUNCTION {survey}(wanted_state bigint, job_types text[], take_expired boolean, depth bigint)
+RETURNS TABLE (due_at bigint, seq bigint, queue text, job_type text, priority integer)
+LANGUAGE plpgsql STABLE
+SET plan_cache_mode = force_generic_plan SET jit = off
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
+AS $$
+DECLARE
+    clock bigint := {now};
+    expired_by bigint := CASE WHEN take_expired THEN clock ELSE 0 END;
+    below bigint;
+    found_in_type bigint := 0;
+    lane record;
+BEGIN
+    due_at := clock;
+    RETURN NEXT;
+    SELECT j.queue, j.job_type, j.priority INTO lane FROM {jobs} j
+    WHERE j.state = wanted_state
+    ORDER BY j.queue DESC, j.job_type DESC, j.priority DESC LIMIT 1;
+    WHILE FOUND LOOP
+        IF (queue, job_type) IS DISTINCT FROM (lane.queue, lane.job_type) THEN
+            found_in_type := 0;
+        END IF;
+        queue := lane.queue;
+        job_type := lane.job_type;
+        priority := lane.priority;
+        below := -2147483649;
+        IF job_type = ANY (job_types) THEN
+            SELECT j.due_at, j.seq INTO due_at, seq FROM {jobs} j
+            WHERE j.state = wanted_state AND j.queue = lane.queue AND j.job_type = lane.job_type
+              AND j.priority = lane.priority AND j.locked_until <= expired_by
+            ORDER BY j.due_at, j.seq LIMIT 1;
+            IF FOUND THEN
+                RETURN NEXT;
+                found_in_type := found_in_type + (due_at <= clock)::integer;
+            END IF;
+            IF found_in_type < depth THEN
+                below := priority::bigint - 1;
+            END IF;
+        END IF;
+        SELECT j.queue, j.job_type, j.priority INTO lane FROM {jobs} j
+        WHERE j.state = wanted_state AND (j.queue, j.job_type, j.priority) <= (lane.queue, lane.job_type, below)
+        ORDER BY j.queue DESC, j.job_type DESC, j.priority DESC LIMIT 1;
+    END LOOP;
+END $$;
+
+-- Locks up to `most` jobs, from the given slices of lanes in their order.
+CREATE FUNCTION {claim}(
+    wanted_state bigint, claimant uuid, lock_time bigint, expired_by bigint, only_due boolean,
+    most bigint, inline_bytes bigint, queues text[], job_types text[], priorities bigint[],
+    from_due_times bigint[], from_seqs bigint[], limits bigint[]
+) RETURNS TABLE (
+    slice bigint, id uuid, seq bigint, version bigint, due_at bigint, attempts integer, crashes smallint,
+    expired boolean, retry text, payload text, address tid, picked bigint
+)
+LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET jit = off
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
+SET enable_hashjoin = off SET enable_mergejoin = off
+AS $$
+DECLARE
+    clock bigint := {now};
+    due_by bigint := CASE WHEN only_due THEN clock ELSE 9223372036854775807 END;
+BEGIN
+    RETURN QUERY
+    WITH candidate AS MATERIALIZED (
+        SELECT s.n - 1 AS slice, c.*
+        FROM unnest(queues, job_types, priorities, from_due_times, from_seqs, limits)
+            WITH ORDINALITY AS s (queue, job_type, priority, due_at, seq, most, n),
+        LATERAL (
+            SELECT j.ctid AS address, j.version, j.crashes, j.locked_until > 0 AS expired FROM {jobs} j
+            WHERE j.state = wanted_state AND j.queue = s.queue AND j.job_type = s.job_type
+              AND j.priority = s.priority AND (j.due_at, j.seq) >= (s.due_at, s.seq)
+              AND j.due_at <= due_by AND j.locked_until <= expired_by
+            ORDER BY j.due_at, j.seq LIMIT s.most
+            FOR UPDATE SKIP LOCKED
+        ) c
+        LIMIT {claim}.most
+    )
+    UPDATE {jobs} j
+    SET owner = claimant, locked_until = clock + lock_time, version = j.version + 1,
+        crashes = greatest(j.crashes, c.expired::integer)
+    FROM candidate c
+    WHERE j.ctid = c.address AND j.version = c.version
+    RETURNING c.slice, j.id, j.seq, j.version, j.due_at, j.attempts, c.crashes, c.expired, j.retry,
+        CASE WHEN octet_length(j.payload) <= inline_bytes THEN j.payload END, j.ctid,
+        (SELECT count(*) FROM candidate);
+END $$;
+
+-- Deletes finished jobs by their row addresses, and returns the places of those it did not find there.
+CREATE FUNCTION {finish}(claimant uuid, addresses tid[], ids uuid[], versions bigint[])
+RETURNS SETOF bigint
+LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET jit = off SET lock_timeout = '50ms'
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_indexscan = off
+SET enable_hashjoin = off SET enable_mergejoin = off
+AS $$
+DECLARE
+    deleted bigint[];
+BEGIN
+    WITH gone AS (
+        DELETE FROM {jobs} j
+        USING unnest(addresses, ids, versions) WITH ORDINALITY AS t (address, id, version, n)
+        WHERE j.ctid = t.address AND j.id = t.id AND j.version = t.version AND j.owner = claimant
+        RETURNING t.n
+    )
+    SELECT array_agg(n) INTO deleted FROM gone;
+    IF cardinality(deleted) IS DISTINCT FROM cardinality(ids) THEN
+        RETURN QUERY SELECT generate_series(0::bigint, cardinality(ids) - 1) EXCEPT SELECT unnest(deleted) - 1;
+    END IF;
+END $$;

@@ -1,0 +1,104 @@
+//! `fusee enqueue`.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::Context;
+use chrono::{DateTime, Utc};
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use fusee::{Client, JobType, NewJob, QueueName, RetryPolicy, Settings};
+use serde_json::json;
+
+use crate::BadInput;
+use crate::output::Output;
+
+/// Enough for the library to see that a line is over its limit of 8 MiB, without reading all of it.
+const LONGEST_LINE: u64 = 9 << 20;
+
+#[derive(clap::Args)]
+#[command(allow_negative_numbers = true)]
+pub struct Options {
+    /// The job's type
+    #[arg(value_name = "TYPE")]
+    job_type: JobType,
+    /// The payload
+    #[arg(value_name = "JSON", default_value = "{}")]
+    payload: String,
+    /// Enqueue one job for each line of JSON in this file (- for standard input), all or nothing
+    #[arg(long, value_name = "FILE", conflicts_with = "payload")]
+    from: Option<PathBuf>,
+    /// Run after this long, such as PT30S or 5m
+    #[arg(long = "in", value_name = "DURATION", value_parser = fusee::parse_duration, conflicts_with = "at")]
+    delay: Option<Duration>,
+    /// Run at this time, such as 2040-01-31T09:00:00Z
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    at: Option<DateTime<Utc>>,
+    /// The queue
+    #[arg(long, default_value_t)]
+    queue: QueueName,
+    /// Within a queue, higher priorities start first
+    #[arg(long, default_value_t)]
+    priority: i32,
+    /// This job's retry policy: exponential, R5/PT10S or PT1M,PT5M
+    #[arg(long, value_name = "POLICY")]
+    retry: Option<RetryPolicy>,
+}
+
+pub fn enqueue(settings: &Settings, options: &Options, output: Output) -> anyhow::Result<()> {
+    let jobs = match &options.from {
+        Some(path) => read_jobs(path, options)?,
+        None => vec![options.job(&options.payload)?],
+    };
+    let ids = Client::connect(settings)?.enqueue_many(jobs)?;
+    let result = if options.from.is_some() { json!({ "ids": ids }) } else { json!({ "id": ids[0] }) };
+    output.show(&result, || ids.iter().map(|id| format!("{id}\n")).collect())
+}
+
+impl Options {
+    fn job(&self, payload: &str) -> fusee::Result<NewJob> {
+        let mut job = NewJob::from_json(self.job_type.to_string(), payload).priority(self.priority);
+        if self.queue != QueueName::default() {
+            job = job.queue(self.queue.to_string());
+        }
+        if let Some(delay) = self.delay {
+            job = job.after(delay);
+        }
+        if let Some(at) = self.at {
+            job = job.at(at);
+        }
+        if let Some(policy) = &self.retry {
+            job = job.retry(policy);
+        }
+        job.check().map(|()| job)
+    }
+}
+
+fn read_jobs(path: &Path, options: &Options) -> anyhow::Result<Vec<NewJob>> {
+    let unreadable = |error: io::Error| BadInput(format!("cannot read {}: {error}", path.display()));
+    let input: Box<dyn Read> = match path.to_str() {
+        Some("-") => Box::new(io::stdin()),
+        _ => Box::new(File::open(path).map_err(unreadable)?),
+    };
+    let mut input =
+        BufReader::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(input));
+    let (mut jobs, mut line) = (Vec::new(), Vec::new());
+    for number in 1.. {
+        line.clear();
+        if input.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line).map_err(unreadable)? == 0 {
+            break;
+        }
+        let place = || format!("{}, line {number}", path.display());
+        let text =
+            str::from_utf8(&line).map_err(|_| BadInput(format!("{}: the text is not UTF-8", place())))?;
+        if !text.trim().is_empty() {
+            jobs.push(options.job(text.trim()).with_context(place)?);
+        }
+    }
+    Ok(jobs)
+}
+
+fn parse_time(text: &str) -> Result<DateTime<Utc>, &'static str> {
+    text.trim().parse().map_err(|_| "give a date, a time and an offset, such as 2040-01-31T09:00:00+01:00")
+}

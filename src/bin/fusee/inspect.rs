@@ -1,0 +1,51 @@
+//! `fusee status` and `fusee config`.
+
+use std::collections::BTreeMap;
+
+use chrono::SecondsFormat;
+use fusee::{Client, Counts, Settings, Status};
+
+use crate::output::{Output, row, table};
+
+pub fn status(settings: &Settings, output: Output) -> anyhow::Result<()> {
+    let status = Client::connect(settings)?.status()?;
+    output.show(&status, || {
+        let mut sections = vec![queues(&status), instances(&status)];
+        if !status.unhandled.is_empty() {
+            let types = status.unhandled.iter().map(|(job_type, jobs)| row![job_type, jobs]);
+            sections.push(table([row!["TYPE WITH NO RUNNING HANDLER", "READY"]].into_iter().chain(types)));
+        }
+        sections.join("\n")
+    })
+}
+
+fn queues(status: &Status) -> String {
+    let counts = |name: &str, jobs: &Counts| {
+        row![name, jobs.ready, jobs.running, jobs.scheduled, jobs.waiting, jobs.suspended, jobs.dead]
+    };
+    let mut rows = vec![row!["QUEUE", "READY", "RUNNING", "SCHEDULED", "WAITING", "SUSPENDED", "DEAD"]];
+    rows.extend(status.queues.iter().map(|(queue, jobs)| counts(queue.as_str(), jobs)));
+    if status.queues.len() != 1 {
+        rows.push(counts("(all)", &status.jobs));
+    }
+    table(rows)
+}
+
+fn instances(status: &Status) -> String {
+    if status.instances.is_empty() {
+        return "No instance is running.\n".to_owned();
+    }
+    let rows = status.instances.iter().map(|instance| {
+        let job_types: Vec<_> = instance.job_types.iter().map(|job_type| job_type.as_str()).collect();
+        let started_at = instance.started_at.to_rfc3339_opts(SecondsFormat::Secs, true);
+        row![instance.name, instance.id, started_at, job_types.join(", ")]
+    });
+    table([row!["INSTANCE", "ID", "STARTED", "TYPES"]].into_iter().chain(rows))
+}
+
+pub fn config(settings: &Settings, output: Output) -> anyhow::Result<()> {
+    let in_force = settings.in_force();
+    let values: BTreeMap<_, _> = in_force.iter().map(|setting| (&setting.key, &setting.value)).collect();
+    let rows = in_force.iter().map(|setting| row![setting.key, setting.value, setting.origin]);
+    output.show(&values, || table([row!["KEY", "VALUE", "FROM"]].into_iter().chain(rows)))
+}

@@ -1,0 +1,189 @@
+//! The application under the chaos test: accounts, and transfers between them, in SQL that every database takes.
+
+// A build with no database has no bank to open.
+#![cfg_attr(not(any(feature = "sqlite", feature = "postgres", feature = "mysql")), allow(unused))]
+
+use std::marker::PhantomData;
+use std::time::Duration;
+
+use diesel::query_dsl::LoadQuery;
+use diesel::sql_types::BigInt;
+use diesel::{QueryResult, QueryableByName, RunQueryDsl, sql_query};
+use fusee::{Client, Connection, Context, DatabaseKind, Handler, Job, JobResult, RetryPolicy};
+use serde::{Deserialize, Serialize};
+
+pub(super) const ACCOUNTS: u32 = 10_000;
+/// One attempt in this many fails after its writes.
+const FAILURE_ODDS: u32 = 100;
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Transfer {
+    pub n: u64,
+    pub from: u32,
+    pub to: u32,
+    pub amount: u32,
+}
+
+impl Job for Transfer {
+    const TYPE: &str = "transfer";
+}
+
+/// The tables as they stand.
+pub(super) struct Books {
+    /// The transfers whose producer's transaction committed.
+    pub ordered: Vec<u64>,
+    /// One entry for each time that a handler's transaction committed.
+    pub effects: Vec<u64>,
+    /// By account. Each began at 0.
+    pub balances: Vec<i64>,
+}
+
+pub(super) trait Bank: Sync {
+    fn create(&self) -> fusee::Result<()>;
+    fn remove(&self) -> fusee::Result<()>;
+    /// Records and enqueues transfers in one transaction, which it then commits or rolls back.
+    fn order(&self, transfers: &[Transfer], commit: bool) -> fusee::Result<()>;
+    fn handler(&self) -> Handler;
+    fn books(&self) -> fusee::Result<Books>;
+    /// How many bytes of write-ahead log PostgreSQL has written.
+    fn log_position(&self) -> fusee::Result<Option<u64>>;
+}
+
+pub(super) fn open(client: Client, prefix: &str) -> Box<dyn Bank> {
+    macro_rules! on {
+        ($connection:ty) => {
+            Box::new(SqlBank::<$connection> { client, prefix: prefix.to_owned(), connection: PhantomData })
+        };
+    }
+    match client.database_kind() {
+        #[cfg(feature = "sqlite")]
+        DatabaseKind::Sqlite => on!(diesel::SqliteConnection),
+        #[cfg(feature = "postgres")]
+        DatabaseKind::Postgres => on!(diesel::PgConnection),
+        #[cfg(feature = "mysql")]
+        DatabaseKind::Mysql => on!(diesel::MysqlConnection),
+        #[cfg(feature = "mysql")]
+        DatabaseKind::Mariadb => on!(diesel::mariadb::MariadbConnection),
+        #[allow(unreachable_patterns)]
+        kind => unreachable!("a client is open on {kind}, so its feature is on"),
+    }
+}
+
+struct SqlBank<C> {
+    client: Client,
+    prefix: String,
+    connection: PhantomData<fn(C)>,
+}
+
+#[derive(QueryableByName)]
+struct Number {
+    #[diesel(sql_type = BigInt)]
+    n: i64,
+}
+
+impl<C: Connection> SqlBank<C>
+where
+    diesel::query_builder::SqlQuery: LoadQuery<'static, C, Number>,
+{
+    fn numbers(&self, sql: &str) -> fusee::Result<Vec<i64>> {
+        self.client.transaction(|connection: &mut C| {
+            Ok(sql_query(sql).load(connection)?.iter().map(|row: &Number| row.n).collect())
+        })
+    }
+
+    fn execute(&self, sql: &str) -> fusee::Result<()> {
+        self.client.transaction(|connection: &mut C| Ok(connection.batch_execute(sql)?))
+    }
+}
+
+impl<C: Connection> Bank for SqlBank<C>
+where
+    diesel::query_builder::SqlQuery: LoadQuery<'static, C, Number>,
+{
+    fn create(&self) -> fusee::Result<()> {
+        let prefix = &self.prefix;
+        let accounts: Vec<_> = (0..ACCOUNTS).map(|id| format!("({id}, 0)")).collect();
+        // `effects` has no key, so that a second effect would show instead of failing.
+        self.execute(&format!(
+            "CREATE TABLE {prefix}accounts (id INTEGER PRIMARY KEY, balance BIGINT NOT NULL);
+             CREATE TABLE {prefix}orders (n BIGINT PRIMARY KEY);
+             CREATE TABLE {prefix}effects (n BIGINT NOT NULL);
+             INSERT INTO {prefix}accounts VALUES {}",
+            accounts.join(",")
+        ))
+    }
+
+    fn remove(&self) -> fusee::Result<()> {
+        self.execute(
+            &["accounts", "orders", "effects"]
+                .map(|table| format!("DROP TABLE IF EXISTS {}{table};", self.prefix))
+                .concat(),
+        )
+    }
+
+    fn order(&self, transfers: &[Transfer], commit: bool) -> fusee::Result<()> {
+        let rows: Vec<_> = transfers.iter().map(|transfer| format!("({})", transfer.n)).collect();
+        let mut is_complete = false;
+        let result = self.client.transaction(|connection: &mut C| {
+            connection.batch_execute(&format!(
+                "INSERT INTO {}orders VALUES {}",
+                self.prefix,
+                rows.join(",")
+            ))?;
+            self.client.within(connection).enqueue_many(transfers.iter().copied())?;
+            is_complete = true;
+            if commit { Ok(()) } else { Err(diesel::result::Error::RollbackTransaction.into()) }
+        });
+        if is_complete && !commit { Ok(()) } else { result }
+    }
+
+    fn handler(&self) -> Handler {
+        let prefix = self.prefix.clone();
+        let handler = move |transfer: Transfer, connection: &mut C, _: &Context| -> JobResult {
+            apply(connection, &prefix, transfer)?;
+            if fastrand::u32(..FAILURE_ODDS) == 0 { Err("a planned failure".into()) } else { Ok(()) }
+        };
+        Handler::transactional(handler).retry(RetryPolicy::forever(Duration::from_millis(50)))
+    }
+
+    fn books(&self) -> fusee::Result<Books> {
+        let prefix = &self.prefix;
+        let identities = |table| -> fusee::Result<_> {
+            Ok(self
+                .numbers(&format!("SELECT n FROM {prefix}{table}"))?
+                .into_iter()
+                .map(i64::cast_unsigned)
+                .collect())
+        };
+        Ok(Books {
+            ordered: identities("orders")?,
+            effects: identities("effects")?,
+            balances: self.numbers(&format!("SELECT balance AS n FROM {prefix}accounts ORDER BY id"))?,
+        })
+    }
+
+    fn log_position(&self) -> fusee::Result<Option<u64>> {
+        if C::KIND != DatabaseKind::Postgres {
+            return Ok(None);
+        }
+        Ok(self
+            .numbers("SELECT (pg_current_wal_insert_lsn() - '0/0')::bigint AS n")?
+            .pop()
+            .map(i64::cast_unsigned))
+    }
+}
+
+fn apply(connection: &mut impl Connection, prefix: &str, transfer: Transfer) -> QueryResult<()> {
+    let amount = i64::from(transfer.amount);
+    let mut changes = [(transfer.from, -amount), (transfer.to, amount)];
+    // In the order of the accounts, so that two transfers cannot deadlock.
+    changes.sort_unstable();
+    let updates = changes.map(|(id, change)| {
+        format!("UPDATE {prefix}accounts SET balance = balance + {change} WHERE id = {id};")
+    });
+    connection.batch_execute(&format!(
+        "{} INSERT INTO {prefix}effects VALUES ({})",
+        updates.concat(),
+        transfer.n
+    ))
+}

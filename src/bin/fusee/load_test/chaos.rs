@@ -1,0 +1,213 @@
+//! Producers order transfers while instances are killed and frozen. Then the tables are audited.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+
+use anyhow::ensure;
+use parking_lot::Mutex;
+use rustix::process::Signal;
+
+use super::Bench;
+use super::bank::{self, ACCOUNTS, Bank, Books, Transfer};
+use super::fleet::Fleet;
+use super::ledger::{self, Account};
+use super::report::{ChaosReport, Report};
+
+/// Short locks, so that freezes outlast them and the run does not wait long for the dead.
+pub(super) const SETTINGS: [&str; 2] =
+    ["asyncJobExecutor.asyncJobLockTimeInMillis=1500", "asyncJobExecutor.timerLockTimeInMillis=1500"];
+const FREEZE_MILLIS: Range<u64> = 200..3500;
+const FAULT_GAP_MILLIS: Range<u64> = 100..1500;
+const PRODUCERS: usize = 2;
+const TRANSFERS_PER_ORDER: u64 = 50;
+/// One order in this many is rolled back.
+const ROLLBACK_ODDS: u32 = 10;
+const BACKLOG: u64 = 10_000;
+const TICK: Duration = Duration::from_millis(50);
+const PATIENCE: Duration = Duration::from_secs(120);
+
+/// What the producers have done, and may do.
+#[derive(Default)]
+struct Production {
+    next_number: AtomicU64,
+    /// Committed, or in an order that is under way.
+    promised: AtomicU64,
+    allowed: AtomicU64,
+    is_over: AtomicBool,
+    heard: Mutex<Heard>,
+}
+
+/// What the producers were told. An order that ended in an error is in neither list, and may have committed.
+#[derive(Default)]
+struct Heard {
+    committed: Vec<u64>,
+    rolled_back: Vec<u64>,
+}
+
+pub(super) fn run(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> {
+    let bank = bank::open(bench.client.clone(), &bench.prefix);
+    let result = bank.create().map_err(Into::into).and_then(|()| run_on(bench, &*bank, report));
+    result.and(patiently(bench, || bank.remove()))
+}
+
+fn run_on(bench: &Bench<'_>, bank: &dyn Bank, report: &mut Report) -> anyhow::Result<()> {
+    let seed = bench.options.seed;
+    let mut chaos = ChaosReport { seed, ..ChaosReport::default() };
+    let mut fleet = Fleet::launch(bench, bench.sources.clone(), 0)?;
+    let production = Production::default();
+    let began = Instant::now();
+    fleet.start();
+    std::thread::scope(|scope| {
+        (0..PRODUCERS).for_each(|_| drop(scope.spawn(|| produce(bank, &production, seed))));
+        let result = torment(bench, &mut fleet, &production, &mut chaos);
+        production.is_over.store(true, SeqCst);
+        result
+    })?;
+    report.record_time(began.elapsed());
+    fleet.finish(report);
+
+    let (books, heard) = (patiently(bench, || bank.books())?, production.heard.into_inner());
+    let (account, wrong_balances) = audit(&books, &heard, seed);
+    report.record_account(books.effects.len(), &account);
+    report.chaos = Some(ChaosReport { rolled_back: heard.rolled_back.len() as u64, wrong_balances, ..chaos });
+    Ok(())
+}
+
+/// Harms instances while there is work to order, and returns when all of it is done.
+fn torment(
+    bench: &Bench<'_>,
+    fleet: &mut Fleet<'_>,
+    production: &Production,
+    chaos: &mut ChaosReport,
+) -> anyhow::Result<()> {
+    let bar = bench.progress_bar("chaos");
+    let mut random = fastrand::Rng::with_seed(chaos.seed);
+    let mut thaw_at = vec![None; bench.options.instances.into()];
+    let mut next_fault = Instant::now() + Duration::from_millis(random.u64(FAULT_GAP_MILLIS));
+    let mut progressed_at = Instant::now();
+    loop {
+        std::thread::sleep(TICK);
+        bench.check_interrupt()?;
+        fleet.listen(Duration::ZERO);
+        fleet.replace_ended()?;
+        let (now, committed) = (Instant::now(), production.heard.lock().committed.len() as u64);
+        let faults = u64::from(chaos.kills + chaos.freezes);
+        if now >= next_fault && committed < bench.jobs {
+            next_fault = now + Duration::from_millis(random.u64(FAULT_GAP_MILLIS));
+            let (seat, freeze) =
+                (random.usize(..thaw_at.len()), Duration::from_millis(random.u64(FREEZE_MILLIS)));
+            if random.bool() && thaw_at[seat].is_none() {
+                fleet.signal(seat, Signal::STOP);
+                thaw_at[seat] = Some(now + freeze);
+                chaos.freezes += 1;
+            } else {
+                fleet.signal(seat, Signal::KILL);
+                thaw_at[seat] = None;
+                chaos.kills += 1;
+            }
+        }
+        for (seat, thaw_at) in thaw_at.iter_mut().enumerate() {
+            thaw_at.take_if(|at| *at <= now).into_iter().for_each(|_| fleet.signal(seat, Signal::CONT));
+        }
+        ensure!(progressed_at.elapsed() < PATIENCE, "no job has finished for {PATIENCE:?}");
+        // The database may be down: that is part of the test.
+        let Ok(status) = bench.client.status() else { continue };
+        let left = status.jobs.total() - status.jobs.dead;
+        let done = committed.saturating_sub(left);
+        if done > bar.position() {
+            bar.set_position(done);
+            progressed_at = now;
+        }
+        if committed >= bench.jobs && left == 0 && thaw_at.iter().all(Option::is_none) {
+            bar.finish_and_clear();
+            return Ok(());
+        }
+        // The orders are spread out so that they last for the faults that were asked for.
+        let share = (bench.jobs * (faults + 1) / u64::from(bench.options.faults + 1)).min(bench.jobs);
+        production.allowed.store(share.min(done + BACKLOG), SeqCst);
+    }
+}
+
+fn produce(bank: &dyn Bank, production: &Production, seed: u64) {
+    while !production.is_over.load(SeqCst) {
+        let allowed = production.allowed.load(SeqCst);
+        let size = |promised: u64| allowed.saturating_sub(promised).min(TRANSFERS_PER_ORDER);
+        let before =
+            production.promised.fetch_update(SeqCst, SeqCst, |promised| Some(promised + size(promised)));
+        let size = before.map_or(0, size);
+        if size == 0 {
+            std::thread::sleep(TICK);
+            continue;
+        }
+        let first = production.next_number.fetch_add(size, SeqCst);
+        let transfers: Vec<_> = (first..first + size).map(|n| transfer(n, seed)).collect();
+        let commit = fastrand::Rng::with_seed(seed ^ !first).u32(..ROLLBACK_ODDS) != 0;
+        let result = bank.order(&transfers, commit);
+        if result.is_err() || !commit {
+            production.promised.fetch_sub(size, SeqCst);
+        }
+        match result {
+            Ok(()) if commit => production.heard.lock().committed.extend(first..first + size),
+            Ok(()) => production.heard.lock().rolled_back.extend(first..first + size),
+            Err(_) => std::thread::sleep(TICK),
+        }
+    }
+}
+
+/// A transfer follows from its number, so the audit needs no record that the engine has touched.
+fn transfer(n: u64, seed: u64) -> Transfer {
+    let mut random = fastrand::Rng::with_seed(seed.rotate_left(32) ^ n);
+    Transfer { n, from: random.u32(..ACCOUNTS), to: random.u32(..ACCOUNTS), amount: random.u32(1..1000) }
+}
+
+/// Every committed order must have taken effect once, and no other. Also counts the balances that are wrong.
+fn audit(books: &Books, heard: &Heard, seed: u64) -> (Account, u64) {
+    let mut expected: BTreeSet<_> = books.ordered.iter().chain(&heard.committed).copied().collect();
+    for n in &heard.rolled_back {
+        expected.remove(n);
+    }
+    let mut balances = vec![0; ACCOUNTS as usize];
+    for Transfer { from, to, amount, .. } in expected.iter().map(|&n| transfer(n, seed)) {
+        balances[from as usize] -= i64::from(amount);
+        balances[to as usize] += i64::from(amount);
+    }
+    let wrong =
+        balances.iter().enumerate().filter(|&(id, balance)| books.balances.get(id) != Some(balance)).count();
+    (ledger::account(expected, &books.effects), wrong as u64)
+}
+
+/// Waits out a database that is down.
+fn patiently<T>(bench: &Bench<'_>, call: impl Fn() -> fusee::Result<T>) -> anyhow::Result<T> {
+    let began = Instant::now();
+    loop {
+        match call() {
+            Err(_) if began.elapsed() < PATIENCE && !bench.interrupt.has_come() => std::thread::sleep(TICK),
+            result => return Ok(result?),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_audit_sees_each_kind_of_violation() {
+        let heard = Heard { committed: vec![0, 1], rolled_back: vec![2] };
+        let audit_of = |effects: &[u64]| {
+            let mut balances = vec![0; ACCOUNTS as usize];
+            for transfer in effects.iter().map(|&n| transfer(n, 7)) {
+                balances[transfer.from as usize] -= i64::from(transfer.amount);
+                balances[transfer.to as usize] += i64::from(transfer.amount);
+            }
+            // Order 3 committed although its producer saw an error.
+            audit(&Books { ordered: vec![0, 1, 3], effects: effects.to_vec(), balances }, &heard, 7)
+        };
+        assert_eq!(audit_of(&[0, 1, 3]), (Account::default(), 0));
+        assert_eq!(audit_of(&[0, 1]), (Account { lost: 1, ..Account::default() }, 2));
+        assert_eq!(audit_of(&[0, 1, 1, 3]), (Account { duplicated: 1, ..Account::default() }, 2));
+        assert_eq!(audit_of(&[0, 1, 2, 3]), (Account { unexpected: 1, ..Account::default() }, 2));
+    }
+}

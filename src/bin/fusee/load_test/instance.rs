@@ -1,0 +1,151 @@
+//! One process of a load test. It takes orders on standard input and reports on standard output, as lines of JSON.
+
+use std::io::{self, Write};
+use std::time::{Duration, Instant};
+
+use anyhow::Context as _;
+use chrono::{DateTime, Utc};
+use crossbeam_channel::RecvTimeoutError;
+use fusee::{Client, Context, Engine, Handler, Job, JobResult, NewJob};
+use parking_lot::Mutex;
+use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
+
+use super::{Workload, bank};
+use crate::Sources;
+
+const REPORT_INTERVAL: Duration = Duration::from_millis(5);
+/// Lets the instances go idle before anything is timed.
+const SETTLING_TIME: Duration = Duration::from_millis(1500);
+
+static RUNS: Mutex<Runs> = Mutex::new(Runs { numbers: Vec::new(), lateness_ms: Vec::new() });
+
+/// The job of every timed workload. `n` is its identity, and `t` the Unix time in ms to measure from, or 0.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Probe {
+    pub n: u64,
+    pub t: f64,
+}
+
+impl Job for Probe {
+    const TYPE: &str = "noop";
+}
+
+/// The first line of input. The second is the signal to start, and its end the signal to stop.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Orders {
+    pub sources: Sources,
+    pub workload: Workload,
+    pub prefix: String,
+    /// How many jobs this instance is to enqueue itself.
+    pub produce: u64,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Runs {
+    pub numbers: Vec<u64>,
+    pub lateness_ms: Vec<f64>,
+}
+
+/// The first says that the instance is ready. The runs are those since the last; the rest are totals.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Bulletin {
+    pub runs: Runs,
+    pub finished: u64,
+    pub conflicts: u64,
+    pub cpu_s: f64,
+    pub peak_rss_mb: Option<f64>,
+}
+
+pub fn serve() -> anyhow::Result<()> {
+    let mut input = io::stdin().lines();
+    let mut orders: Orders = serde_json::from_str(&input.next().context("no orders")??)?;
+    orders.sources.set.push("jobExecutorStarter.startOnSystemStartup=false".to_owned());
+    let settings = orders.sources.load()?;
+    let handler = match orders.workload {
+        Workload::Chaos => bank::open(Client::connect(&settings)?, &orders.prefix).handler(),
+        _ => Handler::blocking(count),
+    };
+    let engine = Engine::builder(&settings).handler(handler).open()?;
+    publish(&Bulletin::default())?;
+    input.next().context("no signal to start")??;
+    drop(input);
+
+    let cpu_before = cpu_seconds();
+    engine.start()?;
+    let (failure, end) = crossbeam_channel::bounded(2);
+    let (client, input_ended) = (engine.client().clone(), failure.clone());
+    std::thread::spawn(move || {
+        input_ended.send(io::copy(&mut io::stdin(), &mut io::sink()).map(drop).map_err(Into::into))
+    });
+    std::thread::spawn(move || produce(&client, &orders).map_err(|error| failure.send(Err(error))));
+    let bulletin = |engine: &Engine| {
+        let stats = engine.stats();
+        let (runs, cpu_s) = (std::mem::take(&mut *RUNS.lock()), cpu_seconds() - cpu_before);
+        Bulletin { runs, finished: stats.finished, conflicts: stats.conflicts, cpu_s, peak_rss_mb: None }
+    };
+    let mut told = 0;
+    loop {
+        match end.recv_timeout(REPORT_INTERVAL) {
+            Err(RecvTimeoutError::Timeout) => {}
+            ending => break ending??,
+        }
+        let news = bulletin(&engine);
+        if std::mem::replace(&mut told, news.finished) != news.finished || !news.runs.numbers.is_empty() {
+            publish(&news)?;
+        }
+    }
+    let mut last = Bulletin { peak_rss_mb: peak_rss_mb(), ..bulletin(&engine) };
+    engine.shutdown();
+    last.runs.numbers.append(&mut RUNS.lock().numbers);
+    publish(&last)
+}
+
+fn count(probe: Probe, _: &Context) -> JobResult {
+    let lateness = (probe.t > 0.0).then(|| unix_millis() - probe.t);
+    let mut runs = RUNS.lock();
+    runs.numbers.push(probe.n);
+    runs.lateness_ms.extend(lateness);
+    Ok(())
+}
+
+fn produce(client: &Client, orders: &Orders) -> anyhow::Result<()> {
+    let jobs = orders.produce;
+    std::thread::sleep(SETTLING_TIME);
+    if orders.workload == Workload::Latency {
+        let start = Instant::now();
+        for n in 0..jobs {
+            std::thread::sleep(
+                (start + Duration::from_millis(n * 10)).saturating_duration_since(Instant::now()),
+            );
+            client.enqueue(Probe { n, t: unix_millis() })?;
+        }
+    } else {
+        let first = Utc::now().timestamp_millis() + 2000;
+        client.enqueue_many((0..jobs).map(|n| {
+            let due = first + (n * 5000 / jobs) as i64;
+            NewJob::new(&Probe { n, t: due as f64 })
+                .at(DateTime::from_timestamp_millis(due).expect("near now"))
+        }))?;
+    }
+    Ok(())
+}
+
+fn publish(bulletin: &Bulletin) -> anyhow::Result<()> {
+    Ok(io::stdout().write_all((serde_json::to_string(bulletin)? + "\n").as_bytes())?)
+}
+
+fn unix_millis() -> f64 {
+    Utc::now().timestamp_micros() as f64 / 1e3
+}
+
+fn cpu_seconds() -> f64 {
+    let time = clock_gettime(ClockId::ProcessCPUTime);
+    time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
+}
+
+/// Only Linux tells.
+fn peak_rss_mb() -> Option<f64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    Some(status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse::<f64>().ok()? / 1024.0)
+}

@@ -1,0 +1,139 @@
+//! `fusee load-test`: separate processes on scratch tables, through the public API alone.
+
+mod bank;
+mod chaos;
+mod fleet;
+pub mod instance;
+mod ledger;
+mod report;
+mod workloads;
+
+use anyhow::ensure;
+use clap::ValueEnum;
+use fusee::{Client, Settings, Tables};
+use indicatif::{ProgressBar, ProgressStyle};
+use serde::{Deserialize, Serialize};
+
+use self::report::Report;
+use crate::Sources;
+use crate::output::Output;
+use crate::run::Interrupt;
+
+const EXAMPLE_SETTINGS: &str = include_str!("../../../../system.properties.example");
+
+#[derive(clap::Args)]
+pub struct Options {
+    workload: Workload,
+    /// How many jobs [default: the workload's own number]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
+    jobs: Option<u32>,
+    /// How many processes run jobs
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=256))]
+    instances: u16,
+    /// Add the high-throughput block of system.properties.example
+    #[arg(long)]
+    tuned: bool,
+    /// For chaos: the least number of kills and freezes
+    #[arg(long, default_value_t = 10)]
+    faults: u32,
+    /// For chaos: decides the faults and the transfers
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum Workload {
+    /// Work off 200,000 stored jobs
+    Drain,
+    /// Enqueue 100,000 jobs, 1,000 a call
+    EnqueueBulk,
+    /// Enqueue 20,000 jobs, one a call, from 8 callers
+    EnqueueSingle,
+    /// Time 300 jobs, 10 ms apart, from the enqueue call to the handler
+    Latency,
+    /// Time how late 2,000 timers fire, due evenly over 5 s
+    Timers,
+    /// Move money in 20,000 transactional jobs while instances are killed and frozen, and audit the tables
+    Chaos,
+}
+
+impl Workload {
+    fn usual_jobs(self) -> u32 {
+        match self {
+            Self::Drain => 200_000,
+            Self::EnqueueBulk => 100_000,
+            Self::EnqueueSingle | Self::Chaos => 20_000,
+            Self::Latency => 300,
+            Self::Timers => 2_000,
+        }
+    }
+}
+
+/// What a workload runs on.
+struct Bench<'a> {
+    options: &'a Options,
+    jobs: u64,
+    prefix: String,
+    sources: Sources,
+    client: Client,
+    interrupt: Interrupt,
+}
+
+pub fn run(sources: &Sources, options: &Options, output: Output) -> anyhow::Result<()> {
+    let prefix = format!("fusee_load_{:08x}_", fastrand::u32(..));
+    let mut sources = if options.tuned { tuned(sources) } else { sources.clone() };
+    if options.workload == Workload::Chaos {
+        sources.set.splice(..0, chaos::SETTINGS.map(String::from));
+    }
+    sources.set.push(format!("fusee.dataSource.tablePrefix={prefix}"));
+    let settings = sources.load()?;
+    let interrupt = Interrupt::watch()?;
+    let tables = Tables::new(&settings);
+    tables.migrate()?;
+    let report = measure(&settings, |client| {
+        let jobs = options.jobs.unwrap_or(options.workload.usual_jobs()).into();
+        Bench { options, jobs, prefix, sources, client, interrupt }
+    });
+    let removal = tables.remove();
+    let report = report?;
+    output.show(&report, || report.to_text())?;
+    removal?;
+    ensure!(report.is_sound(), "the account of the jobs does not add up");
+    Ok(())
+}
+
+fn measure<'a>(settings: &Settings, bench: impl FnOnce(Client) -> Bench<'a>) -> anyhow::Result<Report> {
+    let bench = bench(Client::connect(settings)?);
+    let mut report = Report::new(&bench, settings);
+    match bench.options.workload {
+        Workload::Drain => workloads::drain(&bench, &mut report),
+        Workload::EnqueueBulk | Workload::EnqueueSingle => workloads::enqueue(&bench, &mut report),
+        Workload::Latency | Workload::Timers => workloads::lateness(&bench, &mut report),
+        Workload::Chaos => chaos::run(&bench, &mut report),
+    }?;
+    Ok(report)
+}
+
+/// The block goes over the file and under `--set`.
+fn tuned(sources: &Sources) -> Sources {
+    let block = EXAMPLE_SETTINGS.lines().skip_while(|line| !line.contains("High throughput"));
+    let pairs =
+        block.filter_map(|line| line.strip_prefix('#')).filter(|line| line.starts_with(char::is_alphabetic));
+    Sources {
+        config: sources.config.clone(),
+        set: pairs.map(String::from).chain(sources.set.clone()).collect(),
+    }
+}
+
+impl Bench<'_> {
+    fn progress_bar(&self, phase: &'static str) -> ProgressBar {
+        let style = ProgressStyle::with_template("{msg:10} {wide_bar} {human_pos}/{human_len} {elapsed:>4}");
+        ProgressBar::new(self.jobs).with_style(style.expect("a valid template")).with_message(phase)
+    }
+
+    fn check_interrupt(&self) -> anyhow::Result<()> {
+        ensure!(!self.interrupt.has_come(), "interrupted");
+        Ok(())
+    }
+}

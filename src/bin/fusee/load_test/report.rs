@@ -1,0 +1,129 @@
+//! What a load test found.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use clap::ValueEnum;
+use fusee::{Origin, Settings};
+use indicatif::HumanCount;
+use serde::Serialize;
+
+use super::ledger::Account;
+use super::{Bench, Workload};
+use crate::output::{row, table};
+
+#[derive(Default, Serialize)]
+pub(super) struct Report {
+    peer: &'static str,
+    version: &'static str,
+    workload: String,
+    database: String,
+    jobs: u64,
+    instances: u16,
+    jobs_per_s: Option<f64>,
+    seconds: Option<f64>,
+    p50_ms: Option<f64>,
+    p99_ms: Option<f64>,
+    min_ms: Option<f64>,
+    /// Of the largest instance.
+    pub peak_rss_mb: Option<f64>,
+    pub worker_cpu_s: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wal_bytes_per_job: Option<u64>,
+    handled: u64,
+    lost: u64,
+    duplicated: u64,
+    unexpected: u64,
+    pub conflicts: u64,
+    /// The jobs that each instance finished.
+    pub shares: Vec<u64>,
+    #[serde(flatten)]
+    pub chaos: Option<ChaosReport>,
+    /// Those that differ from the defaults.
+    settings: BTreeMap<String, String>,
+}
+
+#[derive(Default, Serialize)]
+pub(super) struct ChaosReport {
+    pub seed: u64,
+    pub kills: u32,
+    pub freezes: u32,
+    pub rolled_back: u64,
+    pub wrong_balances: u64,
+}
+
+impl Report {
+    pub fn new(bench: &Bench<'_>, settings: &Settings) -> Self {
+        let changed = settings.in_force().iter().filter(|setting| setting.origin != Origin::Default);
+        Self {
+            peer: "fusee",
+            version: env!("CARGO_PKG_VERSION"),
+            workload: Workload::to_possible_value(&bench.options.workload)
+                .expect("not hidden")
+                .get_name()
+                .to_owned(),
+            database: bench.client.database_kind().to_string(),
+            jobs: bench.jobs,
+            instances: bench.options.instances,
+            settings: changed.map(|setting| (setting.key.clone(), setting.value.clone())).collect(),
+            ..Self::default()
+        }
+    }
+
+    pub fn record_time(&mut self, elapsed: Duration) {
+        self.seconds = Some(rounded(elapsed.as_secs_f64()));
+        self.jobs_per_s = Some(rounded(self.jobs as f64 / elapsed.as_secs_f64()));
+    }
+
+    pub fn record_lateness(&mut self, mut millis: Vec<f64>) {
+        millis.sort_by(f64::total_cmp);
+        let percentile =
+            |p: usize| millis.get((millis.len() * p).div_ceil(100).saturating_sub(1)).copied().map(rounded);
+        (self.min_ms, self.p50_ms, self.p99_ms) = (percentile(0), percentile(50), percentile(99));
+    }
+
+    pub fn record_account(&mut self, handled: usize, account: &Account) {
+        self.handled = handled as u64;
+        (self.lost, self.duplicated, self.unexpected) =
+            (account.lost, account.duplicated, account.unexpected);
+    }
+
+    pub fn is_sound(&self) -> bool {
+        self.lost
+            + self.duplicated
+            + self.unexpected
+            + self.chaos.as_ref().map_or(0, |chaos| chaos.wrong_balances)
+            == 0
+    }
+
+    pub fn to_text(&self) -> String {
+        let Self { workload, database, instances, lost, duplicated, unexpected, .. } = self;
+        let mut rows =
+            vec![row!["workload", format!("{workload}: {} jobs on {database}", HumanCount(self.jobs))]];
+        if let (Some(rate), Some(seconds)) = (self.jobs_per_s, self.seconds) {
+            rows.push(row!["throughput", format!("{} jobs/s ({seconds} s)", HumanCount(rate as u64))]);
+        }
+        if let (Some(min), Some(p50), Some(p99)) = (self.min_ms, self.p50_ms, self.p99_ms) {
+            rows.push(row!["delay", format!("least {min} ms, median {p50} ms, p99 {p99} ms")]);
+        }
+        let shares: Vec<_> = self.shares.iter().map(|&jobs| HumanCount(jobs).to_string()).collect();
+        rows.push(row!["instances", format!("{instances}, which finished {}", shares.join(" + "))]);
+        rows.extend(
+            self.peak_rss_mb.map(|peak| row!["peak memory", format!("{peak} MiB in the largest instance")]),
+        );
+        rows.push(row!["conflicts", self.conflicts]);
+        if let Some(ChaosReport { seed, kills, freezes, rolled_back, wrong_balances }) = &self.chaos {
+            rows.push(row!["faults", format!("{kills} kills and {freezes} freezes, with seed {seed}")]);
+            rows.push(row![
+                "transfers",
+                format!("{rolled_back} rolled back; {wrong_balances} balances are wrong")
+            ]);
+        }
+        rows.push(row!["account", format!("{lost} lost, {duplicated} duplicated, {unexpected} unexpected")]);
+        table(rows)
+    }
+}
+
+pub(super) fn rounded(value: f64) -> f64 {
+    (value * 1000.0).round() / 1000.0
+}

@@ -1,0 +1,105 @@
+//! The timed workloads.
+
+use std::time::{Duration, Instant};
+
+use anyhow::ensure;
+use indicatif::ProgressBar;
+use tokio::task::JoinSet;
+
+use super::fleet::Fleet;
+use super::instance::Probe;
+use super::report::Report;
+use super::{Bench, Workload, bank, ledger, tuned};
+
+const JOBS_PER_CALL: u64 = 1000;
+const SINGLE_CALLERS: u64 = 8;
+/// Longer than any workload waits for its first job.
+const QUIET_SPELL: Duration = Duration::from_secs(5);
+/// Longer than the default lock time.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+pub(super) fn drain(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> {
+    enqueue_in_bulk(bench, &bench.progress_bar("loading"))?;
+    let fleet = Fleet::launch(bench, bench.sources.clone(), 0)?;
+    let log_position = || bank::open(bench.client.clone(), &bench.prefix).log_position();
+    let before = log_position()?;
+    let elapsed = work_off(bench, fleet, report)?;
+    report.record_time(elapsed);
+    report.wal_bytes_per_job =
+        before.zip(log_position()?).map(|(before, after)| (after - before) / bench.jobs);
+    Ok(())
+}
+
+pub(super) fn enqueue(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> {
+    let bar = bench.progress_bar("enqueueing");
+    let runtime = tokio::runtime::Runtime::new()?;
+    let began = Instant::now();
+    match bench.options.workload {
+        Workload::EnqueueBulk => enqueue_in_bulk(bench, &bar)?,
+        _ => runtime.block_on(enqueue_singly(bench, &bar))?,
+    }
+    report.record_time(began.elapsed());
+    // Running the jobs is not timed. It shows that each one was stored.
+    work_off(bench, Fleet::launch(bench, tuned(&bench.sources), 0)?, report).map(drop)
+}
+
+pub(super) fn lateness(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> {
+    work_off(bench, Fleet::launch(bench, bench.sources.clone(), bench.jobs)?, report).map(drop)
+}
+
+fn enqueue_in_bulk(bench: &Bench<'_>, bar: &ProgressBar) -> anyhow::Result<()> {
+    for first in (0..bench.jobs).step_by(JOBS_PER_CALL as usize) {
+        bench.check_interrupt()?;
+        let ids = bench
+            .client
+            .enqueue_many((first..bench.jobs.min(first + JOBS_PER_CALL)).map(|n| Probe { n, t: 0.0 }))?;
+        bar.inc(ids.len() as u64);
+    }
+    bar.finish_and_clear();
+    Ok(())
+}
+
+async fn enqueue_singly(bench: &Bench<'_>, bar: &ProgressBar) -> anyhow::Result<()> {
+    let mut callers = JoinSet::new();
+    for caller in 0..SINGLE_CALLERS {
+        let (client, interrupt, bar, jobs) =
+            (bench.client.clone(), bench.interrupt.clone(), bar.clone(), bench.jobs);
+        callers.spawn(async move {
+            for n in (caller..jobs).step_by(SINGLE_CALLERS as usize).take_while(|_| !interrupt.has_come()) {
+                client.enqueue_async(Probe { n, t: 0.0 }).await?;
+                bar.inc(1);
+            }
+            fusee::Result::Ok(())
+        });
+    }
+    callers.join_all().await.into_iter().collect::<fusee::Result<()>>()?;
+    bar.finish_and_clear();
+    bench.check_interrupt()
+}
+
+/// Starts the instances, and returns the time until the database shows no unfinished job.
+fn work_off(bench: &Bench<'_>, mut fleet: Fleet<'_>, report: &mut Report) -> anyhow::Result<Duration> {
+    let bar = bench.progress_bar("running");
+    let began = Instant::now();
+    let mut heard_at = began;
+    fleet.start();
+    loop {
+        if fleet.listen(Duration::from_millis(100)) {
+            heard_at = Instant::now();
+        }
+        fleet.check_alive()?;
+        bar.set_position(fleet.finished());
+        // The database is asked only when the end seems to have come, so that asking adds no load.
+        let seems_over = fleet.finished() >= bench.jobs || heard_at.elapsed() >= QUIET_SPELL;
+        if seems_over && bench.client.status()?.jobs.total() == 0 {
+            break;
+        }
+        ensure!(heard_at.elapsed() < PATIENCE, "no job has run for {PATIENCE:?}, and some are left");
+    }
+    let elapsed = began.elapsed();
+    bar.finish_and_clear();
+    let runs = fleet.finish(report);
+    report.record_account(runs.numbers.len(), &ledger::account(0..bench.jobs, &runs.numbers));
+    report.record_lateness(runs.lateness_ms);
+    Ok(elapsed)
+}

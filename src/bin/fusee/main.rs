@@ -1,0 +1,129 @@
+//! The `fusee` command. Each subcommand is a thin call of the library's public API.
+
+mod enqueue;
+mod inspect;
+mod load_test;
+mod output;
+mod run;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Args, Parser, Subcommand};
+use fusee::Settings;
+use serde::{Deserialize, Serialize};
+
+use self::output::Output;
+
+/// Runs async jobs and timers from your own database.
+#[derive(Parser)]
+#[command(version)]
+struct Cli {
+    #[command(flatten)]
+    sources: Sources,
+    /// Print the result as JSON
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+/// Where the settings come from, besides the environment.
+#[derive(Args, Clone, Serialize, Deserialize)]
+struct Sources {
+    /// The settings file [default: system.properties, if there is one]
+    #[arg(long, global = true, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Override one setting
+    #[arg(long, global = true, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run an instance, with the programs named in the settings as its handlers
+    Run(run::Options),
+    /// Store a job and print its id
+    Enqueue(enqueue::Options),
+    /// Count the jobs by state and queue, and list the running instances
+    Status,
+    /// Show the settings in force and where each came from
+    Config,
+    /// Create or upgrade the tables
+    Migrate {
+        /// Print the SQL and change nothing
+        #[arg(long)]
+        print: bool,
+    },
+    /// Measure a workload on scratch tables, and account for every job
+    LoadTest(load_test::Options),
+    /// One process of a load test
+    #[command(hide = true)]
+    LoadTestInstance,
+}
+
+/// A mistake in what the user gave, which exits with 2.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct BadInput(String);
+
+impl Sources {
+    fn load(&self) -> anyhow::Result<Settings> {
+        let mut builder = Settings::builder();
+        if let Some(file) = &self.config {
+            builder = builder.file(file);
+        }
+        for pair in &self.set {
+            // The text is not repeated, because it may be a password.
+            let (key, value) = pair.split_once('=').ok_or(BadInput("--set takes KEY=VALUE".to_owned()))?;
+            builder = builder.set(key, value);
+        }
+        Ok(builder.build()?)
+    }
+}
+
+fn main() -> ExitCode {
+    let mut cli = Cli::parse();
+    cli.sources.set = every_set();
+    let default_level = if matches!(cli.command, Command::LoadTestInstance) { "error" } else { "info" };
+    env_logger::Builder::from_env(env_logger::Env::new().default_filter_or(default_level))
+        .format_target(false)
+        .init();
+    match execute(cli) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if output::is_closed(&error) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {}", output::printable(&format!("{error:#}")));
+            let is_refusal =
+                matches!(error.downcast_ref(), Some(fusee::Error::Settings(_) | fusee::Error::Invalid(_)));
+            ExitCode::from(if is_refusal || error.is::<BadInput>() { 2 } else { 1 })
+        }
+    }
+}
+
+/// Given a global option on both sides of the subcommand, clap keeps only the later values.
+fn every_set() -> Vec<String> {
+    let mut arguments = std::env::args_os().skip(1).map(|argument| argument.to_string_lossy().into_owned());
+    let mut pairs = Vec::new();
+    while let Some(argument) = arguments.next().filter(|argument| argument != "--") {
+        match argument.strip_prefix("--set=") {
+            Some(pair) => pairs.push(pair.to_owned()),
+            None if argument == "--set" => pairs.extend(arguments.next()),
+            None => {}
+        }
+    }
+    pairs
+}
+
+fn execute(Cli { sources, json, command }: Cli) -> anyhow::Result<()> {
+    let output = Output { json };
+    match command {
+        Command::Run(options) => run::run(&sources.load()?, &options),
+        Command::Enqueue(options) => enqueue::enqueue(&sources.load()?, &options, output),
+        Command::Status => inspect::status(&sources.load()?, output),
+        Command::Config => inspect::config(&sources.load()?, output),
+        Command::Migrate { print } => run::migrate(&sources.load()?, print, output),
+        Command::LoadTest(options) => load_test::run(&sources, &options, output),
+        Command::LoadTestInstance => load_test::instance::serve(),
+    }
+}

@@ -1,0 +1,115 @@
+//! Settings: read from their sources, checked against one table of keys, and turned into typed values.
+
+mod keys;
+mod placeholder;
+mod resolve;
+mod source;
+#[cfg(test)]
+mod tests;
+mod url;
+mod values;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+pub use self::source::Origin;
+pub use self::url::DatabaseKind;
+pub(crate) use self::url::{DatabaseUrl, without_passwords};
+pub(crate) use self::values::*;
+use crate::error::Result;
+
+const DEFAULT_FILE: &str = "system.properties";
+
+/// The checked settings of an engine.
+///
+/// The sources are, with the later winning: the defaults, `system.properties`, the `SYSTEM_PROPERTIES` environment
+/// variable, and [`SettingsBuilder::set`].
+#[derive(Clone)]
+pub struct Settings {
+    pub(crate) config: Arc<Config>,
+    in_force: Arc<[Setting]>,
+    warnings: Arc<[String]>,
+}
+
+/// One setting in force.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Setting {
+    /// The key, in its usual spelling.
+    pub key: String,
+    /// The value with its placeholders filled in, and `***` for each password.
+    pub value: String,
+    /// Where the value came from.
+    pub origin: Origin,
+}
+
+/// Names a settings file and overrides single keys.
+#[derive(Clone, Default)]
+#[must_use]
+pub struct SettingsBuilder {
+    file: Option<PathBuf>,
+    overrides: Vec<(String, String)>,
+}
+
+impl Settings {
+    /// Reads `system.properties` in the working directory, if there is one, and the environment.
+    pub fn load() -> Result<Self> {
+        Self::builder().build()
+    }
+
+    /// Starts from the same sources as [`Settings::load`].
+    pub fn builder() -> SettingsBuilder {
+        SettingsBuilder::default()
+    }
+
+    /// Every setting that has a value, with its origin.
+    pub fn in_force(&self) -> &[Setting] {
+        &self.in_force
+    }
+
+    /// The unknown keys under fusee's prefixes that resemble no known one. They are logged too.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+}
+
+impl std::fmt::Debug for Settings {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_map().entries(self.in_force.iter().map(|setting| (&setting.key, &setting.value))).finish()
+    }
+}
+
+impl SettingsBuilder {
+    /// Reads this file, which must exist, in place of `system.properties`.
+    pub fn file(mut self, path: impl Into<PathBuf>) -> Self {
+        self.file = Some(path.into());
+        self
+    }
+
+    /// Overrides one key. The value may hold placeholders, as in the file.
+    pub fn set(mut self, key: impl Into<String>, value: impl ToString) -> Self {
+        self.overrides.push((key.into(), value.to_string()));
+        self
+    }
+
+    /// Reads the sources and checks every value.
+    pub fn build(self) -> Result<Settings> {
+        let settings = self.build_with(&|name| std::env::var(name).ok())?;
+        settings.warnings.iter().for_each(|warning| log::warn!("{warning}"));
+        Ok(settings)
+    }
+
+    fn build_with(self, environment: placeholder::Environment<'_>) -> Result<Settings> {
+        let default_file = Some(Path::new(DEFAULT_FILE)).filter(|path| path.exists());
+        let mut entries = match self.file.as_deref().or(default_file) {
+            Some(path) => source::read_file(path)?,
+            None => Vec::new(),
+        };
+        if let Some(text) = environment(source::VARIABLE) {
+            entries.extend(source::read_variable(&text)?);
+        }
+        let overrides = self.overrides.into_iter();
+        entries.extend(overrides.map(|(key, value)| source::Entry::new(&key, &value, Origin::Override)));
+        resolve::resolve(&entries, environment)
+    }
+}

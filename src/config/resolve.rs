@@ -1,0 +1,134 @@
+//! Turns the entries of all sources into checked settings.
+
+use std::collections::BTreeMap;
+
+use super::keys::{self, Fallback, KEYS, Key};
+use super::placeholder::{Environment, Placeholders};
+use super::source::{Entry, Origin};
+use super::url::without_passwords;
+use super::{Config, DatabaseUrl, Setting, Settings};
+use crate::error::{Error, Result};
+
+/// The winning entry for each key: by its row in the table, and then by what its `*` stands for.
+type Winners<'a> = BTreeMap<(usize, &'a str), &'a Entry>;
+
+pub(super) fn resolve(entries: &[Entry], environment: Environment<'_>) -> Result<Settings> {
+    let (winners, warnings) = match_keys(entries)?;
+    let placeholders = Placeholders::new(entries, environment);
+    let mut config = Config::default();
+    let mut in_force = Vec::new();
+    for (row, key) in KEYS.iter().enumerate() {
+        let given = winners.range((row, "")..(row + 1, "")).map(|(&(_, name), &entry)| (name, entry));
+        let default = default_entry(key, &config).filter(|_| given.clone().next().is_none());
+        for (name, entry) in given.chain(default.iter().map(|entry| ("", entry))) {
+            let value = apply(key, name, entry, &placeholders, &mut config)?;
+            in_force.push(Setting { key: key.spelt_with(name), value, origin: entry.origin.clone() });
+        }
+    }
+    let given =
+        |pattern: &str| winners.iter().find(|((row, _), _)| KEYS[*row].pattern == pattern).map(|(_, e)| *e);
+    fit_pool_sizes(&mut config, &mut in_force, given(keys::CORE_POOL_SIZE), given(keys::MAX_POOL_SIZE))?;
+    if let Some(entry) = given(keys::AUTH_ALIAS) {
+        apply_auth_alias(&mut config).map_err(|cause| entry.error(cause))?;
+    }
+    Ok(Settings { config: config.into(), in_force: in_force.into(), warnings: warnings.into() })
+}
+
+fn match_keys(entries: &[Entry]) -> Result<(Winners<'_>, Vec<String>)> {
+    let (mut winners, mut warnings) = (Winners::new(), Vec::new());
+    for entry in entries {
+        let known = KEYS.iter().enumerate().find_map(|(row, key)| Some((row, key.name_in(&entry.key)?)));
+        if let Some(place) = known {
+            winners.insert(place, entry);
+        } else if let Some(meant) = keys::resembling(&entry.key) {
+            return Err(entry.error(format_args!("there is no such key; did you mean {meant}?")));
+        } else if keys::has_our_prefix(&entry.key) {
+            warnings.push(entry.error("there is no such key; it is ignored").to_string());
+        }
+    }
+    Ok((winners, warnings))
+}
+
+fn default_entry(key: &Key, config: &Config) -> Option<Entry> {
+    let value = match key.default {
+        Fallback::Unset => return None,
+        Fallback::Text(text) => text.to_owned(),
+        Fallback::Derived(derive) => derive(config),
+    };
+    Some(Entry::new(key.pattern, &value, Origin::Default))
+}
+
+/// Stores one entry's value, and returns it as it may be shown.
+fn apply(
+    key: &Key,
+    name: &str,
+    entry: &Entry,
+    placeholders: &Placeholders<'_>,
+    config: &mut Config,
+) -> Result<String> {
+    let expansion = placeholders.expand(&entry.value).map_err(|cause| match key.is_password() {
+        true => entry.error("a placeholder in it cannot be filled in; write a plain ${ as $${"),
+        false => entry.error(cause),
+    })?;
+    if expansion.value.contains('\u{fffd}') {
+        return Err(entry.error("the value is not UTF-8; save the file as UTF-8"));
+    }
+    let (value, shown) = match key.is_password() {
+        true => (&*expansion.value, "***".to_owned()),
+        false => (expansion.value.trim(), without_passwords(expansion.shown.trim())),
+    };
+    (key.apply)(config, name, value).map_err(|error| {
+        let cause = error.to_string().replace(&format!("{value:?}"), &format!("{shown:?}"));
+        let hint = if value.contains(" #") { " (a comment needs a line of its own)" } else { "" };
+        entry.error(format_args!("{cause}{hint}"))
+    })?;
+    Ok(shown)
+}
+
+/// A core size that nobody chose gives way to a smaller maximum. One that was chosen must fit.
+fn fit_pool_sizes(
+    config: &mut Config,
+    in_force: &mut [Setting],
+    core: Option<&Entry>,
+    max: Option<&Entry>,
+) -> Result<()> {
+    let (core_threads, max_threads) = (config.executor.core_threads, config.executor.max_threads);
+    if core_threads <= max_threads {
+        return Ok(());
+    }
+    if let Some(core) = core {
+        let origin = max.map_or(&Origin::Default, |entry| &entry.origin);
+        return Err(core.error(format_args!(
+            "{core_threads} is more than {}, which is {max_threads} ({origin})",
+            keys::MAX_POOL_SIZE
+        )));
+    }
+    config.executor.core_threads = max_threads;
+    let shown = in_force.iter_mut().filter(|setting| setting.key == keys::CORE_POOL_SIZE);
+    shown.for_each(|setting| setting.value = max_threads.to_string());
+    Ok(())
+}
+
+fn apply_auth_alias(config: &mut Config) -> Result<()> {
+    let refuse = |cause: String| Err(Error::Invalid(cause));
+    let Some(name) = &config.data_source.auth_alias else { return Ok(()) };
+    let Some(alias) = config.auth_aliases.get(&name.to_lowercase()).filter(|alias| alias.user.is_some())
+    else {
+        return refuse(format!("fusee.authAlias.{name}.user is not set"));
+    };
+    let password = match (&alias.password, &alias.password_file) {
+        (Some(_), Some(_)) => return refuse(format!("alias {name} has both a password and a passwordFile")),
+        (None, Some(path)) => match std::fs::read_to_string(path) {
+            Ok(text) => Some(text.trim_end_matches(['\r', '\n']).to_owned()),
+            Err(error) => {
+                return refuse(format!("cannot read the password file {}: {error}", path.display()));
+            }
+        },
+        (password, None) => password.clone(),
+    };
+    let DatabaseUrl::Server(url) = &mut config.data_source.url else {
+        return refuse("SQLite has no users, so it takes no alias".to_owned());
+    };
+    url.sign_in_as(alias.user.clone(), password);
+    Ok(())
+}

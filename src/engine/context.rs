@@ -1,0 +1,63 @@
+//! What a handler knows about the job in its hands.
+
+use std::time::Duration;
+
+use chrono::{DateTime, Utc};
+
+use super::Client;
+use crate::executor::{Attempt, Insistence, StopReason};
+use crate::job::{JobId, QueueName};
+
+/// The job that a handler is running, and the way to learn that it should stop.
+#[derive(Clone)]
+pub struct Context {
+    attempt: Attempt,
+    client: Client,
+}
+
+impl Context {
+    pub(super) fn new(attempt: Attempt, client: &Client) -> Self {
+        Self { attempt, client: client.clone() }
+    }
+
+    /// The job's id. It is the same in every attempt, which makes it a good idempotency key.
+    pub fn id(&self) -> JobId {
+        self.attempt.lease.ticket.id
+    }
+
+    /// The number of this attempt, from 1. Only failures raise it: crashes, snoozes and shutdowns do not.
+    pub fn attempt(&self) -> u32 {
+        self.attempt.number()
+    }
+
+    /// The job's queue.
+    pub fn queue(&self) -> &QueueName {
+        &self.attempt.lease.lane.queue
+    }
+
+    /// When this attempt was due, by the database's clock. For an async job, that is when it was enqueued.
+    pub fn scheduled_at(&self) -> DateTime<Utc> {
+        self.attempt.lease.due_at.to_utc()
+    }
+
+    /// The engine's client, for enqueueing further jobs.
+    pub fn client(&self) -> &Client {
+        &self.client
+    }
+
+    /// An error if the handler should stop. Call it with `?` between the steps of long work.
+    pub fn check(&self) -> Result<(), StopReason> {
+        self.attempt.stop_reason(Insistence::Ask).map_or(Ok(()), Err)
+    }
+
+    /// Blocks for this long, or until the handler should stop.
+    pub fn sleep(&self, duration: Duration) -> Result<(), StopReason> {
+        self.attempt.sleep(duration)
+    }
+
+    /// Waits until the handler should stop. It is for work that an async handler has spawned, since the handler
+    /// itself is dropped.
+    pub async fn stopped(&self) -> StopReason {
+        self.attempt.stopped(Insistence::Ask).await
+    }
+}

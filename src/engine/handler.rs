@@ -1,0 +1,98 @@
+//! Typed handlers, as applications write them.
+
+use std::time::Duration;
+
+use super::{Client, Context};
+use crate::config::{DatabaseKind, HandlerConfig};
+use crate::error::Result;
+use crate::executor::{Runner, program};
+use crate::job::{Job, JobResult, JobType, LONGEST_DELAY, RetryPolicy, payload};
+use crate::store::Connection;
+
+/// The code for one job type, with its options.
+///
+/// A handler returns `Ok(())` to finish its job. An error or a panic fails the attempt, and [`JobError`] can also
+/// snooze the job or give it up. The `fusee.handler.TYPE.*` settings override the options given here.
+///
+/// [`JobError`]: crate::JobError
+#[must_use]
+pub struct Handler {
+    pub(super) job_type: Result<JobType>,
+    pub(super) options: HandlerConfig,
+    /// The database whose connection type it takes, if it takes one.
+    pub(super) database: Option<DatabaseKind>,
+    /// Its contexts need the client, which exists only once the engine is open.
+    pub(super) bind: Box<dyn FnOnce(Client) -> Runner + Send>,
+}
+
+impl Handler {
+    /// Runs on a pool thread, where it may block. Nothing can end it, so a long one should watch its [`Context`].
+    pub fn blocking<J: Job>(handler: impl Fn(J, &Context) -> JobResult + Send + Sync + 'static) -> Self {
+        Self::new(JobType::new(J::TYPE), |client| {
+            Runner::Blocking(Box::new(move |json, attempt| {
+                handler(decode(json)?, &Context::new(attempt, &client))
+            }))
+        })
+    }
+
+    /// Runs on tokio, and holds no thread while it waits. At a timeout or the shutdown deadline it is dropped.
+    pub fn asynchronous<J: Job, F>(handler: impl Fn(J, Context) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = JobResult> + Send + 'static,
+    {
+        Self::new(JobType::new(J::TYPE), |client| {
+            Runner::Async(Box::new(move |json, attempt| match decode(json) {
+                Ok(job) => Box::pin(handler(job, Context::new(attempt, &client))),
+                Err(error) => Box::pin(std::future::ready(Err(error.into()))),
+            }))
+        })
+    }
+
+    /// Runs on a pool thread, inside the transaction that finishes its job, so its writes take effect exactly once.
+    ///
+    /// Anything but `Ok(())` rolls them back. Enqueue further jobs in the same commit with [`Client::within`].
+    pub fn transactional<J: Job, C: Connection>(
+        handler: impl Fn(J, &mut C, &Context) -> JobResult + Send + Sync + 'static,
+    ) -> Self {
+        let plain = Self::new(JobType::new(J::TYPE), |client| {
+            Runner::Transactional(Box::new(move |json, transaction, attempt| {
+                handler(decode(json)?, transaction.connection(), &Context::new(attempt, &client))
+            }))
+        });
+        Self { database: Some(C::KIND), ..plain }
+    }
+
+    pub(super) fn program(job_type: &JobType, words: Vec<String>) -> Self {
+        Self::new(Ok(job_type.clone()), |_| {
+            Runner::Blocking(Box::new(move |json, attempt| program::run(&words, json, &attempt)))
+        })
+    }
+
+    fn new(job_type: Result<JobType>, bind: impl FnOnce(Client) -> Runner + Send + 'static) -> Self {
+        Self { job_type, options: HandlerConfig::default(), database: None, bind: Box::new(bind) }
+    }
+
+    /// Replaces `fusee.retry` for this type.
+    pub fn retry(mut self, policy: RetryPolicy) -> Self {
+        self.options.retry = Some(policy);
+        self
+    }
+
+    /// Replaces `fusee.timeout`, the limit on one attempt, for this type. `None` is no limit.
+    pub fn timeout(mut self, limit: impl Into<Option<Duration>>) -> Self {
+        self.options.timeout = Some(limit.into().map(|limit| limit.min(LONGEST_DELAY)));
+        self
+    }
+
+    /// Never starts a job twice, unless it snoozes. Each start is committed first, and a failure, a crash or a
+    /// shutdown that cuts it off makes the job a dead letter.
+    pub fn at_most_once(mut self) -> Self {
+        self.options.at_most_once = Some(true);
+        self
+    }
+}
+
+/// Takes the text, so that it is freed before the handler runs.
+fn decode<J: Job>(json: String) -> Result<J> {
+    payload::decode(&json)
+}

@@ -1,0 +1,143 @@
+//! The public face: opens, starts and stops the parts.
+
+mod announcer;
+mod builder;
+mod client;
+mod context;
+mod enqueuer;
+mod handler;
+mod tables;
+
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::runtime::{Handle, RuntimeFlavor};
+
+pub use self::builder::EngineBuilder;
+pub use self::client::{Client, Within};
+pub use self::context::Context;
+pub use self::handler::Handler;
+pub use self::tables::Tables;
+use crate::config::Settings;
+use crate::error::Result;
+use crate::executor::{Blueprint, Executor, Health, Progress, ShutdownReport, Stats};
+use crate::job::InstanceId;
+
+/// One instance: it takes the jobs that it has handlers for, and runs them until it is shut down or dropped.
+///
+/// Dropping it shuts it down and waits, as [`Engine::shutdown`] does. On a single-threaded tokio runtime that wait
+/// would stop the handlers it waits for, so there the shutdown goes on in the background.
+pub struct Engine {
+    client: Client,
+    /// What [`Engine::start`] turns into the executor.
+    blueprint: Mutex<Option<Blueprint>>,
+    executor: OnceLock<Executor>,
+}
+
+impl Engine {
+    /// Begins an engine with these settings.
+    pub fn builder(settings: &Settings) -> EngineBuilder {
+        EngineBuilder::new(settings)
+    }
+
+    /// Enqueues and looks up jobs. Clone it to keep it: it goes on working after the engine has stopped.
+    pub fn client(&self) -> &Client {
+        &self.client
+    }
+
+    /// The identity of this start, which its locks carry.
+    pub fn id(&self) -> InstanceId {
+        self.client.store().instance()
+    }
+
+    /// Starts running jobs, if `jobExecutorStarter.startOnSystemStartup` or an earlier call has not.
+    pub fn start(&self) -> Result<()> {
+        if let Some(blueprint) = self.blueprint.lock().take() {
+            let _ = self.executor.set(Executor::start(blueprint)?);
+        }
+        Ok(())
+    }
+
+    /// Whether no job that this engine could run is due or locked, by any instance. An engine that has not been
+    /// started could run none.
+    pub fn is_idle(&self) -> Result<bool> {
+        match self.executor.get() {
+            Some(executor) if executor.stats().held > 0 => Ok(false),
+            Some(executor) => Ok(!self.client.store().has_due_jobs(executor.job_types())?),
+            None => Ok(true),
+        }
+    }
+
+    /// Blocks until [`Engine::is_idle`].
+    pub fn wait_until_idle(&self) -> Result<()> {
+        while !self.is_idle()? {
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        Ok(())
+    }
+
+    /// What this engine is doing.
+    pub fn stats(&self) -> Stats {
+        self.executor.get().map(Executor::stats).unwrap_or_default()
+    }
+
+    /// Whether this engine is making progress.
+    pub fn health(&self) -> Health {
+        self.executor.get().map(Executor::health).unwrap_or(Health {
+            acquisition: Progress::Stopped,
+            renewal: Progress::Stopped,
+            completion: Progress::Stopped,
+            last_error: None,
+            overdue: Vec::new(),
+        })
+    }
+
+    /// Stops taking jobs, frees the queued ones, and gives the running ones `fusee.shutdownWait` to finish.
+    ///
+    /// After that, programs and async handlers are ended and blocking handlers are told to stop, and this returns
+    /// within 2 more seconds. No job spends an attempt on it.
+    pub fn shutdown(mut self) -> ShutdownReport {
+        self.executor.take().map(|executor| stop(&executor)).unwrap_or_default()
+    }
+
+    /// [`Engine::shutdown`] for async code.
+    pub async fn shutdown_async(self) -> ShutdownReport {
+        off_the_runtime(|| self.shutdown()).await
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        let Some(executor) = self.executor.take() else { return };
+        match Handle::try_current().map(|runtime| runtime.runtime_flavor()) {
+            Ok(RuntimeFlavor::MultiThread) => drop(tokio::task::block_in_place(|| stop(&executor))),
+            Ok(_) => drop(std::thread::spawn(move || stop(&executor))),
+            Err(_) => drop(stop(&executor)),
+        }
+    }
+}
+
+fn stop(executor: &Executor) -> ShutdownReport {
+    let report = executor.shutdown();
+    for job in &report.still_running {
+        log::warn!("job {} ({}) is still running, and keeps its lock until it returns", job.id, job.job_type);
+    }
+    if report.unsaved > 0 {
+        log::warn!(
+            "{} jobs could not be saved or freed, and will run again when their locks expire",
+            report.unsaved
+        );
+    }
+    report
+}
+
+/// Runs a blocking call where it holds up no tokio worker.
+async fn off_the_runtime<T: Send + 'static>(call: impl FnOnce() -> T + Send + 'static) -> T {
+    match tokio::task::spawn_blocking(call).await {
+        Ok(value) => value,
+        Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+        // The runtime is shutting down, and is about to drop this future.
+        Err(_) => std::future::pending().await,
+    }
+}

@@ -1,0 +1,57 @@
+//! The one error type of the public API.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+/// A result whose error is fusee's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. No message holds a password.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A setting or its file is wrong. The message names the place, the key and the cause.
+    #[error("{0}")]
+    Settings(String),
+    /// An argument was refused before anything was written.
+    #[error("{0}")]
+    Invalid(String),
+    /// No connection could be opened.
+    #[error("cannot connect to {database}: {cause}")]
+    Connect {
+        /// The database's URL, without its password.
+        database: String,
+        /// What the driver said.
+        cause: String,
+    },
+    /// The database or its tables do not exist, and this caller may not create them.
+    #[error("{0}; `fusee migrate` creates the tables")]
+    NotInstalled(String),
+    /// The server or its tables are of a version that this release cannot use.
+    #[error("{0}")]
+    Incompatible(String),
+    /// Every connection, or SQLite's one place for a writer, stayed taken. Nothing was written.
+    #[error("the engine's database connections stayed busy for {0:?}")]
+    Busy(Duration),
+    /// The database did not answer in time. A write that was under way may still commit.
+    #[error("the database did not answer within {0:?}")]
+    Timeout(Duration),
+    /// The database refused a statement, or the connection broke.
+    #[error("database error: {0}")]
+    Database(Arc<diesel::result::Error>),
+    /// The operating system refused a thread or a runtime.
+    #[error("cannot start a thread: {0}")]
+    Thread(Arc<std::io::Error>),
+}
+
+impl From<diesel::result::Error> for Error {
+    fn from(error: diesel::result::Error) -> Self {
+        Self::Database(Arc::new(error))
+    }
+}
+
+impl Error {
+    pub(crate) fn thread(error: std::io::Error) -> Self {
+        Self::Thread(Arc::new(error))
+    }
+}

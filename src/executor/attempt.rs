@@ -1,0 +1,138 @@
+//! One run of a handler, and how it learns that it should stop.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+use tokio::sync::Notify;
+
+use super::lease::Lease;
+use crate::job::LONGEST_DELAY;
+
+/// How often a lapsed lock is looked at again, in case it has been renewed or lost.
+const LAPSED_RECHECK: Duration = Duration::from_millis(50);
+
+/// Why a handler is told to stop. Returning it, or any other error, ends the attempt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum StopReason {
+    /// The attempt's time is up. It counts as failed.
+    #[error("the attempt's time is up")]
+    TimedOut,
+    /// Shutdown has waited as long as it may. The job runs again, and no attempt is spent.
+    #[error("the engine is shutting down")]
+    Shutdown,
+    /// The lock has lapsed or been taken, so another instance may be running the job. No attempt is spent.
+    #[error("the job's lock is lost")]
+    LockLost,
+}
+
+/// Wakes every waiting handler when any has to stop. That is rare, and it spares each job a signal of its own.
+pub(super) struct Alarm {
+    out_of_time: AtomicBool,
+    /// Whether others can take a lock that has lapsed here without this instance ever hearing of it.
+    can_be_partitioned: bool,
+    threads: (Mutex<()>, Condvar),
+    tasks: Notify,
+}
+
+impl Alarm {
+    pub fn new(can_be_partitioned: bool) -> Self {
+        Self {
+            out_of_time: false.into(),
+            can_be_partitioned,
+            threads: Default::default(),
+            tasks: Notify::new(),
+        }
+    }
+
+    pub fn sound(&self) {
+        drop(self.threads.0.lock());
+        self.threads.1.notify_all();
+        self.tasks.notify_waiters();
+    }
+
+    pub fn sound_for_shutdown(&self) {
+        self.out_of_time.store(true, SeqCst);
+        self.sound();
+    }
+
+    pub fn is_out_of_time(&self) -> bool {
+        self.out_of_time.load(SeqCst)
+    }
+
+    pub fn reason_for(&self, lease: &Lease, insistence: Insistence) -> Option<StopReason> {
+        let now = Instant::now();
+        let lapse_counts = insistence == Insistence::Ask || self.can_be_partitioned;
+        if lease.signs.timeout_at.has_passed(now) {
+            Some(StopReason::TimedOut)
+        } else if self.is_out_of_time() {
+            Some(StopReason::Shutdown)
+        } else if lease.signs.lost.load(SeqCst) || lapse_counts && !lease.is_valid(now) {
+            Some(StopReason::LockLost)
+        } else {
+            None
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Insistence {
+    /// The handler decides what to do about it.
+    Ask,
+    /// The handler is ended. A lapse alone is no reason where the next renewal is sure to tell the truth.
+    End,
+}
+
+#[derive(Clone)]
+pub(crate) struct Attempt {
+    pub lease: Arc<Lease>,
+    pub(super) alarm: Arc<Alarm>,
+}
+
+impl Attempt {
+    pub fn number(&self) -> u32 {
+        self.lease.attempts.saturating_add(1)
+    }
+
+    pub fn stop_reason(&self, insistence: Insistence) -> Option<StopReason> {
+        let reason = self.alarm.reason_for(&self.lease, insistence)?;
+        if reason != StopReason::TimedOut {
+            self.lease.signs.interrupted.store(true, SeqCst);
+        }
+        Some(reason)
+    }
+
+    pub fn sleep(&self, duration: Duration) -> Result<(), StopReason> {
+        let end = Instant::now() + duration.min(LONGEST_DELAY);
+        let (lock, sounded) = &self.alarm.threads;
+        let mut guard = lock.lock();
+        loop {
+            if let Some(reason) = self.stop_reason(Insistence::Ask) {
+                return Err(reason);
+            }
+            if Instant::now() >= end {
+                return Ok(());
+            }
+            sounded.wait_until(&mut guard, end.min(self.next_check()));
+        }
+    }
+
+    pub async fn stopped(&self, insistence: Insistence) -> StopReason {
+        loop {
+            let sounded = self.alarm.tasks.notified();
+            if let Some(reason) = self.stop_reason(insistence) {
+                return reason;
+            }
+            let _ = tokio::time::timeout_at(self.next_check().into(), sounded).await;
+        }
+    }
+
+    /// When a reason may next arise without the alarm.
+    fn next_check(&self) -> Instant {
+        let now = Instant::now();
+        let lapse = self.lease.valid_until.get().filter(|&lapse| lapse > now).unwrap_or(now + LAPSED_RECHECK);
+        self.lease.signs.timeout_at.get().map_or(lapse, |timeout| timeout.min(lapse))
+    }
+}

@@ -1,0 +1,70 @@
+//! Bounds the payload bytes of the jobs that an instance has queued or running.
+
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex};
+
+use crate::job::payload::MAX_BYTES;
+
+/// For payloads that come with their claim.
+const INLINE_BYTES: usize = 64 << 20;
+/// For payloads that did not fit there, and are fetched as their jobs start.
+const FETCHED_BYTES: usize = 128 << 20;
+const GIVE_UP_CHECK: Duration = Duration::from_millis(50);
+
+#[derive(Default)]
+pub(super) struct Budget {
+    inline: AtomicUsize,
+    fetched: Mutex<usize>,
+    freed: Condvar,
+}
+
+/// What one job has taken from the budget.
+#[derive(Clone, Copy)]
+pub(super) enum Charge {
+    Inline(usize),
+    Fetched(usize),
+}
+
+impl Budget {
+    /// The largest payload that may come with each of this many jobs.
+    pub fn inline_limit(&self, jobs: usize) -> usize {
+        INLINE_BYTES.saturating_sub(self.inline.load(SeqCst)) / jobs
+    }
+
+    pub fn charge_inline(&self, bytes: usize) {
+        self.inline.fetch_add(bytes, SeqCst);
+    }
+
+    /// Waits until a payload of any size would fit, and then fetches one. `None` if it gave up or got nothing.
+    pub fn fetch(
+        &self,
+        give_up: &dyn Fn() -> bool,
+        fetch: impl FnOnce() -> Option<String>,
+    ) -> Option<(String, Charge)> {
+        let mut fetched = self.fetched.lock();
+        while *fetched + MAX_BYTES > FETCHED_BYTES {
+            if give_up() {
+                return None;
+            }
+            self.freed.wait_for(&mut fetched, GIVE_UP_CHECK);
+        }
+        *fetched += MAX_BYTES;
+        drop(fetched);
+        let payload = fetch();
+        let bytes = payload.as_ref().map_or(0, String::len).min(MAX_BYTES);
+        self.refund(Charge::Fetched(MAX_BYTES - bytes));
+        Some((payload?, Charge::Fetched(bytes)))
+    }
+
+    pub fn refund(&self, charge: Charge) {
+        match charge {
+            Charge::Inline(bytes) => drop(self.inline.fetch_sub(bytes, SeqCst)),
+            Charge::Fetched(bytes) => {
+                *self.fetched.lock() -= bytes;
+                self.freed.notify_one();
+            }
+        }
+    }
+}

@@ -1,0 +1,214 @@
+//! How many jobs an instance may take now.
+//!
+//! It takes what its workers can start at once, plus what they will get through in a moment. Quick jobs therefore
+//! fill the queue, and slow ones stay in the table for whichever instance is free first.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::Wakeups;
+use super::handler::Crew;
+use crate::config::ExecutorConfig;
+use crate::store::Kind;
+
+/// How long a job should expect to wait in the queue, at most.
+const LOOK_AHEAD: Duration = Duration::from_millis(100);
+/// Any run this long means "slow". Counting more of it would only delay learning that jobs are quick again.
+const SLOW: Duration = Duration::from_secs(10);
+/// Acquisition pauses when more outcomes than this, or than the queue holds, wait to be saved.
+const UNSAVED_OUTCOMES: usize = 1000;
+
+pub(super) struct Capacity {
+    queue_size: usize,
+    /// Jobs in the queue, and room that a claim under way has reserved.
+    queued: AtomicUsize,
+    unsaved: AtomicUsize,
+    loads: [Load; 2],
+    last_served: Mutex<Kind>,
+    wakeups: Arc<Wakeups>,
+}
+
+#[derive(Default)]
+struct Load {
+    workers: usize,
+    /// Reserved, queued or running.
+    in_hand: AtomicUsize,
+    /// How many more than `workers` may be in hand.
+    backlog: AtomicUsize,
+    mean_run_time: Mutex<Option<Duration>>,
+    /// For each kind, the batch size of an acquisition thread that waits for room here, or 0.
+    demand: [AtomicUsize; 2],
+}
+
+/// Room for one claim.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Room {
+    pub crew: Crew,
+    pub jobs: usize,
+}
+
+impl Capacity {
+    pub fn new(config: &ExecutorConfig, wakeups: Arc<Wakeups>) -> Self {
+        Self {
+            queue_size: config.queue_size,
+            queued: 0.into(),
+            unsaved: 0.into(),
+            loads: [config.max_threads, config.max_async_handlers]
+                .map(|workers| Load { workers, ..Load::default() }),
+            last_served: Mutex::new(Kind::Async),
+            wakeups,
+        }
+    }
+
+    /// Reserves room in the first of these crews that has any. Otherwise the kind's bell rings when one may have.
+    pub fn reserve(&self, kind: Kind, crews: &[Crew], batch: usize) -> Option<Room> {
+        let mut last_served = self.last_served.lock();
+        // Demand is posted before room is looked at, so a worker that frees some meanwhile sees it.
+        self.post_demand(kind, crews, batch);
+        let rival = if kind == Kind::Async { Kind::Timer } else { Kind::Async };
+        let room = crews.iter().map(|&crew| Room { crew, jobs: self.room(crew, batch) }).find(|room| {
+            let rival_waits_here = self.loads[room.crew as usize].demand[rival as usize].load(SeqCst) > 0;
+            room.jobs > 0 && !(rival_waits_here && *last_served == kind)
+        });
+        if let Some(room) = room {
+            self.post_demand(kind, &[], 0);
+            self.queued.fetch_add(room.jobs, SeqCst);
+            self.loads[room.crew as usize].in_hand.fetch_add(room.jobs, SeqCst);
+            *last_served = kind;
+        }
+        self.wake(rival);
+        room
+    }
+
+    /// Stops waiting for room, and lets the other kind have this one's turn.
+    pub fn withdraw(&self, kind: Kind) {
+        self.reserve(kind, &[], 0);
+    }
+
+    /// Gives back the part of a reservation that its claim did not fill.
+    pub fn unreserve(&self, room: Room) {
+        self.queued.fetch_sub(room.jobs, SeqCst);
+        self.loads[room.crew as usize].in_hand.fetch_sub(room.jobs, SeqCst);
+        self.wake_all();
+    }
+
+    pub fn left_queue(&self) {
+        self.queued.fetch_sub(1, SeqCst);
+        self.wake_all();
+    }
+
+    pub fn ended(&self, crew: Crew) {
+        self.unsaved.fetch_add(1, SeqCst);
+        self.loads[crew as usize].in_hand.fetch_sub(1, SeqCst);
+        self.wake_all();
+    }
+
+    pub fn saved(&self) {
+        self.unsaved.fetch_sub(1, SeqCst);
+        self.wake_all();
+    }
+
+    /// Learns from some jobs' run times how many may wait. One round of the workers weighs as much as all before.
+    pub fn observe(&self, crew: Crew, jobs: usize, total_run_time: Duration) {
+        let load = &self.loads[crew as usize];
+        let mut mean = load.mean_run_time.lock();
+        let weight = mean.map_or(0, |_| load.workers);
+        let total = mean.unwrap_or_default().mul_f64(weight as f64) + total_run_time.min(SLOW * jobs as u32);
+        let mean = mean.insert(total.div_f64((weight + jobs) as f64));
+        let backlog = load.workers as f64 * LOOK_AHEAD.div_duration_f64(*mean);
+        load.backlog.store((backlog as usize).min(self.queue_size), SeqCst);
+        self.wake_all();
+    }
+
+    /// Takes the jobs to be slow again, until some finish.
+    pub fn forget_run_times(&self, crew: Crew) {
+        let load = &self.loads[crew as usize];
+        *load.mean_run_time.lock() = None;
+        load.backlog.store(0, SeqCst);
+    }
+
+    /// Zero until there is enough for a worthwhile claim, which is half of what may wait.
+    fn room(&self, crew: Crew, batch: usize) -> usize {
+        let load = &self.loads[crew as usize];
+        let backlog = load.backlog.load(SeqCst);
+        let in_queue = self.queue_size.saturating_sub(self.queued.load(SeqCst));
+        let room =
+            (load.workers + backlog).saturating_sub(load.in_hand.load(SeqCst)).min(in_queue).min(batch);
+        let is_saving_in_step = || self.unsaved.load(SeqCst) <= self.queue_size.max(UNSAVED_OUTCOMES);
+        if room >= batch.min(backlog / 2) && is_saving_in_step() { room } else { 0 }
+    }
+
+    fn post_demand(&self, kind: Kind, crews: &[Crew], batch: usize) {
+        for crew in Crew::ALL {
+            let demand = if crews.contains(&crew) { batch } else { 0 };
+            self.loads[crew as usize].demand[kind as usize].store(demand, SeqCst);
+        }
+    }
+
+    fn wake_all(&self) {
+        Kind::ALL.into_iter().for_each(|kind| self.wake(kind));
+    }
+
+    fn wake(&self, kind: Kind) {
+        let has_room = |crew: Crew| match self.loads[crew as usize].demand[kind as usize].load(SeqCst) {
+            0 => false,
+            batch => self.room(crew, batch) > 0,
+        };
+        if Crew::ALL.into_iter().any(has_room) {
+            self.wakeups.bell(kind).ring();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Instant;
+
+    use super::*;
+
+    const THREADS: &[Crew] = &[Crew::Threads];
+
+    fn capacity(max_threads: usize, queue_size: usize) -> Capacity {
+        let config =
+            ExecutorConfig { max_threads, max_async_handlers: 5, queue_size, ..ExecutorConfig::default() };
+        Capacity::new(&config, Arc::default())
+    }
+
+    fn take(capacity: &Capacity, kind: Kind, batch: usize) -> usize {
+        capacity.reserve(kind, THREADS, batch).map_or(0, |room| room.jobs)
+    }
+
+    #[test]
+    fn slow_jobs_are_taken_only_for_free_workers_and_quick_ones_fill_the_queue() {
+        for (run_time_millis, expected) in [(60_000, 10), (100, 20), (1, 200)] {
+            let capacity = capacity(10, 200);
+            capacity.observe(Crew::Threads, 1, Duration::from_millis(run_time_millis));
+            assert_eq!(take(&capacity, Kind::Async, 1000), expected);
+            assert_eq!(take(&capacity, Kind::Async, 1000), 0);
+        }
+    }
+
+    #[test]
+    fn a_full_crew_does_not_hold_up_the_other() {
+        let capacity = capacity(2, 200);
+        assert_eq!(take(&capacity, Kind::Async, 9), 2);
+        assert_eq!(capacity.reserve(Kind::Async, &Crew::ALL, 9), Some(Room { crew: Crew::Tasks, jobs: 5 }));
+    }
+
+    #[test]
+    fn the_kinds_take_turns_when_both_wait() {
+        let capacity = capacity(1, 200);
+        assert_eq!(take(&capacity, Kind::Async, 2), 1);
+        assert_eq!((take(&capacity, Kind::Timer, 2), take(&capacity, Kind::Async, 2)), (0, 0));
+        for (next, other) in [(Kind::Timer, Kind::Async), (Kind::Async, Kind::Timer)] {
+            capacity.left_queue();
+            capacity.ended(Crew::Threads);
+            assert!(capacity.wakeups.bell(next).wait_until(Instant::now()));
+            assert_eq!((take(&capacity, other, 2), take(&capacity, next, 2)), (0, 1));
+            assert_eq!(take(&capacity, next, 2), 0);
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! Saves outcomes in groups: each write takes whatever gathered while the last was under way.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{Receiver, Sender, select};
+
+use super::core::Core;
+use super::handler::Crew;
+use super::lease::Lease;
+use crate::error::Result;
+use crate::store::{Kind, State, Verdict, Write};
+
+/// How often a row that another transaction holds is tried again.
+const BUSY_RETRY: Duration = Duration::from_millis(100);
+
+pub(super) struct Outbox(Sender<Report>, Receiver<Report>);
+
+struct Report {
+    lease: Arc<Lease>,
+    write: Write,
+    /// For a start: the worker that waits to hear whether it was recorded.
+    waiter: Option<Sender<bool>>,
+    run: Option<(Crew, Duration)>,
+}
+
+impl Default for Outbox {
+    fn default() -> Self {
+        let (sender, receiver) = crossbeam_channel::unbounded();
+        Self(sender, receiver)
+    }
+}
+
+impl Outbox {
+    pub fn post(&self, lease: &Arc<Lease>, write: Write, run: Option<(Crew, Duration)>) {
+        let _ = self.0.send(Report { lease: lease.clone(), write, waiter: None, run });
+    }
+
+    /// Waits until the start is committed. False if it never will be.
+    pub fn record_start(&self, lease: &Arc<Lease>, crashes: u32) -> bool {
+        let (waiter, answer) = crossbeam_channel::bounded(1);
+        let _ = self.0.send(Report {
+            lease: lease.clone(),
+            write: Write::Start { crashes },
+            waiter: Some(waiter),
+            run: None,
+        });
+        answer.recv().unwrap_or(false)
+    }
+}
+
+/// Runs until the last lease is settled.
+pub(super) fn run(core: &Core) {
+    let (inbox, drained) = (&core.outbox.1, &core.leases.drained);
+    let (mut group, mut busy) = (Vec::new(), Vec::new());
+    let mut retry_busy_at = Instant::now();
+    while !drained.is_open() {
+        if group.is_empty() {
+            let retry = if busy.is_empty() {
+                crossbeam_channel::never()
+            } else {
+                crossbeam_channel::at(retry_busy_at)
+            };
+            select! {
+                recv(inbox) -> report => group.extend(report),
+                recv(retry) -> _ => {}
+                recv(drained.opened) -> _ => {}
+            }
+        }
+        group.extend(inbox.try_iter().take(inbox.len()));
+        learn_run_times(core, &mut group);
+        if Instant::now() >= retry_busy_at {
+            group.append(&mut busy);
+            retry_busy_at = Instant::now() + BUSY_RETRY;
+        }
+        if !group.is_empty() && save(core, &mut group, &mut busy).is_err() {
+            drained.wait(core.completion.pause());
+        }
+        if core.alarm.is_out_of_time() {
+            // After shutdown, an outcome is tried for as long as its lock could still be this instance's.
+            for reports in [&mut group, &mut busy] {
+                let lapsed = reports.extract_if(.., |report| !report.lease.is_valid(Instant::now()));
+                lapsed.for_each(|report| close(core, report, false));
+            }
+        }
+    }
+}
+
+fn learn_run_times(core: &Core, group: &mut [Report]) {
+    let mut totals = [(0, Duration::ZERO); 2];
+    for (crew, run_time) in group.iter_mut().filter_map(|report| report.run.take()) {
+        let (jobs, total) = &mut totals[crew as usize];
+        *jobs += 1;
+        *total += run_time;
+    }
+    for (crew, (jobs, total)) in Crew::ALL.into_iter().zip(totals).filter(|(_, (jobs, _))| *jobs > 0) {
+        core.capacity.observe(crew, jobs, total);
+    }
+}
+
+/// On an error the group is kept whole. Repeating it is safe, because a write that did commit has changed the version.
+fn save(core: &Core, group: &mut Vec<Report>, busy: &mut Vec<Report>) -> Result<()> {
+    let writes = group.iter().map(|report| (report.lease.ticket, report.write.clone())).collect();
+    let verdicts = core.completion.attempt(|| core.store.write(writes))?;
+    let (mut rescheduled, mut released) = (false, [false; 2]);
+    for (report, verdict) in group.drain(..).zip(verdicts) {
+        match (verdict, &report.write) {
+            (Verdict::Busy, _) => {
+                busy.push(report);
+                continue;
+            }
+            (Verdict::Lost, Write::Start { .. }) => {}
+            (Verdict::Lost, _) => core.note_lost(&report.lease),
+            (Verdict::Written, Write::Finish) => drop(core.counters.finished.fetch_add(1, Relaxed)),
+            (Verdict::Written, Write::Unlock(unlock)) => match unlock.next {
+                None => released[report.lease.kind as usize] = true,
+                Some((state, _)) => rescheduled |= state == State::Timer,
+            },
+            (Verdict::Written, _) => {}
+        }
+        close(core, report, verdict == Verdict::Written);
+    }
+    if rescheduled {
+        core.wakeups.new_jobs(Kind::Timer);
+    }
+    for kind in Kind::ALL.into_iter().filter(|&kind| released[kind as usize]) {
+        core.wakeups.new_jobs(kind);
+        // Polling covers for an announcement that fails.
+        let _ = core.store.announce(kind);
+    }
+    Ok(())
+}
+
+fn close(core: &Core, report: Report, is_written: bool) {
+    match report.waiter {
+        Some(waiter) => drop(waiter.send(is_written)),
+        None => core.settle(&report.lease),
+    }
+}

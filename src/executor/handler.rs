@@ -1,0 +1,49 @@
+//! A handler as the executor sees it: untyped, and with its options settled.
+
+use std::pin::Pin;
+
+use super::Attempt;
+use crate::config::Timeout;
+use crate::job::{JobResult, JobType, RetryPolicy};
+use crate::store::Transaction;
+
+pub(crate) struct Registered {
+    pub job_type: JobType,
+    pub runner: Runner,
+    pub retry: RetryPolicy,
+    pub timeout: Timeout,
+    pub at_most_once: bool,
+}
+
+pub(crate) type JobFuture = Pin<Box<dyn Future<Output = JobResult> + Send>>;
+type BlockingFn = dyn Fn(String, Attempt) -> JobResult + Send + Sync;
+pub(crate) type TransactionalFn =
+    dyn Fn(String, &mut Transaction<'_, '_>, Attempt) -> JobResult + Send + Sync;
+type AsyncFn = dyn Fn(String, Attempt) -> JobFuture + Send + Sync;
+
+/// Each takes the payload as JSON text.
+pub(crate) enum Runner {
+    Blocking(Box<BlockingFn>),
+    Transactional(Box<TransactionalFn>),
+    Async(Box<AsyncFn>),
+}
+
+/// Which of the two pools runs a job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Crew {
+    Threads,
+    Tasks,
+}
+
+impl Crew {
+    pub const ALL: [Self; 2] = [Self::Threads, Self::Tasks];
+}
+
+impl Registered {
+    pub(super) fn crew(&self) -> Crew {
+        match self.runner {
+            Runner::Blocking(_) | Runner::Transactional(_) => Crew::Threads,
+            Runner::Async(_) => Crew::Tasks,
+        }
+    }
+}

@@ -1,0 +1,216 @@
+//! What an acquisition thread remembers about the table between surveys, and which lanes it claims from next.
+//!
+//! Each claim resumes where the last one ended, so it never walks over the index entries of finished jobs.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::handler::Crew;
+use crate::store::{DbTime, Lane, Position, Slice};
+
+#[derive(Default)]
+pub(super) struct Lanes {
+    lanes: Vec<Cursor>,
+    turn: u64,
+}
+
+struct Cursor {
+    lane: Arc<Lane>,
+    target: Target,
+    from: Position,
+    /// False once a claim has reached its end.
+    is_open: bool,
+    last_turn: u64,
+    gave_jobs: bool,
+}
+
+/// Who runs a lane's jobs.
+#[derive(Clone, Copy)]
+pub(super) struct Target {
+    pub handler: usize,
+    pub crew: Crew,
+}
+
+pub(super) struct Plan {
+    pub slices: Vec<Slice>,
+    pub targets: Vec<Target>,
+    cursors: Vec<usize>,
+    most: usize,
+}
+
+impl Lanes {
+    /// Starts again from a survey. A lane that has just run dry is kept, in case [`Lanes::reopen`] needs it.
+    pub fn rewind(&mut self, heads: impl IntoIterator<Item = (Lane, Position, Target)>) {
+        let mut known: HashMap<_, _> =
+            self.lanes.drain(..).map(|cursor| (cursor.lane.clone(), cursor)).collect();
+        for (lane, from, target) in heads {
+            let last_turn = known.remove(&lane).map_or(0, |cursor| cursor.last_turn);
+            self.lanes.push(Cursor {
+                lane: lane.into(),
+                target,
+                from,
+                is_open: true,
+                last_turn,
+                gave_jobs: false,
+            });
+        }
+        let dry = known.into_values().filter(|cursor| cursor.gave_jobs);
+        self.lanes.extend(dry.map(|cursor| Cursor { is_open: false, gave_jobs: false, ..cursor }));
+    }
+
+    /// Looks for new jobs at the ends of the known lanes, while a survey would cost too much.
+    pub fn reopen(&mut self) {
+        self.lanes.iter_mut().for_each(|cursor| cursor.is_open = true);
+    }
+
+    /// The crews that have due jobs, the one that has waited longer first.
+    pub fn crews_with_work(&self, due_by: DbTime) -> Vec<Crew> {
+        let last_turn = |crew| self.with_work(crew, due_by).map(|(_, cursor)| cursor.last_turn).max();
+        let mut crews: Vec<_> =
+            Crew::ALL.into_iter().filter_map(|crew| Some((last_turn(crew)?, crew))).collect();
+        crews.sort_by_key(|(last_turn, _)| *last_turn);
+        crews.into_iter().map(|(_, crew)| crew).collect()
+    }
+
+    pub fn next_due_after(&self, time: DbTime) -> Option<DbTime> {
+        self.lanes
+            .iter()
+            .filter(|cursor| cursor.is_open)
+            .map(|cursor| cursor.from.due_at)
+            .filter(|&due| due > time)
+            .min()
+    }
+
+    /// Each queue offers its highest priority, and the lanes on offer share the claim in turn. A lane that is on
+    /// offer alone gets all of it, and the next priority then fills what it leaves.
+    pub fn plan(&self, crew: Crew, due_by: DbTime, most: usize) -> Plan {
+        let mut left: Vec<_> = self.with_work(crew, due_by).collect();
+        let mut plan = Plan { slices: Vec::new(), targets: Vec::new(), cursors: Vec::new(), most };
+        while !left.is_empty() && plan.slices.len() < most {
+            left.sort_by(|(_, a), (_, b)| {
+                (&a.lane.queue, b.lane.priority).cmp(&(&b.lane.queue, a.lane.priority))
+            });
+            let queues = left.chunk_by(|(_, a), (_, b)| a.lane.queue == b.lane.queue);
+            let mut offered: Vec<_> = queues
+                .flat_map(|queue| {
+                    queue.iter().take_while(|(_, cursor)| cursor.lane.priority == queue[0].1.lane.priority)
+                })
+                .collect();
+            offered.sort_by_key(|(_, cursor)| (cursor.last_turn, cursor.from));
+            let limit = most.div_ceil(offered.len());
+            for &&(index, cursor) in offered.iter().take(most) {
+                plan.slices.push(Slice { lane: cursor.lane.clone(), from: cursor.from, limit });
+                plan.targets.push(cursor.target);
+                plan.cursors.push(index);
+            }
+            if offered.len() > 1 {
+                break;
+            }
+            left.remove(0);
+        }
+        plan
+    }
+
+    /// Moves past what a claim took from each slice, and says whether any lane ran dry.
+    pub fn advance(&mut self, plan: &Plan, taken: impl Iterator<Item = (usize, Position)>) -> bool {
+        let mut counts = vec![0; plan.slices.len()];
+        for (slice, position) in taken {
+            counts[slice] += 1;
+            let from = &mut self.lanes[plan.cursors[slice]].from;
+            *from = Position { seq: position.seq + 1, ..position }.max(*from);
+        }
+        let (mut wanted, mut any_dry) = (plan.most, false);
+        for ((slice, &index), count) in plan.slices.iter().zip(&plan.cursors).zip(counts) {
+            if wanted == 0 {
+                break;
+            }
+            let cursor = &mut self.lanes[index];
+            self.turn += 1;
+            cursor.last_turn = self.turn;
+            cursor.gave_jobs |= count > 0;
+            cursor.is_open = count == slice.limit.min(wanted);
+            any_dry |= !cursor.is_open;
+            wanted -= count;
+        }
+        any_dry
+    }
+
+    fn with_work(&self, crew: Crew, due_by: DbTime) -> impl Iterator<Item = (usize, &Cursor)> {
+        let has_work = move |cursor: &Cursor| {
+            cursor.is_open && cursor.target.crew == crew && cursor.from.due_at <= due_by
+        };
+        self.lanes.iter().enumerate().filter(move |(_, cursor)| has_work(cursor))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const NOW: DbTime = DbTime(0);
+
+    /// Drains jobs given as (queue, type, priority), and returns each claim's jobs by their place in the input.
+    fn drain(jobs: &[(u8, u8, i32)], batch: usize) -> Vec<Vec<usize>> {
+        let lane = |at: usize| {
+            let (queue, job_type, priority) = jobs[at];
+            Lane {
+                queue: queue.to_string().parse().unwrap(),
+                job_type: job_type.to_string().parse().unwrap(),
+                priority,
+            }
+        };
+        let position = |at: usize| Position { due_at: NOW, seq: at as i64 };
+        let heads: HashMap<_, _> = (0..jobs.len()).rev().map(|at| (lane(at), position(at))).collect();
+        let mut lanes = Lanes::default();
+        lanes.rewind(
+            heads.into_iter().map(|(lane, from)| (lane, from, Target { handler: 0, crew: Crew::Threads })),
+        );
+        let mut claims = Vec::new();
+        while !lanes.crews_with_work(NOW).is_empty() {
+            let plan = lanes.plan(Crew::Threads, NOW, batch);
+            let in_slice = |slice: &Slice, at: usize| lane(at) == *slice.lane && position(at) >= slice.from;
+            let slices = plan.slices.iter().enumerate();
+            let taken: Vec<_> = slices
+                .flat_map(|(n, slice)| {
+                    (0..jobs.len()).filter(|&at| in_slice(slice, at)).take(slice.limit).map(move |at| (n, at))
+                })
+                .take(batch)
+                .collect();
+            lanes.advance(&plan, taken.iter().map(|&(slice, at)| (slice, position(at))));
+            claims.push(taken.into_iter().map(|(_, at)| at).collect());
+        }
+        claims
+    }
+
+    #[test]
+    fn a_backlog_starves_no_other_queue_even_with_a_higher_priority() {
+        let jobs = [(0, 0, 9), (0, 0, 9), (0, 0, 9), (1, 0, 0), (1, 0, 0)];
+        assert_eq!(drain(&jobs, 1).concat(), [0, 3, 1, 4, 2]);
+    }
+
+    #[test]
+    fn one_claim_spans_priorities() {
+        assert_eq!(drain(&[(0, 0, 1), (0, 0, 3), (0, 0, 2)], 10), [[1, 2, 0]]);
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(300))]
+
+        #[test]
+        fn every_job_is_taken_once_and_in_order_within_its_queue(
+            jobs in prop::collection::vec((0..3_u8, 0..3_u8, -1..3_i32), 0..40),
+            batch in 1..9_usize,
+        ) {
+            let order = drain(&jobs, batch).concat();
+            for (place, &earlier) in order.iter().enumerate() {
+                for &later in order[place + 1..].iter().filter(|&&later| jobs[later].0 == jobs[earlier].0) {
+                    prop_assert!(jobs[earlier].2 >= jobs[later].2);
+                    prop_assert!(jobs[earlier] != jobs[later] || earlier < later);
+                }
+            }
+            prop_assert_eq!(order.len(), jobs.len());
+        }
+    }
+}

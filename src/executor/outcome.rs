@@ -1,0 +1,64 @@
+//! Turns what a handler reported into the write that ends its lock.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use super::Registered;
+use super::lease::Lease;
+use super::suspects::OUTCOME_UNKNOWN;
+use crate::job::{Failure, JobError, JobResult, RetryPolicy, Setback, format_duration};
+use crate::store::{State, Unlock, Write};
+
+const LOGGED_ERROR_BYTES: usize = 500;
+
+pub(super) fn judge(lease: &Lease, handler: &Registered, result: JobResult) -> Write {
+    let Err(JobError(setback)) = result else { return Write::Finish };
+    match setback {
+        Setback::Snooze(delay) => {
+            let next = Some((State::Timer, delay));
+            Write::Unlock(Unlock { next, attempts: lease.attempts, crashes: 0, failure: None }.into())
+        }
+        Setback::GiveUp(reason) => fail(lease, None, &reason),
+        Setback::Fail(_) if lease.signs.interrupted.load(SeqCst) => interrupted(lease, handler),
+        Setback::Fail(error) => {
+            let timeout = handler.timeout.filter(|_| lease.signs.timeout_at.has_passed(Instant::now()));
+            let error = match timeout {
+                Some(timeout) => format!("timed out after {}: {error}", format_duration(timeout)),
+                None => error,
+            };
+            let own_policy = lease.retry.as_deref().and_then(|text| text.parse::<RetryPolicy>().ok());
+            let policy = own_policy.as_ref().unwrap_or(&handler.retry);
+            let delay = policy.delay_after(lease.attempts.saturating_add(1), fastrand::f64());
+            fail(lease, delay.filter(|_| !handler.at_most_once), &error)
+        }
+    }
+}
+
+/// The handler was stopped through no fault of the job's.
+pub(super) fn interrupted(lease: &Lease, handler: &Registered) -> Write {
+    if handler.at_most_once { fail(lease, None, OUTCOME_UNKNOWN) } else { lease.release() }
+}
+
+/// A handler's connection died. That spends no attempt, but it counts as a crash in case the handler is the cause.
+pub(super) fn cut_off(lease: &Lease, recorded: Option<u32>) -> Write {
+    let crashes = recorded.unwrap_or(lease.crashes + 1);
+    Write::Unlock(Unlock { next: None, attempts: lease.attempts, crashes, failure: None }.into())
+}
+
+/// Spends an attempt. With no delay until the next, the job is a dead letter.
+pub(super) fn fail(lease: &Lease, retry_in: Option<Duration>, error: &str) -> Write {
+    let attempts = lease.attempts.saturating_add(1);
+    let (id, job_type) = (lease.ticket.id, lease.lane.job_type.as_str());
+    let shown = &error[..error.floor_char_boundary(LOGGED_ERROR_BYTES)];
+    match retry_in {
+        Some(delay) => {
+            log::warn!("job {id} ({job_type}) failed attempt {attempts}, next in {delay:.1?}: {shown:?}")
+        }
+        None => log::error!("job {id} ({job_type}) is a dead letter after attempt {attempts}: {shown:?}"),
+    }
+    let next = retry_in.map_or((State::Dead, Duration::ZERO), |delay| (State::Timer, delay));
+    Write::Unlock(
+        Unlock { next: Some(next), attempts, crashes: 0, failure: Some(Failure::new(attempts, error)) }
+            .into(),
+    )
+}

@@ -1,0 +1,146 @@
+//! A program as a handler: the payload on its standard input, and its exit status as the outcome.
+
+use std::io::{self, Read, Write};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, ChildStderr, Command, ExitStatus, Stdio};
+use std::sync::Arc;
+use std::time::Duration;
+
+use chrono::SecondsFormat;
+use crossbeam_channel::{Receiver, RecvTimeoutError};
+use parking_lot::Mutex;
+use rustix::process::{Pid, Signal, kill_process_group};
+
+use super::{Attempt, Insistence, StopReason};
+use crate::job::JobResult;
+
+const STOP_CHECK: Duration = Duration::from_millis(20);
+/// Between SIGTERM and SIGKILL. It fits inside shutdown's own grace.
+const TERMINATION_GRACE: Duration = Duration::from_secs(1);
+/// A process that the program left behind may keep its standard error open for ever.
+const LAST_WORDS: Duration = Duration::from_millis(200);
+const ERROR_TAIL_BYTES: usize = 16 << 10;
+
+pub(crate) fn run(words: &[String], payload: String, attempt: &Attempt) -> JobResult {
+    let mut group =
+        Group::start().map_err(|error| format!("cannot start /bin/sh to watch over the program: {error}"))?;
+    let lease = &attempt.lease;
+    let mut child = Command::new(&words[0])
+        .args(&words[1..])
+        .env("FUSEE_JOB_ID", lease.ticket.id.to_string())
+        .env("FUSEE_ATTEMPT", attempt.number().to_string())
+        .env("FUSEE_SCHEDULED_AT", lease.due_at.to_utc().to_rfc3339_opts(SecondsFormat::AutoSi, true))
+        .stdin(Stdio::piped())
+        .stderr(Stdio::piped())
+        .process_group(group.id().as_raw_pid())
+        .spawn()
+        .map_err(|error| format!("cannot start {}: {error}", words[0]))?;
+
+    let (mut input, errors) = (child.stdin.take().expect("piped"), child.stderr.take().expect("piped"));
+    let tail = Arc::new(Mutex::new(Vec::new()));
+    let exit = in_background(move || child.wait())?;
+    let errors_closed = in_background({
+        let tail = tail.clone();
+        move || keep_tail(errors, &tail)
+    })?;
+    // A program need not read its input, so a closed pipe is no error. The newline is for those that read a line.
+    in_background(move || input.write_all((payload + "\n").as_bytes()))?;
+
+    let ending = wait(&exit, &group, attempt)?;
+    if ending.is_ok_and(|status| status.success()) {
+        group.spare = true;
+        return Ok(());
+    }
+    drop(group);
+    let _ = errors_closed.recv_timeout(LAST_WORDS);
+    let headline = ending.map_or_else(|reason| reason.to_string(), |status| status.to_string());
+    Err(match String::from_utf8_lossy(&tail.lock()).trim() {
+        "" => headline.into(),
+        errors => format!("{errors} ({headline})").into(),
+    })
+}
+
+/// A program that was told to stop has not finished its job, whatever status it then exits with.
+fn wait(
+    exit: &Receiver<io::Result<ExitStatus>>,
+    group: &Group,
+    attempt: &Attempt,
+) -> io::Result<Result<ExitStatus, StopReason>> {
+    loop {
+        match exit.recv_timeout(STOP_CHECK) {
+            Ok(status) => return status.map(Ok),
+            Err(RecvTimeoutError::Disconnected) => {
+                return Err(io::Error::other("the program's status is lost"));
+            }
+            Err(RecvTimeoutError::Timeout) => {}
+        }
+        if let Some(reason) = attempt.stop_reason(Insistence::End) {
+            group.signal(Signal::TERM);
+            if exit.recv_timeout(TERMINATION_GRACE).is_err() {
+                group.signal(Signal::KILL);
+                let _ = exit.recv();
+            }
+            return Ok(Err(reason));
+        }
+    }
+}
+
+/// A process group for one program and whatever it starts, which dies with the engine even on SIGKILL.
+///
+/// Its leader is a shell that waits on a pipe from this process and kills the group when the pipe closes. The shell
+/// never sees the command. It also keeps the group's id from being reused while it may be signalled.
+struct Group {
+    guardian: Child,
+    /// After a success, what the program left running is its own business.
+    spare: bool,
+}
+
+impl Group {
+    fn start() -> io::Result<Self> {
+        let guardian = Command::new("/bin/sh")
+            .args(["-c", "trap '' TERM HUP INT; read _; kill -KILL 0"])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .process_group(0)
+            .spawn()?;
+        Ok(Self { guardian, spare: false })
+    }
+
+    fn id(&self) -> Pid {
+        Pid::from_child(&self.guardian)
+    }
+
+    fn signal(&self, signal: Signal) {
+        let _ = kill_process_group(self.id(), signal);
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        if !self.spare {
+            self.signal(Signal::KILL);
+        }
+        let _ = self.guardian.kill();
+        // `wait` closes the pipe first, which must not reach a guardian that is still alive.
+        let pipe = self.guardian.stdin.take();
+        let _ = self.guardian.wait();
+        drop(pipe);
+    }
+}
+
+fn in_background<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> io::Result<Receiver<T>> {
+    let (done, result) = crossbeam_channel::bounded(1);
+    std::thread::Builder::new().name("fusee-program".to_owned()).spawn(move || drop(done.send(work())))?;
+    Ok(result)
+}
+
+fn keep_tail(mut errors: ChildStderr, tail: &Mutex<Vec<u8>>) {
+    let mut buffer = [0; 8192];
+    while let Ok(length @ 1..) = errors.read(&mut buffer) {
+        let mut tail = tail.lock();
+        tail.extend(&buffer[..length]);
+        let excess = tail.len().saturating_sub(ERROR_TAIL_BYTES);
+        tail.drain(..excess);
+    }
+}

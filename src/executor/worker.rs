@@ -1,0 +1,261 @@
+//! What a worker does with a job: the checks before it starts, its handler, and the hand-over of its outcome.
+
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::task::Poll;
+use std::time::Instant;
+
+use super::attempt::{Attempt, Insistence};
+use super::core::Core;
+use super::handler::{Crew, JobFuture, Runner, TransactionalFn};
+use super::outcome;
+use super::pool::Worker;
+use super::suspects::{Company, Standing};
+use super::task::Task;
+use crate::job::{JobError, JobResult};
+use crate::store::{Ended, Transaction, Write};
+
+pub(super) fn hire(core: &Arc<Core>, crew: Crew, worker: Worker<Task>) {
+    let owned = core.clone();
+    let hired = match crew {
+        Crew::Threads => core.threads.spawn("worker", move || work_on_thread(&owned, worker)),
+        Crew::Tasks => core.runtime.spawn(work_on_runtime(owned, worker)),
+    };
+    // The jobs stay queued for the other workers, and the pool is asked again at the next look for hoarded ones.
+    match hired {
+        Ok(()) => core.hiring.succeeded(),
+        Err(error) => core.hiring.failed(&error),
+    }
+}
+
+fn work_on_thread(core: &Arc<Core>, mut worker: Worker<Task>) {
+    while let Some(task) = worker.next(&|colleague| hire(core, Crew::Threads, colleague)) {
+        let Some(mut run) = Run::admit(core, task).and_then(Run::prepare) else { continue };
+        match &core.handlers[run.task.handler].runner {
+            Runner::Blocking(handler) => {
+                let (payload, attempt) = run.start();
+                run.judge(shielded(|| handler(payload, attempt)));
+            }
+            Runner::Transactional(handler) => run.transact(handler),
+            Runner::Async(_) => unreachable!("async handlers have a crew of their own"),
+        }
+    }
+}
+
+async fn work_on_runtime(core: Arc<Core>, mut worker: Worker<Task>) {
+    let hire_colleague = |colleague| hire(&core, Crew::Tasks, colleague);
+    while let Some(task) = worker.next(&hire_colleague) {
+        let prepared = match Run::admit(&core, task) {
+            Some(run) if run.needs_database() => {
+                tokio::task::spawn_blocking(|| run.prepare()).await.ok().flatten()
+            }
+            run => run.and_then(Run::prepare),
+        };
+        let Some(mut run) = prepared else { continue };
+        let Runner::Async(handler) = &core.handlers[run.task.handler].runner else {
+            unreachable!("this crew has only async handlers")
+        };
+        let (payload, attempt) = run.start();
+        let until_stopped = async {
+            let future: JobFuture = handler(payload, attempt.clone());
+            tokio::select! {
+                biased;
+                result = future => result,
+                reason = attempt.stopped(Insistence::End) => Err(reason.into()),
+            }
+        };
+        run.judge(shielded_async(until_stopped).await);
+        drop(run);
+        // Handlers that never wait would otherwise keep the runtime's thread to themselves.
+        tokio::task::coop::consume_budget().await;
+    }
+}
+
+/// A job that has left the queue. Dropping it hands over its outcome, so that no path can lose one.
+struct Run {
+    core: Arc<Core>,
+    task: Task,
+    began: Instant,
+    ending: Ending,
+}
+
+enum Ending {
+    NotStarted,
+    /// Still so at the drop only if the runtime shut down under the handler.
+    Started,
+    Write(Write),
+    /// The job's own transaction has dealt with its row.
+    Settled,
+}
+
+impl Run {
+    /// `None` if the job is a suspect that has to wait for others.
+    fn admit(core: &Arc<Core>, mut task: Task) -> Option<Self> {
+        if let Standing::MayStart { company: company @ (Company::Shared | Company::Alone), .. } =
+            task.standing
+            && !task.is_in_quarantine
+        {
+            let Some(admitted) = core.quarantine.enter(company, task) else {
+                core.release_queued_if_stopping();
+                return None;
+            };
+            task = Task { is_in_quarantine: true, ..admitted };
+        }
+        core.capacity.left_queue();
+        core.counters.started[core.handlers[task.handler].crew() as usize].fetch_add(1, Relaxed);
+        Some(Self { core: core.clone(), task, began: Instant::now(), ending: Ending::NotStarted })
+    }
+
+    fn needs_database(&self) -> bool {
+        self.task.payload.is_none() || self.start_to_record().is_some()
+    }
+
+    fn start_to_record(&self) -> Option<u32> {
+        match self.task.standing {
+            Standing::MayStart { record, .. } => record,
+            Standing::Condemned(_) => None,
+        }
+    }
+
+    fn may_start(&self) -> bool {
+        !self.core.stopping.is_open() && self.task.lease.is_valid(Instant::now())
+    }
+
+    /// Fetches the payload and records the start, where those are needed. `None` if the job must not start.
+    fn prepare(mut self) -> Option<Self> {
+        if let Standing::Condemned(reason) = self.task.standing {
+            self.ending = Ending::Write(outcome::fail(&self.task.lease, None, reason));
+            return None;
+        }
+        if self.task.payload.is_none() {
+            let (payload, charge) = self.core.budget.fetch(&|| !self.may_start(), || self.fetch_payload())?;
+            (self.task.payload, self.task.charge) = (Some(payload), charge);
+        }
+        if let Some(crashes) = self.start_to_record()
+            && !(self.may_start() && self.core.outbox.record_start(&self.task.lease, crashes))
+        {
+            return None;
+        }
+        self.may_start().then_some(self)
+    }
+
+    fn fetch_payload(&self) -> Option<String> {
+        self.persist(|run| run.core.store.payload(run.task.lease.ticket)).flatten()
+    }
+
+    /// Repeats a call that the job needs before it can start, for as long as it may start.
+    fn persist<T>(&self, mut call: impl FnMut(&Self) -> crate::Result<T>) -> Option<T> {
+        let activity = &self.core.starting;
+        while self.may_start() {
+            match activity.attempt(|| call(self)) {
+                Ok(value) => return Some(value),
+                Err(_) => drop(self.core.stopping.wait(activity.pause())),
+            }
+        }
+        None
+    }
+
+    fn start(&mut self) -> (String, Attempt) {
+        self.ending = Ending::Started;
+        (self.task.payload.take().expect("prepared"), self.attempt())
+    }
+
+    fn attempt(&self) -> Attempt {
+        let (lease, timeout) = (&self.task.lease, self.core.handlers[self.task.handler].timeout);
+        lease.signs.timeout_at.set(timeout.map(|timeout| Instant::now() + timeout));
+        lease.signs.running.store(true, Relaxed);
+        Attempt { lease: lease.clone(), alarm: self.core.alarm.clone() }
+    }
+
+    fn judge(&mut self, result: JobResult) {
+        self.ending =
+            Ending::Write(outcome::judge(&self.task.lease, &self.core.handlers[self.task.handler], result));
+    }
+
+    fn transact(&mut self, handler: &TransactionalFn) {
+        let mut payload = self.task.payload.take();
+        let timeout = self.core.handlers[self.task.handler].timeout;
+        let ended = self.persist(|run| {
+            run.core.store.transaction(
+                timeout,
+                &|| !run.may_start(),
+                |transaction: &mut Transaction<'_, '_>| {
+                    // The wait for a connection may have been long.
+                    if !run.may_start() {
+                        return Err(Undone::NotStarted);
+                    }
+                    let payload = payload.take().expect("a transaction that began is not repeated");
+                    shielded(|| handler(payload, transaction, run.attempt())).map_err(Undone::Handler)?;
+                    let is_finished = transaction
+                        .finish(run.task.lease.ticket)
+                        .map_err(|error| Undone::Handler(error.into()))?;
+                    if is_finished { Ok(()) } else { Err(Undone::LockLost) }
+                },
+            )
+        });
+        let Some(Some(Ended { result, cut_off })) = ended else { return };
+        let lease = &self.task.lease;
+        match result {
+            Err(Undone::NotStarted) => {}
+            Err(Undone::Handler(_)) if cut_off && !lease.signs.timeout_at.has_passed(Instant::now()) => {
+                self.ending = Ending::Write(outcome::cut_off(lease, self.start_to_record()));
+            }
+            Err(Undone::Handler(error)) => self.judge(Err(error)),
+            Err(Undone::LockLost) => {
+                self.core.note_lost(lease);
+                self.ending = Ending::Settled;
+            }
+            Ok(()) => {
+                self.core.counters.finished.fetch_add(1, Relaxed);
+                self.ending = Ending::Settled;
+            }
+        }
+    }
+}
+
+impl Drop for Run {
+    fn drop(&mut self) {
+        let lease = &self.task.lease;
+        let has_run = lease.signs.running.swap(false, SeqCst);
+        let write = match std::mem::replace(&mut self.ending, Ending::Settled) {
+            Ending::NotStarted => Some(lease.release()),
+            Ending::Started => Some(outcome::interrupted(lease, &self.core.handlers[self.task.handler])),
+            Ending::Write(write) => Some(write),
+            Ending::Settled => None,
+        };
+        self.core.conclude(&self.task, write, has_run.then(|| self.began.elapsed()));
+    }
+}
+
+/// Why a handler's transaction did not commit.
+enum Undone {
+    NotStarted,
+    Handler(JobError),
+    LockLost,
+}
+
+impl From<diesel::result::Error> for Undone {
+    fn from(error: diesel::result::Error) -> Self {
+        Self::Handler(format!("the commit failed: {error}").into())
+    }
+}
+
+fn shielded(handler: impl FnOnce() -> JobResult) -> JobResult {
+    catch_unwind(AssertUnwindSafe(handler)).unwrap_or_else(|panic| Err(panic_error(&*panic)))
+}
+
+async fn shielded_async(handler: impl Future<Output = JobResult>) -> JobResult {
+    let mut handler = std::pin::pin!(handler);
+    std::future::poll_fn(|context| {
+        let poll = catch_unwind(AssertUnwindSafe(|| handler.as_mut().poll(context)));
+        poll.unwrap_or_else(|panic| Poll::Ready(Err(panic_error(&*panic))))
+    })
+    .await
+}
+
+fn panic_error(panic: &(dyn Any + Send)) -> JobError {
+    let text = panic.downcast_ref::<&str>().copied().or(panic.downcast_ref::<String>().map(String::as_str));
+    format!("the handler panicked: {}", text.unwrap_or("no message")).into()
+}

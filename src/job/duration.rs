@@ -1,0 +1,55 @@
+//! Lengths of time as people write them.
+
+use std::time::Duration;
+
+use jiff::{SignedDuration, Span, SpanRelativeTo};
+
+use crate::error::{Error, Result};
+
+/// A thousand years: far inside what a stored time or an `Instant` can have added to it.
+pub(crate) const LONGEST_DELAY: Duration = Duration::from_secs(1000 * 365 * 24 * 3600);
+
+/// Reads an ISO 8601 duration (`PT1M30S`, `P2D`) or its short form (`1m 30s`, `2d`).
+///
+/// A day is 24 hours. Months and years have no fixed length, and are refused.
+pub fn parse_duration(text: &str) -> Result<Duration> {
+    let refuse = |cause: &str| Error::Invalid(format!("{text:?} {cause}"));
+    let span: Span =
+        text.trim().parse().map_err(|_| refuse("is not a duration such as PT30S, PT5M or P2D"))?;
+    let signed = span.to_duration(SpanRelativeTo::days_are_24_hours()).map_err(|_| {
+        refuse("counts months or years, which have no fixed length: use days (P30D), or PT1M for a minute")
+    })?;
+    match Duration::try_from(signed) {
+        Ok(duration) if duration <= LONGEST_DELAY => Ok(duration),
+        Ok(_) => Err(refuse("is more than 1000 years")),
+        Err(_) => Err(refuse("is negative")),
+    }
+}
+
+/// The ISO 8601 form, which [`parse_duration`] reads back.
+pub(crate) fn format_duration(duration: Duration) -> String {
+    SignedDuration::try_from(duration.min(LONGEST_DELAY)).unwrap_or(SignedDuration::MAX).to_string()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_both_forms() {
+        for (text, millis) in
+            [("PT1M30S", 90_000), ("pt0.25s", 250), ("P2D", 172_800_000), (" 1m 30s ", 90_000)]
+        {
+            assert_eq!(parse_duration(text).unwrap(), Duration::from_millis(millis), "{text}");
+        }
+    }
+
+    #[test]
+    fn names_the_cause_of_a_refusal() {
+        for (text, cause) in
+            [("30", "such as"), ("P1M", "months"), ("-PT1S", "negative"), ("P400000D", "1000")]
+        {
+            assert!(parse_duration(text).unwrap_err().to_string().contains(cause), "{text}");
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! The ids and names that tell jobs, queues and instances apart.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::error::{Error, Result};
+
+const MAX_NAME_BYTES: usize = 200;
+
+macro_rules! id {
+    ($(#[$doc:meta])* $name:ident, $what:literal) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        pub struct $name(pub(crate) Uuid);
+
+        impl $name {
+            pub(crate) fn generate() -> Self {
+                Self(Uuid::now_v7())
+            }
+        }
+
+        impl From<Uuid> for $name {
+            fn from(uuid: Uuid) -> Self {
+                Self(uuid)
+            }
+        }
+
+        impl From<$name> for Uuid {
+            fn from(id: $name) -> Self {
+                id.0
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0.fmt(f)
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = Error;
+
+            fn from_str(text: &str) -> Result<Self> {
+                let refuse = |_| Error::Invalid(format!("{text:?} is not {}, which is a UUID", $what));
+                text.trim().parse().map(Self).map_err(refuse)
+            }
+        }
+    };
+}
+
+macro_rules! name {
+    ($(#[$doc:meta])* $name:ident, $what:literal) => {
+        $(#[$doc])*
+        ///
+        /// It has 1 to 200 bytes, no control character and no space at either end. Letter case matters.
+        #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+        pub struct $name(Cow<'static, str>);
+
+        impl $name {
+            pub(crate) fn new(name: impl Into<Cow<'static, str>>) -> Result<Self> {
+                checked_name($what, name.into()).map(Self)
+            }
+
+            /// A name read back from the database, which is shown whatever it holds.
+            pub(crate) fn stored(name: String) -> Self {
+                Self(name.into())
+            }
+
+            /// The name as text.
+            pub fn as_str(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0.fmt(f)
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = Error;
+
+            fn from_str(text: &str) -> Result<Self> {
+                Self::new(text.to_owned())
+            }
+        }
+    };
+}
+
+id! {
+    /// A job's identity, a UUID v7. It stays the same through retries.
+    JobId, "a job id"
+}
+
+id! {
+    /// The identity of one start of an engine.
+    InstanceId, "an instance id"
+}
+
+name! {
+    /// The name that selects a job's handler.
+    JobType, "job type"
+}
+
+name! {
+    /// The name of the queue that a job is in.
+    QueueName, "queue name"
+}
+
+impl Default for QueueName {
+    fn default() -> Self {
+        Self(Cow::Borrowed("default"))
+    }
+}
+
+/// Holds any stored name to the rules that every database and terminal can live with.
+pub(crate) fn checked_name<T: AsRef<str>>(what: &str, text: T) -> Result<T> {
+    let name = text.as_ref();
+    let cause = if name.is_empty() {
+        "is empty".to_owned()
+    } else if name.len() > MAX_NAME_BYTES {
+        format!("has {} bytes; the limit is {MAX_NAME_BYTES}", name.len())
+    } else if name.contains(char::is_control) {
+        format!("{name:?} holds a control character")
+    } else if name.trim().len() != name.len() {
+        format!("{name:?} starts or ends with a space")
+    } else {
+        return Ok(text);
+    };
+    Err(Error::Invalid(format!("the {what} {cause}")))
+}

@@ -1,0 +1,45 @@
+//! What a handler reports.
+
+use std::error::Error as StdError;
+use std::fmt::{self, Write};
+use std::time::Duration;
+
+/// What a handler returns. `Ok(())` finishes the job.
+pub type JobResult = Result<(), JobError>;
+
+/// Why a job is not finished yet.
+///
+/// Any error or string converts into a failed attempt, so `?` works in a handler. The job's retry policy then
+/// decides what follows.
+#[derive(Debug)]
+pub struct JobError(pub(crate) Setback);
+
+#[derive(Debug)]
+pub(crate) enum Setback {
+    Fail(String),
+    Snooze(Duration),
+    GiveUp(String),
+}
+
+impl JobError {
+    /// Runs the job again after `delay`, and spends no attempt.
+    pub fn snooze(delay: Duration) -> Self {
+        Self(Setback::Snooze(delay.min(super::LONGEST_DELAY)))
+    }
+
+    /// Makes the job a dead letter now, whatever attempts it has left.
+    pub fn give_up(reason: impl fmt::Display) -> Self {
+        Self(Setback::GiveUp(reason.to_string()))
+    }
+}
+
+impl<E: Into<Box<dyn StdError>>> From<E> for JobError {
+    fn from(error: E) -> Self {
+        let error = error.into();
+        let mut message = error.to_string();
+        for cause in std::iter::successors(error.source(), |&cause| cause.source()) {
+            let _ = write!(message, ": {cause}");
+        }
+        Self(Setback::Fail(message))
+    }
+}

@@ -1,0 +1,117 @@
+//! Payloads as JSON text, within the limits on size and depth.
+
+use std::io;
+
+use serde::Serialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
+
+use crate::error::{Error, Result};
+
+pub(crate) const MAX_BYTES: usize = 8 << 20;
+const MAX_DEPTH: usize = 128;
+
+pub(crate) fn encode(value: &impl Serialize) -> Result<String> {
+    let mut json = Bounded(Vec::with_capacity(64));
+    serde_json::to_writer(&mut json, value).map_err(|error| match error.is_io() {
+        true => too_large(),
+        false => Error::Invalid(format!("the payload cannot be written as JSON: {error}")),
+    })?;
+    let json = String::from_utf8(json.0).expect("serde_json writes UTF-8");
+    check_depth(&json)?;
+    Ok(json)
+}
+
+/// Accepts JSON text as it stands, so that large numbers and the order of keys are kept.
+pub(crate) fn check(json: &str) -> Result<()> {
+    if json.len() > MAX_BYTES {
+        return Err(too_large());
+    }
+    check_depth(json)?;
+    match serde_json::from_str::<IgnoredAny>(json) {
+        Ok(_) => Ok(()),
+        Err(error) => Err(Error::Invalid(format!("the payload is not JSON: {error}"))),
+    }
+}
+
+pub(crate) fn decode<T: DeserializeOwned>(json: &str) -> Result<T> {
+    check_depth(json)?;
+    let mut reader = serde_json::Deserializer::from_str(json);
+    // serde_json's own limit is one level short of ours.
+    reader.disable_recursion_limit();
+    T::deserialize(&mut reader)
+        .and_then(|value| reader.end().map(|()| value))
+        .map_err(|error| Error::Invalid(format!("the payload cannot be decoded: {error}")))
+}
+
+fn too_large() -> Error {
+    Error::Invalid("the payload is over the limit of 8 MiB".to_owned())
+}
+
+fn check_depth(json: &str) -> Result<()> {
+    // Counting is many times faster than tracking strings, and settles nearly every payload.
+    if json.bytes().filter(|byte| matches!(byte, b'[' | b'{')).count() <= MAX_DEPTH {
+        return Ok(());
+    }
+    let (mut depth, mut in_string) = (0_usize, false);
+    let mut bytes = json.bytes();
+    while let Some(byte) = bytes.next() {
+        match (byte, in_string) {
+            (b'"', _) => in_string = !in_string,
+            (b'\\', true) => drop(bytes.next()),
+            (b'[' | b'{', false) => depth += 1,
+            (b']' | b'}', false) => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+        if depth > MAX_DEPTH {
+            return Err(Error::Invalid(format!("the payload is nested more than {MAX_DEPTH} levels deep")));
+        }
+    }
+    Ok(())
+}
+
+/// Stops an oversized value at the limit, before all of it is in memory.
+struct Bounded(Vec<u8>);
+
+impl io::Write for Bounded {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.0.len() + bytes.len() > MAX_BYTES {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+
+    use super::*;
+
+    fn nested(depth: usize) -> String {
+        "[".repeat(depth) + &"]".repeat(depth)
+    }
+
+    #[test]
+    fn the_deepest_accepted_payload_decodes() {
+        check(&nested(128)).unwrap();
+        assert_eq!(encode(&decode::<Value>(&nested(128)).unwrap()).unwrap(), nested(128));
+        assert!(check(&nested(129)).unwrap_err().to_string().contains("128 levels"));
+        assert!(decode::<Value>(&nested(1_000_000)).is_err());
+    }
+
+    #[test]
+    fn brackets_in_strings_are_not_levels() {
+        let text = format!("\\\"{}", "[".repeat(500));
+        assert_eq!(decode::<String>(&encode(&text).unwrap()).unwrap(), text);
+    }
+
+    #[test]
+    fn the_size_limit_is_exact() {
+        assert_eq!(encode(&"x".repeat(MAX_BYTES - 2)).unwrap().len(), MAX_BYTES);
+        assert!(encode(&"x".repeat(MAX_BYTES - 1)).unwrap_err().to_string().contains("8 MiB"));
+    }
+}

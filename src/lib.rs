@@ -1,0 +1,62 @@
+//! Async jobs and timers that a workflow application runs from its own database.
+//!
+//! A job is a serde struct, and its handler is a function. Any number of engines can share one database.
+//!
+//! ```
+//! use fusee::{Context, Engine, Handler, Job, JobResult, Settings};
+//!
+//! #[derive(serde::Serialize, serde::Deserialize)]
+//! struct Greet {
+//!     name: String,
+//! }
+//!
+//! impl Job for Greet {
+//!     const TYPE: &str = "greet";
+//! }
+//!
+//! fn greet(job: Greet, _: &Context) -> JobResult {
+//!     println!("Hello, {}", job.name);
+//!     Ok(())
+//! }
+//!
+//! fn main() -> fusee::Result<()> {
+//! #   let folder = tempfile::tempdir().unwrap();
+//! #   std::env::set_current_dir(&folder).unwrap();
+//!     let engine = Engine::builder(&Settings::load()?).handler(Handler::blocking(greet)).open()?;
+//!     engine.client().enqueue(Greet { name: "world".into() })?;
+//!     engine.wait_until_idle()
+//! }
+//! ```
+//!
+//! | To | Use |
+//! |---|---|
+//! | Read `system.properties` | [`Settings`] |
+//! | Run jobs | [`Engine`], with a [`Handler`] for each type |
+//! | Enqueue, also in your own transaction | [`Client`], [`Client::within`] |
+//! | Set a due time, priority or queue | [`NewJob`] |
+//! | Fail, snooze or give up | [`JobError`], [`RetryPolicy`] |
+//! | See what is going on | [`Client::status`], [`Engine::health`], [`Engine::stats`] |
+//!
+//! The features `sqlite` (default), `postgres` and `mysql` choose the databases. `cli` (default) builds the `fusee`
+//! command; a library user turns it off with `default-features = false`.
+
+mod config;
+mod engine;
+mod error;
+mod executor;
+mod job;
+mod store;
+#[cfg(test)]
+mod testing;
+
+pub use self::config::{DatabaseKind, Origin, Setting, Settings, SettingsBuilder};
+pub use self::engine::{Client, Context, Engine, EngineBuilder, Handler, Tables, Within};
+pub use self::error::{Error, Result};
+pub use self::executor::{Health, LastError, Progress, RunningJob, ShutdownReport, Stats, StopReason};
+pub use self::job::{
+    Failure, InstanceId, Job, JobError, JobId, JobResult, JobType, NewJob, QueueName, RetryPolicy,
+    parse_duration,
+};
+pub use self::store::{
+    AsConnection, Connection, Counts, InstanceStatus, JobInfo, JobState, Migration, Status,
+};

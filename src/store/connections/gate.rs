@@ -1,0 +1,163 @@
+//! Decides who gets the next connection, so that handlers can never starve the engine.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use crossbeam_channel::Sender;
+use parking_lot::Mutex;
+
+/// The acquisition threads, completion, renewal and the listener.
+const ENGINE_CONNECTIONS: usize = 5;
+const GIVE_UP_CHECK: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Caller {
+    Engine,
+    /// One short call of the client's, such as an enqueue.
+    Client,
+    /// The application's code, for as long as it likes.
+    Transaction,
+}
+
+/// The most that may be held at once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Limits {
+    all: usize,
+    engine: usize,
+    /// Clients and transactions together.
+    others: usize,
+    transactions: usize,
+}
+
+impl Limits {
+    pub const ONE_AT_A_TIME: Self = Self { all: 1, engine: 1, others: 1, transactions: 1 };
+
+    /// Transactions leave the engine its share, and one more for the enqueues that they may wait on. In the smallest
+    /// pools those enqueues borrow from the engine's share instead.
+    pub fn of_pool(all: usize) -> Self {
+        let engine = ENGINE_CONNECTIONS.min(all / 2);
+        let transactions = (all - engine - 1).max(1);
+        Self { all, engine, others: transactions + 1, transactions }
+    }
+
+    /// A listener keeps its connection, so it needs a share that can spare one.
+    pub fn can_spare_a_listener(self) -> bool {
+        self.engine >= 3
+    }
+
+    fn admit(self, held: [usize; 3], caller: Caller) -> bool {
+        let [engine, clients, transactions] = held;
+        engine + clients + transactions < self.all
+            && match caller {
+                Caller::Engine => engine < self.engine,
+                Caller::Client => clients + transactions < self.others,
+                Caller::Transaction => {
+                    clients + transactions < self.others && transactions < self.transactions
+                }
+            }
+    }
+}
+
+pub(super) struct Gate {
+    pub limits: Limits,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    held: [usize; 3],
+    /// None of these can be admitted now: each release hands its place straight on.
+    waiting: VecDeque<(Caller, Sender<()>)>,
+}
+
+pub(super) struct Permit<'a> {
+    gate: &'a Gate,
+    caller: Caller,
+}
+
+impl Gate {
+    pub fn new(limits: Limits) -> Self {
+        Self { limits, state: Mutex::default() }
+    }
+
+    /// Waits in turn, with transactions after everyone else, until admitted or until `give_up` says so.
+    pub fn enter(&self, caller: Caller, give_up: &dyn Fn() -> bool) -> Option<Permit<'_>> {
+        let mut state = self.state.lock();
+        if self.limits.admit(state.held, caller) {
+            state.held[caller as usize] += 1;
+            return Some(Permit { gate: self, caller });
+        }
+        let (admit, admitted) = crossbeam_channel::bounded(1);
+        state.waiting.push_back((caller, admit.clone()));
+        drop(state);
+        while admitted.recv_timeout(GIVE_UP_CHECK).is_err() {
+            if give_up() {
+                let mut state = self.state.lock();
+                if let Some(place) = state.waiting.iter().position(|(_, waiter)| waiter.same_channel(&admit))
+                {
+                    state.waiting.remove(place);
+                    return None;
+                }
+            }
+        }
+        Some(Permit { gate: self, caller })
+    }
+}
+
+impl Drop for Permit<'_> {
+    fn drop(&mut self) {
+        let mut state = self.gate.state.lock();
+        state.held[self.caller as usize] -= 1;
+        let admissible = state
+            .waiting
+            .iter()
+            .enumerate()
+            .filter(|(_, (caller, _))| self.gate.limits.admit(state.held, *caller));
+        let next =
+            admissible.min_by_key(|(_, (caller, _))| *caller == Caller::Transaction).map(|(place, _)| place);
+        if let Some((caller, admit)) = next.and_then(|place| state.waiting.remove(place)) {
+            state.held[caller as usize] += 1;
+            let _ = admit.send(());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn fill(gate: &Gate, caller: Caller) -> Vec<Permit<'_>> {
+        let has_place = || gate.limits.admit(gate.state.lock().held, caller);
+        std::iter::from_fn(|| has_place().then(|| gate.enter(caller, &|| true).unwrap())).collect()
+    }
+
+    #[test]
+    fn transactions_leave_room_for_the_engine_and_for_an_enqueue() {
+        for size in 2..=30 {
+            let gate = Gate::new(Limits::of_pool(size));
+            let transactions = fill(&gate, Caller::Transaction);
+            assert!((1..size).contains(&transactions.len()), "pool of {size}");
+            assert!(!fill(&gate, Caller::Client).is_empty(), "pool of {size}");
+            assert_eq!(fill(&gate, Caller::Engine).len(), (size / 2).min(5), "pool of {size}");
+        }
+    }
+
+    #[test]
+    fn the_engine_goes_before_a_transaction_that_waited_longer() {
+        let gate = Gate::new(Limits::ONE_AT_A_TIME);
+        let order = Mutex::new(Vec::new());
+        let first = gate.enter(Caller::Transaction, &|| false);
+        std::thread::scope(|scope| {
+            for (waiting, caller) in [Caller::Transaction, Caller::Engine].into_iter().enumerate() {
+                let (gate, order) = (&gate, &order);
+                scope.spawn(move || gate.enter(caller, &|| false).map(|_permit| order.lock().push(caller)));
+                while gate.state.lock().waiting.len() == waiting {
+                    std::thread::yield_now();
+                }
+            }
+            assert!(gate.enter(Caller::Client, &|| true).is_none());
+            drop(first);
+        });
+        assert_eq!(order.into_inner(), [Caller::Engine, Caller::Transaction]);
+    }
+}

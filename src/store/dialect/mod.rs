@@ -1,0 +1,189 @@
+//! What differs between databases. The default methods are the portable SQL that SQLite and MySQL share.
+
+#[cfg(feature = "mysql")]
+mod mysql;
+#[cfg(feature = "postgres")]
+pub(super) mod postgres;
+#[cfg(feature = "postgres")]
+mod postgres_listener;
+#[cfg(feature = "sqlite")]
+mod sqlite;
+
+use std::time::Duration;
+
+use diesel::QueryResult;
+
+use super::driver::Driver;
+use super::session::Session;
+use super::sql::{Sql, Value};
+use super::{Claim, ClaimRequest, Position, Survey, SurveyRequest, Ticket, acquire, insert};
+use crate::config::{DataSourceConfig, DatabaseKind};
+use crate::error::{Error, Result};
+use crate::job::ValidJob;
+
+pub(crate) enum Fragment {
+    Text(&'static str),
+    /// This process's clock, for a database that runs inside it.
+    LocalClock,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// The engine's own statements, which never wait long for a row.
+    Engine,
+    /// The application's statements.
+    Application,
+}
+
+/// Is told each wake-up message, or `None` after a quiet moment, and says whether to go on listening.
+pub(crate) type Hear<'a> = &'a mut dyn FnMut(Option<&str>) -> bool;
+
+pub(crate) trait Dialect: Sync {
+    // Connections
+
+    /// Whether it runs in this process, with one writer at a time and no network to fail.
+    fn is_embedded(&self) -> bool {
+        false
+    }
+
+    /// Opens a connection. An embedded database's file is created only if the config allows tables to be.
+    fn connect(&self, config: &DataSourceConfig) -> Result<Box<dyn Driver>>;
+
+    /// Readies a connection of the application's pool, and returns the SQL that undoes what the engine may set.
+    fn borrow(&self, _session: &mut Session<'_>, _timeout: Duration) -> QueryResult<Option<String>> {
+        Ok(None)
+    }
+
+    /// Refuses a server that cannot keep the engine's promises.
+    fn check_server(&self, session: &mut Session<'_>) -> Result<()>;
+
+    /// Makes the lasting choices for a database that the engine opened by its URL.
+    fn configure(&self, _session: &mut Session<'_>, _timeout: Duration) -> QueryResult<()> {
+        Ok(())
+    }
+
+    // Schema
+
+    /// The SQL of each schema version, from 1 up.
+    fn migrations(&self) -> &'static [&'static str];
+
+    fn has_table(&self, session: &mut Session<'_>, name: &str) -> QueryResult<bool>;
+
+    /// Runs `work` in a transaction, while no other instance changes these tables.
+    fn with_schema_lock(
+        &self,
+        session: &mut Session<'_>,
+        work: &mut dyn FnMut(&mut Session<'_>) -> QueryResult<()>,
+    ) -> QueryResult<()> {
+        session.transaction(work)
+    }
+
+    // Pieces of statements
+
+    /// The text for `{name}` in a template, unless that is a table.
+    fn fragment(&self, name: &str) -> Option<Fragment>;
+
+    /// Begins a READ COMMITTED transaction that may write, and that the server ends if it idles this long.
+    fn begin(&self, purpose: Purpose, idle_limit: Duration) -> String;
+
+    /// Goes between an application's statements and the deletion of its job's row. It fails if the transaction was
+    /// lost on the way, and shortens the idle limit so that a frozen process cannot sit on that row.
+    fn before_finishing(&self, _idle_limit: Duration) -> Option<String> {
+        None
+    }
+
+    /// The most tickets for one [`Dialect::push_keys`].
+    fn keys_per_statement(&self) -> usize {
+        usize::MAX
+    }
+
+    /// Appends a condition that picks these tickets' rows through an index.
+    fn push_keys<'a>(&self, sql: Sql<'a>, tickets: &[Ticket]) -> Sql<'a>;
+
+    /// Appends a condition for the lanes at or before this queue, type and priority, in index order.
+    fn push_lanes_up_to<'a>(
+        &self,
+        sql: Sql<'a>,
+        queue: &'a str,
+        job_type: &'a str,
+        priority: i64,
+    ) -> Sql<'a> {
+        sql.push(
+            "(queue, job_type, priority) <= (?, ?, ?)",
+            [queue.into(), job_type.into(), Value::Int(priority)],
+        )
+    }
+
+    /// Conditions that between them pick a lane's jobs from `from` on, in order, each by an index range.
+    fn ranges_from(&self, from: Position) -> Vec<(&'static str, Vec<Value<'static>>)> {
+        let (due_at, seq) = (from.due_at, from.seq);
+        vec![("(due_at > ? OR (due_at = ? AND seq >= ?))", vec![due_at.into(), due_at.into(), seq.into()])]
+    }
+
+    // Operations
+
+    /// Inserts a run of jobs that is small enough for one message to the server.
+    fn insert(&self, session: &mut Session<'_>, jobs: &[ValidJob]) -> QueryResult<()> {
+        insert::with_values(session, jobs)
+    }
+
+    /// How many of this many jobs the next [`Dialect::insert`] takes. Few lengths make few cached statements.
+    fn jobs_per_insert(&self, available: usize) -> usize {
+        [250, 50, 8, 4, 2].into_iter().find(|&length| length <= available).unwrap_or(1)
+    }
+
+    fn survey(&self, session: &mut Session<'_>, request: &SurveyRequest) -> QueryResult<Survey> {
+        acquire::survey(session, request)
+    }
+
+    fn claim(&self, session: &mut Session<'_>, request: &ClaimRequest) -> QueryResult<Claim> {
+        session.transaction(|session| acquire::claim(session, request))
+    }
+
+    /// Deletes finished jobs in a quicker way than the general one, and returns the indexes of those it left.
+    fn finish_quickly(&self, _session: &mut Session<'_>, tickets: &[Ticket]) -> QueryResult<Vec<usize>> {
+        Ok((0..tickets.len()).collect())
+    }
+
+    /// The database's way to wake other instances, if it has one.
+    fn channel(&self) -> Option<&'static dyn Channel> {
+        None
+    }
+}
+
+/// Carries short messages between the instances on one set of tables.
+pub(crate) trait Channel: Sync {
+    /// Inside a transaction, the message goes out with the commit.
+    fn send(&self, session: &mut Session<'_>, message: &str) -> QueryResult<()>;
+
+    /// Listens on a connection of its own.
+    fn listen(&self, config: &DataSourceConfig, hear: Hear<'_>) -> Result<()>;
+
+    /// Listens on a connection of the application's pool.
+    fn listen_on(&self, session: &mut Session<'_>, hear: Hear<'_>) -> QueryResult<()>;
+}
+
+pub(super) fn of(kind: DatabaseKind) -> Result<&'static dyn Dialect> {
+    let feature = match kind {
+        DatabaseKind::Sqlite => "sqlite",
+        DatabaseKind::Postgres => "postgres",
+        DatabaseKind::Mysql | DatabaseKind::Mariadb => "mysql",
+    };
+    match feature {
+        #[cfg(feature = "sqlite")]
+        "sqlite" => Ok(&sqlite::SqliteDialect),
+        #[cfg(feature = "postgres")]
+        "postgres" => Ok(&postgres::PostgresDialect),
+        #[cfg(feature = "mysql")]
+        "mysql" => Ok(&mysql::MysqlDialect),
+        _ => Err(Error::Settings(format!(
+            "this build of fusee has no {kind} support; build it with `--features {feature}`"
+        ))),
+    }
+}
+
+/// Drivers spread their messages over lines, and may quote the URL.
+fn connect_error(config: &DataSourceConfig, cause: impl ToString) -> Error {
+    let cause = cause.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
+    Error::Connect { database: config.url.to_string(), cause: crate::config::without_passwords(&cause) }
+}

@@ -1,0 +1,227 @@
+//! MySQL and MariaDB, on InnoDB.
+
+use std::time::Duration;
+
+use diesel::deserialize::{self, FromSql};
+use diesel::mariadb::{Mariadb, MariadbConnection};
+use diesel::mysql::Mysql;
+use diesel::mysql_like::MysqlValue;
+use diesel::query_builder::AstPass;
+use diesel::sql_types::{BigInt, Binary, Nullable, Text};
+use diesel::{Connection, MysqlConnection, QueryResult};
+
+use super::{Dialect, Fragment, Purpose, connect_error};
+use crate::config::{DataSourceConfig, DatabaseKind, DatabaseUrl};
+use crate::error::{Error, Result};
+use crate::store::Ticket;
+use crate::store::driver::Driver;
+use crate::store::session::Session;
+use crate::store::sql::{Codec, Sql, Value, list, values};
+
+/// The largest statement is one payload at its limit, with room for the rest of its row.
+const NEEDED_PACKET_BYTES: i64 = 9 << 20;
+
+pub(super) struct MysqlDialect;
+
+impl Dialect for MysqlDialect {
+    fn connect(&self, config: &DataSourceConfig) -> Result<Box<dyn Driver>> {
+        let DatabaseUrl::Server(url) = &config.url else { unreachable!("the dialect follows the URL") };
+        let url = url.with_password();
+        let connection = match config.url.kind() {
+            DatabaseKind::Mariadb => MariadbConnection::establish(&url).map(|opened| Box::new(opened) as _),
+            _ => MysqlConnection::establish(&url).map(|opened| Box::new(opened) as _),
+        };
+        let mut connection: Box<dyn Driver> = connection.map_err(|error| connect_error(config, error))?;
+        // A server may turn autocommit off for new sessions, and single statements would then never commit.
+        connection.batch_execute("SET autocommit = 1")?;
+        Ok(connection)
+    }
+
+    fn borrow(&self, session: &mut Session<'_>, _: Duration) -> QueryResult<Option<String>> {
+        let sql = session.sql(
+            "SELECT CAST(@@wait_timeout AS SIGNED), CAST(@@innodb_lock_wait_timeout AS SIGNED),
+                CAST(@@autocommit AS SIGNED)",
+            [],
+        );
+        let (idle, lock_wait, autocommit) =
+            session.row(sql, |row| Ok((row.int(0)?, row.int(1)?, row.int(2)?)))?;
+        if autocommit == 0 {
+            session.run_script("SET autocommit = 1")?;
+        }
+        Ok(Some(format!(
+            "SET wait_timeout = {idle}, innodb_lock_wait_timeout = {lock_wait}, autocommit = {autocommit}"
+        )))
+    }
+
+    fn check_server(&self, session: &mut Session<'_>) -> Result<()> {
+        let sql = session.sql("SELECT VERSION(), DATABASE(), CAST(@@max_allowed_packet AS SIGNED)", []);
+        let (version, database, packet) =
+            session.row(sql, |row| Ok((row.text(0), row.optional_text(1), row.int(2)?)))?;
+        check_version(&version)?;
+        if database.is_none() {
+            return Err(Error::Settings(
+                "the URL names no database, as in mysql://user@host/database".to_owned(),
+            ));
+        }
+        if packet < NEEDED_PACKET_BYTES {
+            return Err(Error::Incompatible(format!(
+                "the server's max_allowed_packet is {packet} bytes, too small for a payload of 8 MiB; raise it to 16M"
+            )));
+        }
+        Ok(())
+    }
+
+    fn migrations(&self) -> &'static [&'static str] {
+        &[include_str!("../../../migrations/mysql/0001_jobs.sql")]
+    }
+
+    fn has_table(&self, session: &mut Session<'_>, name: &str) -> QueryResult<bool> {
+        let sql = session.sql(
+            "SELECT COUNT(*) FROM information_schema.tables WHERE table_schema = DATABASE() AND table_name = ?",
+            values![name],
+        );
+        session.row(sql, |row| Ok(row.int(0)? > 0))
+    }
+
+    fn with_schema_lock(
+        &self,
+        session: &mut Session<'_>,
+        work: &mut dyn FnMut(&mut Session<'_>) -> QueryResult<()>,
+    ) -> QueryResult<()> {
+        // Each DDL statement ends the transaction, so the lock belongs to the session. Its name is server-wide.
+        const NAME: &str = "RIGHT(CONCAT(DATABASE(), '.{migrations}'), 64)";
+        let lock = || format!("SELECT GET_LOCK({NAME}, 60)");
+        while session.row(session.sql(&lock(), []), |row| row.int(0))? == 0 {}
+        let result = session.transaction(work);
+        session.run_script(&format!("DO RELEASE_LOCK({NAME})")).and(result)
+    }
+
+    fn fragment(&self, name: &str) -> Option<Fragment> {
+        // Left to itself, the optimizer scans a table that it believes small, and waits for every locked row in it.
+        Some(Fragment::Text(match name {
+            "now" => "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))",
+            "by_lane" => "FORCE INDEX (lane)",
+            "by_key" => "FORCE INDEX (PRIMARY)",
+            "skip_locked" => "FOR UPDATE SKIP LOCKED",
+            "nobody" => "0x00000000000000000000000000000000",
+            "delete_jobs" => "DELETE {jobs} FROM {jobs} {by_key}",
+            "update_changed" => {
+                "UPDATE JSON_TABLE(?, '$[*]' COLUMNS (
+                    changed_seq BIGINT PATH '$.seq', new_state BIGINT PATH '$.new_state', delay BIGINT PATH '$.delay',
+                    new_attempts BIGINT PATH '$.new_attempts', new_crashes BIGINT PATH '$.new_crashes',
+                    new_error MEDIUMTEXT CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.new_error'
+                 )) AS changes STRAIGHT_JOIN {jobs} {by_key} ON seq = changed_seq"
+            }
+            "from_changes" => "",
+            _ => return None,
+        }))
+    }
+
+    fn begin(&self, purpose: Purpose, idle_limit: Duration) -> String {
+        let (lock_wait, first_statements) = match purpose {
+            Purpose::Engine => ("1", ""),
+            // The empty deletion fails on a read-only server before a handler can be blamed for it.
+            Purpose::Application => ("DEFAULT", "; DELETE FROM {jobs} WHERE FALSE; SAVEPOINT fusee_intact"),
+        };
+        format!(
+            "SET wait_timeout = {}, innodb_lock_wait_timeout = {lock_wait};
+             SET TRANSACTION ISOLATION LEVEL READ COMMITTED; START TRANSACTION{first_statements}",
+            wait_timeout(idle_limit)
+        )
+    }
+
+    fn before_finishing(&self, idle_limit: Duration) -> Option<String> {
+        // A deadlock or DDL ends the transaction and takes the savepoint with it, even if the handler saw no error.
+        Some(format!("RELEASE SAVEPOINT fusee_intact; SET wait_timeout = {}", wait_timeout(idle_limit)))
+    }
+
+    fn keys_per_statement(&self) -> usize {
+        // From 1000 values on, MariaDB turns a list into a subquery, which may scan.
+        999
+    }
+
+    fn push_keys<'a>(&self, sql: Sql<'a>, tickets: &[Ticket]) -> Sql<'a> {
+        match tickets {
+            [only] => sql.push("seq = ?", values![only.seq]),
+            _ => sql.push_varying(&format!("seq IN ({})", list(tickets.iter().map(|ticket| ticket.seq))), []),
+        }
+    }
+
+    fn push_lanes_up_to<'a>(
+        &self,
+        sql: Sql<'a>,
+        queue: &'a str,
+        job_type: &'a str,
+        priority: i64,
+    ) -> Sql<'a> {
+        // A row comparison gets no index range here.
+        sql.push(
+            "(queue < ? OR (queue = ? AND (job_type < ? OR (job_type = ? AND priority <= ?))))",
+            values![queue, queue, job_type, job_type, priority],
+        )
+    }
+}
+
+/// Whole seconds, within the range that the variable takes.
+fn wait_timeout(idle_limit: Duration) -> u128 {
+    idle_limit.as_millis().div_ceil(1000).clamp(1, 2_000_000)
+}
+
+/// Older servers lack `SKIP LOCKED` or `JSON_TABLE`.
+fn check_version(version: &str) -> Result<()> {
+    let (product, oldest) =
+        if version.contains("MariaDB") { ("MariaDB", [10, 6]) } else { ("MySQL", [8, 0]) };
+    let numbers: Vec<u32> = version.split(['.', '-']).map_while(|number| number.parse().ok()).collect();
+    if numbers[..] >= oldest[..] {
+        return Ok(());
+    }
+    let [major, minor] = oldest;
+    Err(Error::Incompatible(format!(
+        "the server is {product} {version}; fusee needs {major}.{minor} or later"
+    )))
+}
+
+macro_rules! codec {
+    ($($backend:ty),*) => {$(
+        impl Codec for $backend {
+            const DIALECT: &'static dyn Dialect = &MysqlDialect;
+            const CACHES_STATEMENTS: bool = true;
+
+            fn bind<'b>(value: &'b Value<'_>, out: &mut AstPass<'_, 'b, Self>) -> QueryResult<()> {
+                match value {
+                    Value::Int(int) => out.push_bind_param::<BigInt, _>(int),
+                    Value::Text(text) => out.push_bind_param::<Nullable<Text>, _>(text),
+                    Value::Id(id) => out.push_bind_param::<Binary, [u8]>(id.as_bytes()),
+                    #[cfg(feature = "postgres")]
+                    Value::Postgres(_) => unreachable!("only PostgreSQL's dialect makes these"),
+                }
+            }
+
+            fn int(raw: MysqlValue<'_>) -> deserialize::Result<i64> {
+                FromSql::<BigInt, Self>::from_sql(raw)
+            }
+
+            fn bytes<T>(raw: MysqlValue<'_>, read: impl FnOnce(&[u8]) -> T) -> T {
+                read(raw.as_bytes())
+            }
+        }
+    )*};
+}
+
+codec!(Mysql, Mariadb);
+
+#[cfg(test)]
+mod tests {
+    use super::check_version;
+
+    #[test]
+    fn old_servers_are_refused_by_name() {
+        for version in
+            ["8.0.36", "9.7.0", "10.6.0-MariaDB", "10.11.19-MariaDB-0+deb12u1", "11.4.2-MariaDB-log"]
+        {
+            check_version(version).unwrap();
+        }
+        assert!(check_version("5.7.44-log").unwrap_err().to_string().contains("needs 8.0"));
+        assert!(check_version("10.5.27-MariaDB").unwrap_err().to_string().contains("needs 10.6"));
+    }
+}

@@ -1,0 +1,322 @@
+//! PostgreSQL. Its hot statements are the functions in its migrations.
+
+use std::io::Write;
+use std::time::Duration;
+
+use diesel::pg::{Pg, PgValue, sql_state};
+use diesel::query_builder::AstPass;
+use diesel::result::SqlState;
+use diesel::serialize::{self, IsNull, Output, ToSql};
+use diesel::sql_types::{self, Array, BigInt, Bool, Nullable, SqlType, Text};
+use diesel::{Connection, PgConnection, QueryResult, deserialize};
+use uuid::Uuid;
+
+use super::postgres_listener::Notifications;
+use super::{Channel, Dialect, Fragment, Purpose, connect_error};
+use crate::config::{DataSourceConfig, DatabaseUrl};
+use crate::error::{Error, Result};
+use crate::job::ValidJob;
+use crate::store::driver::Driver;
+use crate::store::session::Session;
+use crate::store::sql::{self, Codec, Sql, values};
+use crate::store::{
+    Claim, ClaimRequest, Kind, Position, Slice, State, Survey, SurveyRequest, Ticket, acquire, insert,
+};
+
+const OLDEST_VERSION: i64 = 13;
+/// libpq's own defaults wait for minutes on a host that has gone silent.
+const URL_DEFAULTS: [(&str, &str); 5] = [
+    ("connect_timeout", "5"),
+    ("keepalives_idle", "30"),
+    ("keepalives_interval", "10"),
+    ("keepalives_count", "3"),
+    ("fallback_application_name", "fusee"),
+];
+
+pub(super) struct PostgresDialect;
+
+impl Dialect for PostgresDialect {
+    fn connect(&self, config: &DataSourceConfig) -> Result<Box<dyn Driver>> {
+        let connection = PgConnection::establish(&libpq_url(config));
+        Ok(Box::new(connection.map_err(|error| connect_error(config, error))?))
+    }
+
+    fn check_server(&self, session: &mut Session<'_>) -> Result<()> {
+        let sql = session.sql(
+            "SELECT current_setting('server_version_num')::bigint, current_setting('server_encoding')",
+            [],
+        );
+        let (version, encoding) = session.row(sql, |row| Ok((row.int(0)? / 10_000, row.text(1))))?;
+        let refuse = |message| Err(Error::Incompatible(message));
+        if version < OLDEST_VERSION {
+            return refuse(format!(
+                "the server is PostgreSQL {version}; fusee needs {OLDEST_VERSION} or later"
+            ));
+        }
+        // Any other encoding refuses some characters, and would abort the transaction that enqueued them.
+        if !["UTF8", "SQL_ASCII"].contains(&encoding.as_str()) {
+            return refuse(format!("the database's encoding is {encoding}; fusee needs UTF8"));
+        }
+        Ok(())
+    }
+
+    fn migrations(&self) -> &'static [&'static str] {
+        &[include_str!("../../../migrations/postgres/0001_jobs.sql")]
+    }
+
+    fn has_table(&self, session: &mut Session<'_>, name: &str) -> QueryResult<bool> {
+        let sql = session.sql(
+            "SELECT count(*) FROM pg_class WHERE relname = ?::name AND pg_table_is_visible(oid)",
+            values![name],
+        );
+        session.row(sql, |row| Ok(row.int(0)? > 0))
+    }
+
+    fn with_schema_lock(
+        &self,
+        session: &mut Session<'_>,
+        work: &mut dyn FnMut(&mut Session<'_>) -> QueryResult<()>,
+    ) -> QueryResult<()> {
+        session.transaction(|session| {
+            session
+                .run_script("SELECT pg_advisory_xact_lock(hashtext('fusee'), hashtext('{migrations}'))")?;
+            work(session)
+        })
+    }
+
+    fn fragment(&self, name: &str) -> Option<Fragment> {
+        Some(Fragment::Text(match name {
+            "now" => "(extract(epoch FROM statement_timestamp()) * 1000000)::bigint",
+            "by_lane" | "by_key" => "",
+            "skip_locked" => "FOR UPDATE SKIP LOCKED",
+            "nobody" => "DEFAULT",
+            "delete_jobs" => "DELETE FROM {jobs}",
+            "update_changed" => "UPDATE {jobs}",
+            "from_changes" => {
+                "FROM json_to_recordset(?::json) AS changes (id uuid, new_state bigint, delay bigint,
+                    new_attempts bigint, new_crashes bigint, new_error text)
+                 WHERE {jobs}.id = changes.id"
+            }
+            _ => return None,
+        }))
+    }
+
+    fn begin(&self, purpose: Purpose, idle_limit: Duration) -> String {
+        let first_statements = match purpose {
+            Purpose::Engine => {
+                "SET LOCAL enable_seqscan = off; SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off;
+                 SET LOCAL jit = off"
+            }
+            // The empty deletion fails in a read-only session before a handler can be blamed for it.
+            Purpose::Application => "DELETE FROM {jobs} WHERE false",
+        };
+        format!("BEGIN ISOLATION LEVEL READ COMMITTED; {}; {first_statements}", limit_idling(idle_limit))
+    }
+
+    fn before_finishing(&self, idle_limit: Duration) -> Option<String> {
+        Some(limit_idling(idle_limit))
+    }
+
+    fn push_keys<'a>(&self, sql: Sql<'a>, tickets: &[Ticket]) -> Sql<'a> {
+        sql.push("id = ANY (?)", values![Value::Ids(tickets.iter().map(|ticket| ticket.id.0).collect())])
+    }
+
+    fn insert(&self, session: &mut Session<'_>, jobs: &[ValidJob]) -> QueryResult<()> {
+        let sql = session.sql(
+            "SELECT {insert_jobs}(?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            values![
+                Value::Ids(jobs.iter().map(|job| job.id.0).collect()),
+                ints(jobs, |job| State::from(Kind::of(job.due)) as i64),
+                texts(jobs, |job| Some(job.queue.as_str())),
+                texts(jobs, |job| Some(job.job_type.as_str())),
+                ints(jobs, |job| job.priority.into()),
+                ints(jobs, |job| insert::due_time(job.due).micros),
+                ints(jobs, |job| insert::due_time(job.due).from_now.into()),
+                texts(jobs, |job| job.retry.as_deref()),
+                texts(jobs, |job| Some(&job.payload)),
+            ],
+        );
+        session.execute(sql).map(drop)
+    }
+
+    fn jobs_per_insert(&self, available: usize) -> usize {
+        available.min(10_000)
+    }
+
+    fn survey(&self, session: &mut Session<'_>, request: &SurveyRequest) -> QueryResult<Survey> {
+        let sql = session.sql(
+            "SELECT * FROM {survey}(?, ?, ?, ?)",
+            values![
+                State::from(request.kind),
+                texts(&request.job_types, |job_type| Some(job_type.as_str())),
+                Value::Bool(request.take_expired),
+                request.depth,
+            ],
+        );
+        let (mut now, mut heads) = (None, Vec::new());
+        session.rows(sql, |row| {
+            match now {
+                None => now = Some(row.time(0)?),
+                Some(_) => heads
+                    .push((acquire::read_lane(row, 2)?, Position { due_at: row.time(0)?, seq: row.int(1)? })),
+            }
+            Ok(())
+        })?;
+        Ok(Survey { now: now.ok_or(diesel::result::Error::NotFound)?, heads })
+    }
+
+    fn claim(&self, session: &mut Session<'_>, request: &ClaimRequest) -> QueryResult<Claim> {
+        match call_claim(session, request) {
+            // The server's default isolation is stricter than the READ COMMITTED that `SKIP LOCKED` needs.
+            Err(error) if state_of(&error) == Some(sql_state::T_R_SERIALIZATION_FAILURE) => {
+                session.transaction(|session| call_claim(session, request))
+            }
+            result => result,
+        }
+    }
+
+    fn finish_quickly(&self, session: &mut Session<'_>, tickets: &[Ticket]) -> QueryResult<Vec<usize>> {
+        let sql = session.sql(
+            "SELECT * FROM {finish}(?, ?, ?, ?)",
+            values![
+                session.scope.instance,
+                Value::Addresses(tickets.iter().map(|ticket| Address(ticket.address)).collect()),
+                Value::Ids(tickets.iter().map(|ticket| ticket.id.0).collect()),
+                ints(tickets, |ticket| ticket.version),
+            ],
+        );
+        let contended = [sql_state::LOCK_NOT_AVAILABLE, sql_state::T_R_SERIALIZATION_FAILURE];
+        match session.rows(sql, |row| Ok(row.int(0)? as usize)) {
+            Err(error) if state_of(&error).is_some_and(|state| contended.contains(&state)) => {
+                Ok((0..tickets.len()).collect())
+            }
+            result => result,
+        }
+    }
+
+    fn channel(&self) -> Option<&'static dyn Channel> {
+        Some(&Notifications)
+    }
+}
+
+fn call_claim(session: &mut Session<'_>, request: &ClaimRequest) -> QueryResult<Claim> {
+    let slices: &[Slice] = &request.slices;
+    let sql = session.sql(
+        "SELECT * FROM {claim}(?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        values![
+            State::from(request.kind),
+            session.scope.instance,
+            request.lock_time,
+            request.expired_by,
+            Value::Bool(request.kind == Kind::Timer),
+            request.most,
+            request.inline_bytes,
+            texts(slices, |slice| Some(slice.lane.queue.as_str())),
+            texts(slices, |slice| Some(slice.lane.job_type.as_str())),
+            ints(slices, |slice| slice.lane.priority.into()),
+            ints(slices, |slice| slice.from.due_at.0),
+            ints(slices, |slice| slice.from.seq),
+            ints(slices, |slice| slice.limit as i64),
+        ],
+    );
+    let mut picked = 0;
+    let jobs = session.rows(sql, |row| {
+        let mut job = acquire::read_claimed(row)?;
+        job.ticket.address = row.int(10)?;
+        picked = row.int(11)? as usize;
+        Ok(job)
+    })?;
+    Ok(Claim { conflicts: picked - jobs.len(), jobs })
+}
+
+pub(super) fn libpq_url(config: &DataSourceConfig) -> String {
+    let DatabaseUrl::Server(url) = &config.url else { unreachable!("the dialect follows the URL") };
+    let url = url.with_password();
+    let (base, given) = url.split_once('?').unwrap_or((&url, ""));
+    // Of two values for one parameter, libpq takes the later.
+    let defaults = URL_DEFAULTS.map(|(name, value)| format!("{name}={value}")).join("&");
+    format!("{base}?{defaults}&{given}").trim_end_matches('&').to_owned()
+}
+
+fn limit_idling(limit: Duration) -> String {
+    format!(
+        "SET LOCAL idle_in_transaction_session_timeout = {}",
+        limit.as_millis().clamp(1, i32::MAX as u128)
+    )
+}
+
+fn state_of(error: &diesel::result::Error) -> Option<SqlState> {
+    match error {
+        diesel::result::Error::DatabaseError(_, information) => information.sqlstate(),
+        _ => None,
+    }
+}
+
+/// The values that only PostgreSQL binds.
+pub(crate) enum Value<'a> {
+    Bool(bool),
+    Ints(Vec<i64>),
+    Texts(Vec<Option<&'a str>>),
+    Ids(Vec<Uuid>),
+    Addresses(Vec<Address>),
+}
+
+impl<'a> From<Value<'a>> for sql::Value<'a> {
+    fn from(value: Value<'a>) -> Self {
+        Self::Postgres(value)
+    }
+}
+
+fn ints<T>(items: &[T], read: impl Fn(&T) -> i64) -> Value<'static> {
+    Value::Ints(items.iter().map(read).collect())
+}
+
+fn texts<'a, T>(items: &'a [T], read: impl Fn(&'a T) -> Option<&'a str>) -> Value<'a> {
+    Value::Texts(items.iter().map(read).collect())
+}
+
+#[derive(SqlType)]
+#[diesel(postgres_type(oid = 27, array_oid = 1010))]
+struct Tid;
+
+/// A `ctid`: its six bytes as a number.
+#[derive(Debug)]
+pub(crate) struct Address(i64);
+
+impl ToSql<Tid, Pg> for Address {
+    fn to_sql<'b>(&'b self, out: &mut Output<'b, '_, Pg>) -> serialize::Result {
+        out.write_all(&self.0.to_be_bytes()[2..])?;
+        Ok(IsNull::No)
+    }
+}
+
+impl Codec for Pg {
+    const DIALECT: &'static dyn Dialect = &PostgresDialect;
+    /// Named statements break behind a pooler in transaction mode, and the functions keep their own plans.
+    const CACHES_STATEMENTS: bool = false;
+
+    fn bind<'b>(value: &'b sql::Value<'_>, out: &mut AstPass<'_, 'b, Self>) -> QueryResult<()> {
+        match value {
+            sql::Value::Int(int) => out.push_bind_param::<BigInt, _>(int),
+            sql::Value::Text(text) => out.push_bind_param::<Nullable<Text>, _>(text),
+            sql::Value::Id(id) => out.push_bind_param::<sql_types::Uuid, _>(id),
+            sql::Value::Postgres(value) => match value {
+                Value::Bool(flag) => out.push_bind_param::<Bool, _>(flag),
+                Value::Ints(ints) => out.push_bind_param::<Array<BigInt>, _>(ints),
+                Value::Texts(texts) => out.push_bind_param::<Array<Nullable<Text>>, _>(texts),
+                Value::Ids(ids) => out.push_bind_param::<Array<sql_types::Uuid>, _>(ids),
+                Value::Addresses(addresses) => out.push_bind_param::<Array<Tid>, _>(addresses),
+            },
+        }
+    }
+
+    /// Integers of every width, booleans and addresses all arrive as big-endian bytes.
+    fn int(raw: PgValue<'_>) -> deserialize::Result<i64> {
+        let (first, rest) = raw.as_bytes().split_first().ok_or("an empty integer")?;
+        Ok(rest.iter().fold(first.cast_signed().into(), |int: i64, &byte| int << 8 | i64::from(byte)))
+    }
+
+    fn bytes<T>(raw: PgValue<'_>, read: impl FnOnce(&[u8]) -> T) -> T {
+        read(raw.as_bytes())
+    }
+}

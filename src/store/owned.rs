@@ -1,0 +1,183 @@
+//! An owner's writes to its jobs. Each is fenced by id, version and owner, so a stale owner changes nothing.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use diesel::QueryResult;
+use serde::Serialize;
+
+use super::acquire::read_ticket;
+use super::session::Session;
+use super::sql::{micros, values};
+use super::{Kind, State, Ticket, Unlock, Verdict, Write};
+use crate::job::{Failure, JobId};
+
+/// A bound on the errors in one statement, before JSON escapes make them up to six times longer.
+const ERROR_BYTES_PER_STATEMENT: usize = 1 << 20;
+
+/// Makes a group of writes, and never waits for a row that someone else holds.
+pub(super) fn write(session: &mut Session<'_>, writes: &[(Ticket, Write)]) -> QueryResult<Vec<Verdict>> {
+    let (finished, mut left): (Vec<_>, Vec<_>) =
+        (0..writes.len()).partition(|&at| matches!(writes[at].1, Write::Finish));
+    if !finished.is_empty() {
+        let tickets: Vec<_> = finished.iter().map(|&at| writes[at].0).collect();
+        left.extend(session.dialect.finish_quickly(session, &tickets)?.into_iter().map(|at| finished[at]));
+    }
+    let mut verdicts = vec![Verdict::Written; writes.len()];
+    if left.is_empty() {
+        return Ok(verdicts);
+    }
+    session.transaction(|session| {
+        let tickets: Vec<_> = left.iter().map(|&at| writes[at].0).collect();
+        let held = still_owned(session, &tickets, " {skip_locked}")?;
+        let (granted, refused): (Vec<usize>, Vec<usize>) =
+            left.iter().partition(|&&at| held.contains(&writes[at].0));
+        let tickets: Vec<_> = refused.iter().map(|&at| writes[at].0).collect();
+        let busy = still_owned(session, &tickets, "")?;
+        for at in refused {
+            verdicts[at] = if busy.contains(&writes[at].0) { Verdict::Busy } else { Verdict::Lost };
+        }
+        apply(session, granted.iter().map(|&at| &writes[at]))
+    })?;
+    Ok(verdicts)
+}
+
+/// The id and version of rows that this instance owns, in order.
+pub(super) struct Owned(Vec<(JobId, i64)>);
+
+impl Owned {
+    pub fn contains(&self, ticket: &Ticket) -> bool {
+        self.0.binary_search(&(ticket.id, ticket.version)).is_ok()
+    }
+}
+
+/// The fence. With a locking clause, what it returns stays true until the transaction ends.
+pub(super) fn still_owned(
+    session: &mut Session<'_>,
+    tickets: &[Ticket],
+    locking: &str,
+) -> QueryResult<Owned> {
+    let mut owned = Vec::with_capacity(tickets.len());
+    for chunk in tickets.chunks(session.dialect.keys_per_statement()) {
+        let select = session.sql(
+            "SELECT id, version FROM {jobs} {by_key} WHERE owner = ? AND ",
+            values![session.scope.instance],
+        );
+        let sql = session.dialect.push_keys(select, chunk).push(locking, []);
+        owned.extend(session.rows(sql, |row| Ok((JobId(row.id(0)?), row.int(1)?)))?);
+    }
+    owned.sort_unstable();
+    Ok(Owned(owned))
+}
+
+/// Makes writes whose rows are fenced and held, with one statement for all that are alike.
+fn apply<'a>(
+    session: &mut Session<'_>,
+    writes: impl Iterator<Item = &'a (Ticket, Write)>,
+) -> QueryResult<()> {
+    let (mut finished, mut unlocked) = (Vec::new(), Vec::new());
+    let mut renewed = BTreeMap::<Duration, Vec<_>>::new();
+    let mut started = BTreeMap::<u32, Vec<_>>::new();
+    for (ticket, write) in writes {
+        match write {
+            Write::Finish => finished.push(*ticket),
+            Write::Renew(lock_time) => renewed.entry(*lock_time).or_default().push(*ticket),
+            Write::Start { crashes } => started.entry(*crashes).or_default().push(*ticket),
+            Write::Unlock(unlock) => unlocked.push(Change::new(ticket, unlock)),
+        }
+    }
+    session.execute_on(&finished, |session| session.sql("{delete_jobs} WHERE ", []))?;
+    for (lock_time, tickets) in renewed {
+        let renew = "UPDATE {jobs} {by_key} SET locked_until = {now} + ? WHERE ";
+        session.execute_on(&tickets, |session| session.sql(renew, values![lock_time]))?;
+    }
+    for (crashes, tickets) in started {
+        let start = "UPDATE {jobs} {by_key} SET crashes = ? WHERE ";
+        session.execute_on(&tickets, |session| session.sql(start, values![crashes]))?;
+    }
+    let mut bytes = 0;
+    let is_last_of_statement = |change: &Change| {
+        bytes = bytes % ERROR_BYTES_PER_STATEMENT + change.new_error.as_ref().map_or(0, String::len) + 30;
+        bytes >= ERROR_BYTES_PER_STATEMENT
+    };
+    unlocked.split_inclusive(is_last_of_statement).try_for_each(|changes| unlock(session, changes))
+}
+
+/// One row of the JSON table that carries each job's own new values. All three databases can join on one.
+#[derive(Serialize)]
+struct Change {
+    id: JobId,
+    seq: i64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    new_state: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    delay: Option<i64>,
+    new_attempts: u32,
+    new_crashes: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    new_error: Option<String>,
+}
+
+impl Change {
+    fn new(ticket: &Ticket, unlock: &Unlock) -> Self {
+        Self {
+            id: ticket.id,
+            seq: ticket.seq,
+            new_state: unlock.next.map(|(state, _)| state as i64),
+            delay: unlock.next.map(|(_, delay)| micros(delay)),
+            new_attempts: unlock.attempts.min(i32::MAX as u32),
+            new_crashes: unlock.crashes,
+            new_error: unlock.failure.as_ref().map(Failure::to_entry),
+        }
+    }
+}
+
+fn unlock(session: &mut Session<'_>, changes: &[Change]) -> QueryResult<()> {
+    let changes = serde_json::to_string(changes).expect("numbers and strings");
+    // The one bound value lands in whichever fragment holds the dialect's JSON table.
+    let template = format!(
+        "{{update_changed}} SET owner = {{nobody}}, locked_until = 0, version = version + 1,
+            state = COALESCE(new_state, state), due_at = COALESCE({{now}} + delay, due_at),
+            attempts = new_attempts, crashes = new_crashes,
+            errors = CASE WHEN new_error IS NULL THEN errors
+                ELSE SUBSTR(CONCAT(new_error, COALESCE(errors, '')), 1, {}) END
+         {{from_changes}}",
+        Failure::LOG_LENGTH
+    );
+    session.execute(session.sql(&template, values![changes.as_str()])).map(drop)
+}
+
+/// Deletes a job as the last statement of its handler's transaction. False if the lock is lost.
+pub(super) fn finish_in_transaction(session: &mut Session<'_>, ticket: Ticket) -> QueryResult<bool> {
+    if let Some(script) = session.dialect.before_finishing(session.scope.idle_limit) {
+        session.run_script(&script)?;
+    }
+    let deleted = session.execute_on(&[ticket], |session| {
+        session.sql(
+            "{delete_jobs} WHERE id = ? AND version = ? AND owner = ? AND ",
+            values![ticket.id, ticket.version, session.scope.instance],
+        )
+    })?;
+    Ok(deleted == 1)
+}
+
+/// The payload that a claim left behind, or `None` if the lock is lost.
+pub(super) fn payload(session: &mut Session<'_>, ticket: Ticket) -> QueryResult<Option<String>> {
+    let sql = session.sql(
+        "SELECT payload FROM {jobs} WHERE id = ? AND version = ? AND owner = ?",
+        values![ticket.id, ticket.version, session.scope.instance],
+    );
+    session.optional_row(sql, |row| Ok(row.text(0)))
+}
+
+/// Every job of a kind that carries this instance's id, with the write that would free it unchanged.
+pub(super) fn locked_here(session: &mut Session<'_>, kind: Kind) -> QueryResult<Vec<(Ticket, Write)>> {
+    let sql = session.sql(
+        "SELECT id, seq, version, attempts, crashes FROM {jobs} WHERE state = ? AND owner = ?",
+        values![State::from(kind), session.scope.instance],
+    );
+    session.rows(sql, |row| {
+        let unlock = Unlock { next: None, attempts: row.count(3)?, crashes: row.count(4)?, failure: None };
+        Ok((read_ticket(row, 0)?, Write::Unlock(unlock.into())))
+    })
+}

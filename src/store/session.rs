@@ -1,0 +1,110 @@
+//! One connection together with the tables that it works on.
+
+use std::time::Duration;
+
+use diesel::QueryResult;
+
+use super::Ticket;
+use super::dialect::{Dialect, Purpose};
+use super::driver::Driver;
+use super::sql::{Row, Sql, Value};
+use crate::job::InstanceId;
+
+/// Which tables a store uses, and as whom.
+pub(crate) struct Scope {
+    pub prefix: String,
+    pub instance: InstanceId,
+    /// How long a server lets one of the engine's transactions idle. It frees the rows of a frozen process.
+    pub idle_limit: Duration,
+}
+
+pub(crate) struct Session<'a> {
+    pub driver: &'a mut dyn Driver,
+    pub dialect: &'static dyn Dialect,
+    pub scope: &'a Scope,
+}
+
+impl<'a> Session<'a> {
+    pub fn new(driver: &'a mut dyn Driver, scope: &'a Scope) -> Self {
+        Self { dialect: driver.dialect(), driver, scope }
+    }
+
+    pub fn sql<'v>(&self, template: &str, values: impl IntoIterator<Item = Value<'v>>) -> Sql<'v>
+    where
+        'a: 'v,
+    {
+        Sql::new(self.dialect, &self.scope.prefix).push(template, values)
+    }
+
+    pub fn execute(&mut self, sql: Sql<'_>) -> QueryResult<usize> {
+        self.driver.execute(&sql)
+    }
+
+    /// Runs a statement on these tickets' rows. Its text ends where their condition goes.
+    pub fn execute_on<'v>(
+        &mut self,
+        tickets: &[Ticket],
+        start: impl Fn(&Self) -> Sql<'v>,
+    ) -> QueryResult<usize> {
+        let chunks = tickets.chunks(self.dialect.keys_per_statement());
+        chunks.map(|chunk| self.execute(self.dialect.push_keys(start(self), chunk))).sum()
+    }
+
+    /// Runs statements that bind nothing, in one round trip.
+    pub fn run_script(&mut self, template: &str) -> QueryResult<()> {
+        let script = self.sql(template, []).into_text();
+        self.driver.batch_execute(&script)
+    }
+
+    pub fn rows<T>(
+        &mut self,
+        sql: Sql<'_>,
+        mut read: impl FnMut(&dyn Row) -> QueryResult<T>,
+    ) -> QueryResult<Vec<T>> {
+        let mut rows = Vec::new();
+        self.driver.each_row(&sql, &mut |row| read(row).map(|value| rows.push(value)))?;
+        Ok(rows)
+    }
+
+    pub fn optional_row<T>(
+        &mut self,
+        sql: Sql<'_>,
+        read: impl FnMut(&dyn Row) -> QueryResult<T>,
+    ) -> QueryResult<Option<T>> {
+        Ok(self.rows(sql, read)?.pop())
+    }
+
+    pub fn row<T>(&mut self, sql: Sql<'_>, read: impl FnMut(&dyn Row) -> QueryResult<T>) -> QueryResult<T> {
+        self.optional_row(sql, read)?.ok_or(diesel::result::Error::NotFound)
+    }
+
+    /// One of the engine's own short transactions.
+    pub fn transaction<T>(&mut self, work: impl FnOnce(&mut Self) -> QueryResult<T>) -> QueryResult<T> {
+        self.begin(Purpose::Engine, self.scope.idle_limit)?;
+        let result = work(self);
+        self.end(result)
+    }
+
+    /// All or nothing, inside or outside a transaction of the caller's.
+    pub fn atomically<T>(&mut self, work: impl FnOnce(&mut Self) -> QueryResult<T>) -> QueryResult<T> {
+        self.driver.begin(None)?;
+        let result = work(self);
+        self.end(result)
+    }
+
+    pub fn begin(&mut self, purpose: Purpose, idle_limit: Duration) -> QueryResult<()> {
+        let begin = self.sql(&self.dialect.begin(purpose, idle_limit), []).into_text();
+        self.driver.begin(Some(&begin))
+    }
+
+    /// Commits on success. Otherwise it rolls back, and keeps the first error even if that fails too.
+    pub fn end<T, E: From<diesel::result::Error>>(&mut self, result: Result<T, E>) -> Result<T, E> {
+        match result {
+            Ok(value) => Ok(self.driver.commit().map(|()| value)?),
+            Err(error) => {
+                let _ = self.driver.rollback();
+                Err(error)
+            }
+        }
+    }
+}

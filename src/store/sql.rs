@@ -1,0 +1,211 @@
+//! Statements whose table names are chosen at run time, and rows read without a schema.
+//!
+//! In a template, `?` is a bound value and `{name}` is a fragment of the dialect or else a prefixed table name.
+//! Users' text only ever travels as a bound value.
+
+use std::time::Duration;
+
+use diesel::backend::Backend;
+use diesel::query_builder::{AstPass, Query, QueryFragment, QueryId};
+use diesel::row::Field;
+use diesel::sql_types::Untyped;
+use diesel::{QueryResult, deserialize};
+use uuid::Uuid;
+
+use super::dialect::{Dialect, Fragment};
+use super::{DbTime, State};
+use crate::job::{InstanceId, JobId};
+
+pub(crate) enum Value<'a> {
+    Int(i64),
+    Text(Option<&'a str>),
+    Id(Uuid),
+    #[cfg(feature = "postgres")]
+    Postgres(super::dialect::postgres::Value<'a>),
+}
+
+macro_rules! value_from {
+    ($($type:ty => |$value:ident| $convert:expr;)*) => {$(
+        impl<'a> From<$type> for Value<'a> {
+            fn from($value: $type) -> Self {
+                $convert
+            }
+        }
+    )*};
+}
+
+value_from! {
+    i64 => |value| Self::Int(value);
+    i32 => |value| Self::Int(value.into());
+    u32 => |value| Self::Int(value.into());
+    usize => |value| Self::Int(value as i64);
+    State => |value| Self::Int(value as i64);
+    DbTime => |value| Self::Int(value.0);
+    Duration => |value| Self::Int(micros(value));
+    &'a str => |value| Self::Text(Some(value));
+    Option<&'a str> => |value| Self::Text(value);
+    JobId => |value| Self::Id(value.0);
+    InstanceId => |value| Self::Id(value.0);
+}
+
+/// Rounds up, so that no delay is cut short.
+pub(super) fn micros(duration: Duration) -> i64 {
+    duration.min(crate::job::LONGEST_DELAY).as_nanos().div_ceil(1000) as i64
+}
+
+/// The values for a template's question marks.
+macro_rules! values {
+    ($($value:expr),* $(,)?) => { [$($crate::store::sql::Value::from($value)),*] };
+}
+pub(super) use values;
+
+pub(crate) struct Sql<'a> {
+    dialect: &'static dyn Dialect,
+    prefix: &'a str,
+    text: String,
+    /// Each value with its offset in `text`.
+    values: Vec<(usize, Value<'a>)>,
+    reusable: bool,
+}
+
+impl<'a> Sql<'a> {
+    pub fn new(dialect: &'static dyn Dialect, prefix: &'a str) -> Self {
+        Self { dialect, prefix, text: String::new(), values: Vec::new(), reusable: true }
+    }
+
+    #[must_use]
+    pub fn push(mut self, template: &str, values: impl IntoIterator<Item = Value<'a>>) -> Self {
+        let mut values = values.into_iter();
+        self.expand(template, &mut values);
+        debug_assert!(values.next().is_none(), "too many values for {template}");
+        self
+    }
+
+    /// Appends text that differs from call to call. diesel never evicts a statement, so this one is not cached.
+    #[must_use]
+    pub fn push_varying(mut self, template: &str, values: impl IntoIterator<Item = Value<'a>>) -> Self {
+        self.reusable = false;
+        self.push(template, values)
+    }
+
+    /// The text of a statement that binds nothing.
+    pub fn into_text(self) -> String {
+        debug_assert!(self.values.is_empty());
+        self.text
+    }
+
+    fn expand(&mut self, mut template: &str, values: &mut dyn Iterator<Item = Value<'a>>) {
+        while let Some(at) = template.bytes().position(|byte| matches!(byte, b'?' | b'{')) {
+            self.text.push_str(&template[..at]);
+            if let Some(rest) = template[at..].strip_prefix('?') {
+                self.values.push((self.text.len(), values.next().expect("a value for each question mark")));
+                template = rest;
+                continue;
+            }
+            let (name, rest) = template[at + 1..].split_once('}').expect("a closing brace");
+            match self.dialect.fragment(name) {
+                Some(Fragment::Text(fragment)) => self.expand(fragment, values),
+                Some(Fragment::LocalClock) => {
+                    self.values.push((self.text.len(), Value::Int(chrono::Utc::now().timestamp_micros())));
+                }
+                None => self.text.extend([self.prefix, name]),
+            }
+            template = rest;
+        }
+        self.text.push_str(template);
+    }
+}
+
+/// How one diesel backend binds and reads the few types that the store uses.
+pub(crate) trait Codec: Backend {
+    const DIALECT: &'static dyn Dialect;
+    const CACHES_STATEMENTS: bool;
+
+    fn bind<'b>(value: &'b Value<'_>, out: &mut AstPass<'_, 'b, Self>) -> QueryResult<()>;
+    fn int(raw: Self::RawValue<'_>) -> deserialize::Result<i64>;
+    fn bytes<T>(raw: Self::RawValue<'_>, read: impl FnOnce(&[u8]) -> T) -> T;
+}
+
+impl<DB: Codec> QueryFragment<DB> for Sql<'_> {
+    fn walk_ast<'b>(&'b self, mut out: AstPass<'_, 'b, DB>) -> QueryResult<()> {
+        if !(self.reusable && DB::CACHES_STATEMENTS) {
+            out.unsafe_to_cache_prepared();
+        }
+        let mut written = 0;
+        for (offset, value) in &self.values {
+            out.push_sql(&self.text[written..*offset]);
+            DB::bind(value, &mut out)?;
+            written = *offset;
+        }
+        out.push_sql(&self.text[written..]);
+        Ok(())
+    }
+}
+
+/// Cached by its text. With a static id, a second table prefix would run the first one's SQL.
+impl QueryId for Sql<'_> {
+    type QueryId = ();
+    const HAS_STATIC_QUERY_ID: bool = false;
+}
+
+impl Query for Sql<'_> {
+    type SqlType = Untyped;
+}
+
+/// One row of a result, read by column number.
+pub(crate) trait Row {
+    fn int(&self, column: usize) -> QueryResult<i64>;
+    fn id(&self, column: usize) -> QueryResult<Uuid>;
+    fn optional_text(&self, column: usize) -> Option<String>;
+
+    fn text(&self, column: usize) -> String {
+        self.optional_text(column).unwrap_or_default()
+    }
+
+    fn time(&self, column: usize) -> QueryResult<DbTime> {
+        self.int(column).map(DbTime)
+    }
+
+    fn count(&self, column: usize) -> QueryResult<u32> {
+        self.int(column).map(|count| count.clamp(0, u32::MAX.into()) as u32)
+    }
+}
+
+pub(super) struct DieselRow<R, DB>(pub R, pub std::marker::PhantomData<DB>);
+
+impl<'a, R: diesel::row::Row<'a, DB>, DB: Codec> DieselRow<R, DB> {
+    fn read<T>(&self, column: usize, read: impl FnOnce(DB::RawValue<'_>) -> T) -> Option<T> {
+        self.0.get(column)?.value().map(read)
+    }
+}
+
+impl<'a, R: diesel::row::Row<'a, DB>, DB: Codec> Row for DieselRow<R, DB> {
+    fn int(&self, column: usize) -> QueryResult<i64> {
+        required(self.read(column, DB::int))
+    }
+
+    fn id(&self, column: usize) -> QueryResult<Uuid> {
+        required(self.read(column, |raw| Ok(DB::bytes(raw, Uuid::from_slice)?)))
+    }
+
+    fn optional_text(&self, column: usize) -> Option<String> {
+        // Lossy, because one row that was written from outside must not fail the batch around it.
+        self.read(column, |raw| DB::bytes(raw, |bytes| String::from_utf8_lossy(bytes).into_owned()))
+    }
+}
+
+fn required<T>(value: Option<deserialize::Result<T>>) -> QueryResult<T> {
+    let value = value.unwrap_or_else(|| Err(diesel::result::UnexpectedNullError.into()));
+    value.map_err(diesel::result::Error::DeserializationError)
+}
+
+/// Numbers as the inside of an `IN (...)`.
+pub(super) fn list(numbers: impl IntoIterator<Item = i64>) -> String {
+    use std::fmt::Write;
+    let mut text = String::new();
+    for number in numbers {
+        let _ = write!(text, "{number},");
+    }
+    text.pop();
+    text
+}
