@@ -40,6 +40,10 @@
 //! The features `sqlite` (default), `postgres` and `mysql` choose the databases. `cli` (default) builds the `fusee`
 //! command; a library user turns it off with `default-features = false`.
 
+// The tests' support files name the crate as its users do.
+#[cfg(test)]
+extern crate self as fusee;
+
 mod config;
 mod engine;
 mod error;

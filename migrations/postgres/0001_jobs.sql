@@ -103,46 +103,47 @@ BEGIN
 END $$;
 
 -- Locks up to `most` jobs, from the given slices of lanes in their order.
+--
+-- A ctid names one version of a row, so the update succeeds only on the version that was read.
+-- The usual values come back as nulls, which cost nothing to send.
 CREATE FUNCTION {claim}(
     wanted_state bigint, claimant uuid, lock_time bigint, expired_by bigint, only_due boolean,
     most bigint, inline_bytes bigint, queues text[], job_types text[], priorities bigint[],
     from_due_times bigint[], from_seqs bigint[], limits bigint[]
 ) RETURNS TABLE (
-    slice bigint, id uuid, seq bigint, version bigint, due_at bigint, attempts integer, crashes smallint,
-    expired boolean, retry text, payload text, address tid, picked bigint
+    slice integer, id uuid, seq bigint, version bigint, due_at bigint, attempts integer, crashes smallint,
+    retry text, payload text, address tid
 )
 LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET jit = off
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
-SET enable_hashjoin = off SET enable_mergejoin = off
 AS $$
 DECLARE
     clock bigint := {now};
     due_by bigint := CASE WHEN only_due THEN clock ELSE 9223372036854775807 END;
+    picked tid[];
 BEGIN
-    RETURN QUERY
-    WITH candidate AS MATERIALIZED (
-        SELECT s.n - 1 AS slice, c.*
-        FROM unnest(queues, job_types, priorities, from_due_times, from_seqs, limits)
-            WITH ORDINALITY AS s (queue, job_type, priority, due_at, seq, most, n),
-        LATERAL (
-            SELECT j.ctid AS address, j.version, j.crashes, j.locked_until > 0 AS expired FROM {jobs} j
-            WHERE j.state = wanted_state AND j.queue = s.queue AND j.job_type = s.job_type
-              AND j.priority = s.priority AND (j.due_at, j.seq) >= (s.due_at, s.seq)
+    FOR s IN 1 .. cardinality(queues) LOOP
+        picked := ARRAY(
+            SELECT j.ctid FROM {jobs} j
+            WHERE j.state = wanted_state AND j.queue = queues[s] AND j.job_type = job_types[s]
+              AND j.priority = priorities[s] AND (j.due_at, j.seq) >= (from_due_times[s], from_seqs[s])
               AND j.due_at <= due_by AND j.locked_until <= expired_by
-            ORDER BY j.due_at, j.seq LIMIT s.most
+            ORDER BY j.due_at, j.seq LIMIT least(limits[s], most)
             FOR UPDATE SKIP LOCKED
-        ) c
-        LIMIT {claim}.most
-    )
-    UPDATE {jobs} j
-    SET owner = claimant, locked_until = clock + lock_time, version = j.version + 1,
-        crashes = greatest(j.crashes, c.expired::integer)
-    FROM candidate c
-    WHERE j.ctid = c.address AND j.version = c.version
-    RETURNING c.slice, j.id, j.seq, j.version, j.due_at, j.attempts, c.crashes, c.expired, j.retry,
-        CASE WHEN octet_length(j.payload) <= inline_bytes THEN j.payload END, j.ctid,
-        (SELECT count(*) FROM candidate);
+        );
+        CONTINUE WHEN cardinality(picked) = 0;
+        slice := nullif(s - 1, 0);
+        RETURN QUERY
+        UPDATE {jobs} j
+        SET owner = claimant, locked_until = clock + lock_time, version = j.version + 1,
+            crashes = CASE WHEN j.locked_until > 0 AND j.crashes < 2 THEN j.crashes + 1 ELSE j.crashes END
+        WHERE j.ctid = ANY (picked)
+        RETURNING slice, j.id, j.seq, nullif(j.version - 1, 0), j.due_at, nullif(j.attempts, 0), nullif(j.crashes, 0),
+            j.retry, CASE WHEN octet_length(j.payload) <= inline_bytes THEN j.payload END, j.ctid;
+        most := most - cardinality(picked);
+        EXIT WHEN most = 0;
+    END LOOP;
 END $$;
 
 -- Deletes finished jobs by their row addresses, and returns the places of those it did not find there.
@@ -151,19 +152,19 @@ RETURNS SETOF bigint
 LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET jit = off SET lock_timeout = '50ms'
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_indexscan = off
-SET enable_hashjoin = off SET enable_mergejoin = off
+SET enable_nestloop = off SET enable_mergejoin = off
 AS $$
 DECLARE
     deleted bigint[];
 BEGIN
     WITH gone AS (
         DELETE FROM {jobs} j
-        USING unnest(addresses, ids, versions) WITH ORDINALITY AS t (address, id, version, n)
-        WHERE j.ctid = t.address AND j.id = t.id AND j.version = t.version AND j.owner = claimant
+        USING (SELECT unnest(ids) AS id, unnest(versions) AS version, generate_series(0, cardinality(ids) - 1) AS n) t
+        WHERE j.ctid = ANY (addresses) AND j.id = t.id AND j.version = t.version AND j.owner = claimant
         RETURNING t.n
     )
     SELECT array_agg(n) INTO deleted FROM gone;
     IF cardinality(deleted) IS DISTINCT FROM cardinality(ids) THEN
-        RETURN QUERY SELECT generate_series(0::bigint, cardinality(ids) - 1) EXCEPT SELECT unnest(deleted) - 1;
+        RETURN QUERY SELECT generate_series(0::bigint, cardinality(ids) - 1) EXCEPT SELECT unnest(deleted);
     END IF;
 END $$;

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use super::capacity::Room;
 use super::core::Core;
-use super::lanes::{Lanes, Plan, Target};
+use super::lanes::{self, Lanes, Plan, Target};
 use super::lease::{Claimant, Lease};
 use super::pace::Pace;
 use super::sync::AtomicInstant;
@@ -117,7 +117,9 @@ impl Acquisition {
             let handler = core.job_types.binary_search(&lane.job_type).ok()?;
             Some((lane, head, Target { handler, crew: core.handlers[handler].crew() }))
         };
-        self.lanes.rewind(survey.heads.into_iter().filter_map(with_target));
+        let mut heads = survey.heads.into_iter().filter_map(with_target).collect();
+        lanes::keep_highest(&mut heads, depth, survey.now);
+        self.lanes.rewind(heads);
         Ok(())
     }
 
@@ -162,14 +164,13 @@ impl Acquisition {
             lane: plan.slices[job.slice].lane.clone(),
             due_at: job.due_at,
             attempts: job.attempts,
-            crashes: job.crashes.max(job.expired.into()),
+            crashes: job.crashes,
             retry: job.retry,
             valid_until: AtomicInstant::new(valid_until),
             signs: Default::default(),
         };
         let handler = plan.targets[job.slice].handler;
-        let standing =
-            super::suspects::standing(job.crashes, job.expired, self.core.handlers[handler].at_most_once);
+        let standing = super::suspects::standing(job.crashes, self.core.handlers[handler].at_most_once);
         Task::new(lease.into(), handler, standing, job.payload)
     }
 

@@ -38,6 +38,21 @@ pub(super) struct Plan {
     most: usize,
 }
 
+/// A survey reports only the `depth` highest due priorities of each type. Below those of any one type, it would
+/// show another type's jobs as next when they are not, so they wait for the next survey.
+pub(super) fn keep_highest(heads: &mut Vec<(Lane, Position, Target)>, depth: usize, now: DbTime) {
+    let mut priorities = HashMap::<_, Vec<_>>::new();
+    for (lane, _, target) in heads.iter().filter(|(_, head, _)| head.due_at <= now) {
+        priorities.entry((lane.queue.clone(), target.crew as usize)).or_default().push(lane.priority);
+    }
+    priorities.retain(|_, priorities| priorities.len() >= depth);
+    priorities.values_mut().for_each(|priorities| priorities.sort_unstable_by(|a, b| b.cmp(a)));
+    heads.retain(|(lane, _, target)| {
+        let reported = priorities.get(&(lane.queue.clone(), target.crew as usize));
+        reported.is_none_or(|priorities| lane.priority >= priorities[depth - 1])
+    });
+}
+
 impl Lanes {
     /// Starts again from a survey. A lane that has just run dry is kept, in case [`Lanes::reopen`] needs it.
     pub fn rewind(&mut self, heads: impl IntoIterator<Item = (Lane, Position, Target)>) {
@@ -117,7 +132,7 @@ impl Lanes {
         for (slice, position) in taken {
             counts[slice] += 1;
             let from = &mut self.lanes[plan.cursors[slice]].from;
-            *from = Position { seq: position.seq + 1, ..position }.max(*from);
+            *from = position.next().max(*from);
         }
         let (mut wanted, mut any_dry) = (plan.most, false);
         for ((slice, &index), count) in plan.slices.iter().zip(&plan.cursors).zip(counts) {

@@ -17,7 +17,6 @@ pub(crate) struct Lease {
     pub due_at: DbTime,
     /// Failed attempts before this one.
     pub attempts: u32,
-    /// As the claim left it in the table.
     pub crashes: u32,
     pub retry: Option<String>,
     /// Counted from before the claim or renewal was sent, so it is never later than the database's.

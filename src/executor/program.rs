@@ -25,7 +25,7 @@ pub(crate) fn run(words: &[String], payload: String, attempt: &Attempt) -> JobRe
     let mut group =
         Group::start().map_err(|error| format!("cannot start /bin/sh to watch over the program: {error}"))?;
     let lease = &attempt.lease;
-    let mut child = Command::new(&words[0])
+    let mut child = command(&words[0])
         .args(&words[1..])
         .env("FUSEE_JOB_ID", lease.ticket.id.to_string())
         .env("FUSEE_ATTEMPT", attempt.number().to_string())
@@ -97,7 +97,7 @@ struct Group {
 
 impl Group {
     fn start() -> io::Result<Self> {
-        let guardian = Command::new("/bin/sh")
+        let guardian = command("/bin/sh")
             .args(["-c", "trap '' TERM HUP INT; read _; kill -KILL 0"])
             .stdin(Stdio::piped())
             .stdout(Stdio::null())
@@ -127,6 +127,26 @@ impl Drop for Group {
         let _ = self.guardian.wait();
         drop(pipe);
     }
+}
+
+#[cfg(not(all(feature = "mysql", target_os = "linux")))]
+fn command(program: &str) -> Command {
+    Command::new(program)
+}
+
+/// libmariadb's sockets survive `exec`, which would hand the engine's sessions to every program.
+#[cfg(all(feature = "mysql", target_os = "linux"))]
+#[expect(unsafe_code)]
+fn command(program: &str) -> Command {
+    let mut command = Command::new(program);
+    // SAFETY: between fork and exec this makes one system call, which only marks descriptors.
+    unsafe {
+        command.pre_exec(|| {
+            libc::syscall(libc::SYS_close_range, 3, libc::c_uint::MAX, libc::CLOSE_RANGE_CLOEXEC);
+            Ok(())
+        })
+    };
+    command
 }
 
 fn in_background<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> io::Result<Receiver<T>> {

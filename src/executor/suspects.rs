@@ -1,22 +1,22 @@
 //! Tells a job that kills its process from the jobs that died beside it.
 //!
+//! A claim that takes over an expired lock raises the job's `crashes`, up to 2. From there only starts raise it, and
+//! each is committed just before it happens. Any outcome that a handler reports sets it back to 0.
+//!
 //! | `crashes` | The next start |
 //! |---|---|
-//! | 0, and the lock expired | is recorded by the claim itself, so a dead instance's jobs are redone at full speed |
-//! | 1 | is recorded just before it happens |
-//! | 2, 3 | is recorded too, and no other suspect runs in this instance meanwhile |
-//! | 4 | never happens: the job is a dead letter after 5 starts |
-//!
-//! Any outcome that a handler reports sets the count back to 0.
+//! | 1 | was recorded by the claim itself, so a dead instance's jobs are redone at full speed |
+//! | 2 | is recorded first |
+//! | 3, 4 | is recorded first, and no other suspect runs in this instance meanwhile |
+//! | 5 | never happens: the job is a dead letter |
 
 use std::collections::VecDeque;
 
 use parking_lot::Mutex;
 
-const RUNS_ALONE_FROM: u32 = 2;
-const DEAD_FROM: u32 = 4;
 /// The lowest count that only a real start can have written.
-const STARTED: u32 = 2;
+const STARTED: u32 = 3;
+const DEAD: u32 = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Standing {
@@ -42,17 +42,17 @@ pub(super) const OUTCOME_UNKNOWN: &str =
 const KEEPS_CRASHING: &str = "the job crashed: its process or its connection died each time it was started, \
     twice with no other suspect running";
 
-pub(super) fn standing(crashes: u32, lock_expired: bool, at_most_once: bool) -> Standing {
+pub(super) fn standing(crashes: u32, at_most_once: bool) -> Standing {
     let company = match crashes {
-        0 if !lock_expired => Company::Any,
-        ..RUNS_ALONE_FROM => Company::Shared,
+        0 => Company::Any,
+        1..STARTED => Company::Shared,
         _ => Company::Alone,
     };
     match crashes {
         STARTED.. if at_most_once => Standing::Condemned(OUTCOME_UNKNOWN),
         _ if at_most_once => Standing::MayStart { record: Some(STARTED), company },
-        DEAD_FROM.. => Standing::Condemned(KEEPS_CRASHING),
-        0 => Standing::MayStart { record: None, company },
+        DEAD.. => Standing::Condemned(KEEPS_CRASHING),
+        0 | 1 => Standing::MayStart { record: None, company },
         _ => Standing::MayStart { record: Some(crashes + 1), company },
     }
 }
@@ -111,9 +111,8 @@ mod tests {
     /// The company of each start of a job that always kills its process.
     fn starts(at_most_once: bool) -> Vec<Company> {
         let (mut crashes, mut starts) = (0, Vec::new());
-        while let Standing::MayStart { record, company } = standing(crashes, !starts.is_empty(), at_most_once)
-        {
-            crashes = record.unwrap_or(crashes.max(u32::from(!starts.is_empty())));
+        while let Standing::MayStart { record, company } = standing(crashes, at_most_once) {
+            crashes = record.unwrap_or(crashes + 1);
             starts.push(company);
         }
         starts
@@ -130,7 +129,7 @@ mod tests {
 
     #[test]
     fn an_at_most_once_job_that_was_only_queued_still_runs() {
-        assert!(matches!(standing(1, true, true), Standing::MayStart { record: Some(STARTED), .. }));
+        assert!(matches!(standing(2, true), Standing::MayStart { record: Some(STARTED), .. }));
     }
 
     #[test]

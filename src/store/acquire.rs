@@ -5,7 +5,8 @@ use diesel::QueryResult;
 use super::session::Session;
 use super::sql::{Row, Sql, values};
 use super::{
-    Claim, ClaimRequest, ClaimedJob, DbTime, Kind, Lane, Position, State, Survey, SurveyRequest, Ticket,
+    Claim, ClaimRequest, ClaimedJob, DbTime, Kind, Lane, Position, Slice, State, Survey, SurveyRequest,
+    Ticket,
 };
 use crate::job::{JobId, JobType, QueueName};
 
@@ -60,32 +61,39 @@ fn head(
     lane: &Lane,
     expired_by: DbTime,
 ) -> QueryResult<Option<Position>> {
-    let sql = free_jobs(session.sql("SELECT due_at, seq", []), kind, lane, expired_by)
+    let sql = free_jobs(session.sql("SELECT due_at, seq", []), "{by_lane}", kind, lane, expired_by)
         .push(" ORDER BY due_at, seq LIMIT 1", []);
-    session.optional_row(sql, |row| Ok(Position { due_at: row.time(0)?, seq: row.int(1)? }))
+    session.optional_row(sql, read_position)
 }
 
-fn free_jobs<'a>(select: Sql<'a>, kind: Kind, lane: &'a Lane, expired_by: DbTime) -> Sql<'a> {
-    select.push(
-        " FROM {jobs} {by_lane} WHERE state = ? AND queue = ? AND job_type = ? AND priority = ? AND locked_until <= ?",
+fn free_jobs<'a>(select: Sql<'a>, index: &str, kind: Kind, lane: &'a Lane, expired_by: DbTime) -> Sql<'a> {
+    select.push(" FROM {jobs} ", []).push(index, []).push(
+        " WHERE state = ? AND queue = ? AND job_type = ? AND priority = ? AND locked_until <= ?",
         values![State::from(kind), lane.queue.as_str(), lane.job_type.as_str(), lane.priority, expired_by],
     )
 }
 
+/// Taking over an expired lock counts as a crash twice at most. Beyond that only recorded starts count.
+const CRASHES_AFTER_CLAIM: &str =
+    "CASE WHEN locked_until > 0 AND crashes < 2 THEN crashes + 1 ELSE crashes END";
+
 /// Reads candidates and locks them on the versions read. It runs in a transaction.
 pub(super) fn claim(session: &mut Session<'_>, request: &ClaimRequest) -> QueryResult<Claim> {
-    let mut jobs = candidates(session, request)?;
+    let mut jobs = Vec::new();
+    for (index, slice) in request.slices.iter().enumerate() {
+        let limit = slice.limit.min(request.most - jobs.len());
+        if limit > 0 {
+            jobs.extend(session.dialect.pick(session, &Pick { request, index, slice, limit })?);
+        }
+    }
     jobs.sort_by_key(|job| job.ticket.version);
     let mut locked = 0;
     for same_version in jobs.chunk_by(|a, b| a.ticket.version == b.ticket.version) {
         let tickets: Vec<_> = same_version.iter().map(|job| job.ticket).collect();
         // MySQL assigns from left to right, so `crashes` must come before the column that it reads.
         locked += session.execute_on(&tickets, |session| {
-            session.sql(
-                "UPDATE {jobs} {by_key}
-                 SET crashes = CASE WHEN locked_until > 0 AND crashes = 0 THEN 1 ELSE crashes END,
-                     owner = ?, locked_until = {now} + ?, version = version + 1
-                 WHERE version = ? AND ",
+            session.sql("UPDATE {jobs} {by_key} SET crashes = ", []).push(CRASHES_AFTER_CLAIM, []).push(
+                ", owner = ?, locked_until = {now} + ?, version = version + 1 WHERE version = ? AND ",
                 values![session.scope.instance, request.lock_time, tickets[0].version],
             )
         })?;
@@ -100,28 +108,53 @@ pub(super) fn claim(session: &mut Session<'_>, request: &ClaimRequest) -> QueryR
     Ok(Claim { jobs, conflicts })
 }
 
-fn candidates(session: &mut Session<'_>, request: &ClaimRequest) -> QueryResult<Vec<ClaimedJob>> {
+/// The search for up to `limit` candidates in one slice of a claim.
+pub(crate) struct Pick<'a> {
+    request: &'a ClaimRequest,
+    index: usize,
+    pub slice: &'a Slice,
+    pub limit: usize,
+}
+
+impl<'a> Pick<'a> {
+    /// Selects what [`read_claimed`] reads.
+    pub fn columns(&self, select: Sql<'a>) -> Sql<'a> {
+        select
+            .push("?, id, seq, version, due_at, attempts, ", values![self.index])
+            .push(CRASHES_AFTER_CLAIM, [])
+            .push(
+                ", retry, CASE WHEN octet_length(payload) <= ? THEN payload END",
+                values![self.request.inline_bytes],
+            )
+    }
+
+    /// Narrows a selection to the lane's free and due jobs, read through this index.
+    pub fn among_free_jobs(&self, select: Sql<'a>, index: &str) -> Sql<'a> {
+        let ClaimRequest { kind, expired_by, .. } = *self.request;
+        let sql = free_jobs(select, index, kind, &self.slice.lane, expired_by);
+        sql.push(if kind == Kind::Timer { " AND due_at <= {now} AND " } else { " AND " }, [])
+    }
+}
+
+/// For a database whose write transaction keeps all others out.
+pub(super) fn pick(session: &mut Session<'_>, pick: &Pick<'_>) -> QueryResult<Vec<ClaimedJob>> {
+    let Position { due_at, seq } = pick.slice.from;
     let mut jobs = Vec::new();
-    for (index, slice) in request.slices.iter().enumerate() {
-        let goal = request.most.min(jobs.len() + slice.limit);
-        for (range, bounds) in session.dialect.ranges_from(slice.from) {
-            if jobs.len() == goal {
-                break;
-            }
-            let select = session.sql(
-                "SELECT ?, id, seq, version, due_at, attempts, crashes, locked_until > 0, retry,
-                    CASE WHEN octet_length(payload) <= ? THEN payload END",
-                values![index, request.inline_bytes],
-            );
-            let sql = free_jobs(select, request.kind, &slice.lane, request.expired_by)
-                .push(" AND ", [])
-                .push(range, bounds)
-                .push(if request.kind == Kind::Timer { " AND due_at <= {now}" } else { "" }, [])
-                .push(" ORDER BY due_at, seq LIMIT ? {skip_locked}", values![goal - jobs.len()]);
+    // SQLite seeks on the row id only after equalities. One range would scan a large batch with one due time.
+    for (range, bound) in [("due_at = ? AND seq >= ?", Some(seq)), ("due_at > ?", None)] {
+        if jobs.len() < pick.limit {
+            let sql = pick
+                .among_free_jobs(pick.columns(session.sql("SELECT ", [])), "{by_lane}")
+                .push(range, [due_at.into()].into_iter().chain(bound.map(Into::into)))
+                .push(" ORDER BY due_at, seq LIMIT ?", values![pick.limit - jobs.len()]);
             jobs.extend(session.rows(sql, read_claimed)?);
         }
     }
     Ok(jobs)
+}
+
+pub(super) fn read_position(row: &dyn Row) -> QueryResult<Position> {
+    Ok(Position { due_at: row.time(0)?, seq: row.int(1)? })
 }
 
 pub(super) fn read_lane(row: &dyn Row, first: usize) -> QueryResult<Lane> {
@@ -148,8 +181,8 @@ pub(super) fn read_claimed(row: &dyn Row) -> QueryResult<ClaimedJob> {
         due_at: row.time(4)?,
         attempts: row.count(5)?,
         crashes: row.count(6)?,
-        expired: row.int(7)? != 0,
-        retry: row.optional_text(8),
-        payload: row.optional_text(9),
+
+        retry: row.optional_text(7),
+        payload: row.optional_text(8),
     })
 }

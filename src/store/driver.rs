@@ -117,7 +117,8 @@ where
     }
 
     fn answers(&mut self) -> bool {
-        self.ping().is_ok()
+        // diesel's own ping is a named statement, which a pooler would leave on a shared session.
+        self.batch_execute("SELECT 1").is_ok()
     }
 
     fn is_unfinished(&mut self) -> bool {

@@ -11,6 +11,8 @@ mod insert;
 mod inspect;
 mod instances;
 mod model;
+#[cfg(test)]
+mod model_test;
 mod owned;
 mod schema;
 mod session;

@@ -81,6 +81,13 @@ pub(crate) struct Position {
     pub seq: i64,
 }
 
+impl Position {
+    /// The first place after this one.
+    pub fn next(self) -> Self {
+        Self { seq: self.seq + 1, ..self }
+    }
+}
+
 /// The first free job of each lane that has one.
 pub(crate) struct Survey {
     pub now: DbTime,
@@ -128,10 +135,7 @@ pub(crate) struct ClaimedJob {
     pub ticket: Ticket,
     pub due_at: DbTime,
     pub attempts: u32,
-    /// The count before this claim.
     pub crashes: u32,
-    /// Whether this claim took over an expired lock.
-    pub expired: bool,
     pub retry: Option<String>,
     pub payload: Option<String>,
 }

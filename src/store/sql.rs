@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use diesel::backend::Backend;
 use diesel::query_builder::{AstPass, Query, QueryFragment, QueryId};
+use diesel::result::Error::DeserializationError;
 use diesel::row::Field;
 use diesel::sql_types::Untyped;
 use diesel::{QueryResult, deserialize};
@@ -154,6 +155,7 @@ impl Query for Sql<'_> {
 
 /// One row of a result, read by column number.
 pub(crate) trait Row {
+    /// NULL reads as 0.
     fn int(&self, column: usize) -> QueryResult<i64>;
     fn id(&self, column: usize) -> QueryResult<Uuid>;
     fn optional_text(&self, column: usize) -> Option<String>;
@@ -181,22 +183,18 @@ impl<'a, R: diesel::row::Row<'a, DB>, DB: Codec> DieselRow<R, DB> {
 
 impl<'a, R: diesel::row::Row<'a, DB>, DB: Codec> Row for DieselRow<R, DB> {
     fn int(&self, column: usize) -> QueryResult<i64> {
-        required(self.read(column, DB::int))
+        self.read(column, DB::int).unwrap_or(Ok(0)).map_err(DeserializationError)
     }
 
     fn id(&self, column: usize) -> QueryResult<Uuid> {
-        required(self.read(column, |raw| Ok(DB::bytes(raw, Uuid::from_slice)?)))
+        let id = self.read(column, |raw| DB::bytes(raw, Uuid::from_slice)).unwrap_or(Ok(Uuid::nil()));
+        id.map_err(|error| DeserializationError(error.into()))
     }
 
     fn optional_text(&self, column: usize) -> Option<String> {
         // Lossy, because one row that was written from outside must not fail the batch around it.
         self.read(column, |raw| DB::bytes(raw, |bytes| String::from_utf8_lossy(bytes).into_owned()))
     }
-}
-
-fn required<T>(value: Option<deserialize::Result<T>>) -> QueryResult<T> {
-    let value = value.unwrap_or_else(|| Err(diesel::result::UnexpectedNullError.into()));
-    value.map_err(diesel::result::Error::DeserializationError)
 }
 
 /// Numbers as the inside of an `IN (...)`.

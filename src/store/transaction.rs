@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::time::{Duration, Instant};
 
-use super::dialect::Purpose;
+use super::dialect::{EMPTY_WRITE, Purpose};
 use super::session::Session;
 use super::{Connection, Store, Ticket, owned};
 use crate::error::{Error, Result};
@@ -18,7 +18,7 @@ pub(crate) struct Transaction<'a, 'b>(&'a mut Session<'b>);
 pub(crate) struct Ended<T, E> {
     /// What the code returned, or else the commit's error.
     pub result: Result<T, E>,
-    /// The connection died, so an error may be the database's fault, and a commit may have gone through.
+    /// The connection died or turned read-only, so an error may be the database's fault, and a commit may have gone through.
     pub cut_off: bool,
 }
 
@@ -50,7 +50,9 @@ impl Store {
             session.begin(Purpose::Application, idle_limit)?;
             let result = work(&mut Transaction(session));
             let result = session.end(result);
-            Ok(Ended { cut_off: result.is_err() && !session.driver.answers(), result })
+            let cut_off =
+                result.is_err() && !session.dialect.is_embedded() && session.run_script(EMPTY_WRITE).is_err();
+            Ok(Ended { result, cut_off })
         })
     }
 

@@ -16,10 +16,13 @@ use diesel::QueryResult;
 use super::driver::Driver;
 use super::session::Session;
 use super::sql::{Sql, Value};
-use super::{Claim, ClaimRequest, Position, Survey, SurveyRequest, Ticket, acquire, insert};
+use super::{Claim, ClaimRequest, ClaimedJob, Survey, SurveyRequest, Ticket, acquire, insert};
 use crate::config::{DataSourceConfig, DatabaseKind};
 use crate::error::{Error, Result};
 use crate::job::ValidJob;
+
+/// Fails in a read-only session, so that a handler is not blamed for one.
+pub(super) const EMPTY_WRITE: &str = "DELETE FROM {jobs} WHERE FALSE";
 
 pub(crate) enum Fragment {
     Text(&'static str),
@@ -114,12 +117,6 @@ pub(crate) trait Dialect: Sync {
         )
     }
 
-    /// Conditions that between them pick a lane's jobs from `from` on, in order, each by an index range.
-    fn ranges_from(&self, from: Position) -> Vec<(&'static str, Vec<Value<'static>>)> {
-        let (due_at, seq) = (from.due_at, from.seq);
-        vec![("(due_at > ? OR (due_at = ? AND seq >= ?))", vec![due_at.into(), due_at.into(), seq.into()])]
-    }
-
     // Operations
 
     /// Inserts a run of jobs that is small enough for one message to the server.
@@ -138,6 +135,11 @@ pub(crate) trait Dialect: Sync {
 
     fn claim(&self, session: &mut Session<'_>, request: &ClaimRequest) -> QueryResult<Claim> {
         session.transaction(|session| acquire::claim(session, request))
+    }
+
+    /// Reads the portable claim's candidates, in a way that keeps other instances off them.
+    fn pick(&self, session: &mut Session<'_>, pick: &acquire::Pick<'_>) -> QueryResult<Vec<ClaimedJob>> {
+        acquire::pick(session, pick)
     }
 
     /// Deletes finished jobs in a quicker way than the general one, and returns the indexes of those it left.

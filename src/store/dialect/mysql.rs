@@ -10,13 +10,14 @@ use diesel::query_builder::AstPass;
 use diesel::sql_types::{BigInt, Binary, Nullable, Text};
 use diesel::{Connection, MysqlConnection, QueryResult};
 
-use super::{Dialect, Fragment, Purpose, connect_error};
+use super::{Dialect, EMPTY_WRITE, Fragment, Purpose, connect_error};
 use crate::config::{DataSourceConfig, DatabaseKind, DatabaseUrl};
 use crate::error::{Error, Result};
-use crate::store::Ticket;
+use crate::store::acquire::{self, Pick};
 use crate::store::driver::Driver;
 use crate::store::session::Session;
 use crate::store::sql::{Codec, Sql, Value, list, values};
+use crate::store::{ClaimedJob, Ticket};
 
 /// The largest statement is one payload at its limit, with room for the rest of its row.
 const NEEDED_PACKET_BYTES: i64 = 9 << 20;
@@ -119,9 +120,8 @@ impl Dialect for MysqlDialect {
 
     fn begin(&self, purpose: Purpose, idle_limit: Duration) -> String {
         let (lock_wait, first_statements) = match purpose {
-            Purpose::Engine => ("1", ""),
-            // The empty deletion fails on a read-only server before a handler can be blamed for it.
-            Purpose::Application => ("DEFAULT", "; DELETE FROM {jobs} WHERE FALSE; SAVEPOINT fusee_intact"),
+            Purpose::Engine => ("1", String::new()),
+            Purpose::Application => ("DEFAULT", format!("; {EMPTY_WRITE}; SAVEPOINT fusee_intact")),
         };
         format!(
             "SET wait_timeout = {}, innodb_lock_wait_timeout = {lock_wait};
@@ -141,10 +141,7 @@ impl Dialect for MysqlDialect {
     }
 
     fn push_keys<'a>(&self, sql: Sql<'a>, tickets: &[Ticket]) -> Sql<'a> {
-        match tickets {
-            [only] => sql.push("seq = ?", values![only.seq]),
-            _ => sql.push_varying(&format!("seq IN ({})", list(tickets.iter().map(|ticket| ticket.seq))), []),
-        }
+        push_seqs(sql, tickets.iter().map(|ticket| ticket.seq))
     }
 
     fn push_lanes_up_to<'a>(
@@ -159,6 +156,37 @@ impl Dialect for MysqlDialect {
             "(queue < ? OR (queue = ? AND (job_type < ? OR (job_type = ? AND priority <= ?))))",
             values![queue, queue, job_type, job_type, priority],
         )
+    }
+
+    /// A locking read through the lane index would keep the index entries of the rows that it skips, and deadlock
+    /// with their owners. So it reads without locks, and then locks by primary key alone.
+    fn pick(&self, session: &mut Session<'_>, pick: &Pick<'_>) -> QueryResult<Vec<ClaimedJob>> {
+        let (mut jobs, mut from) = (Vec::new(), pick.slice.from);
+        while jobs.len() < pick.limit {
+            let wanted = (pick.limit - jobs.len()).min(self.keys_per_statement());
+            let sql = pick.among_free_jobs(session.sql("SELECT due_at, seq", []), "{by_lane}").push(
+                "(due_at > ? OR (due_at = ? AND seq >= ?)) ORDER BY due_at, seq LIMIT ?",
+                values![from.due_at, from.due_at, from.seq, wanted],
+            );
+            let seen = session.rows(sql, acquire::read_position)?;
+            let Some(&last) = seen.last() else { break };
+            let select = pick.among_free_jobs(pick.columns(session.sql("SELECT ", [])), "{by_key}");
+            let sql = push_seqs(select, seen.iter().map(|position| position.seq)).push(" {skip_locked}", []);
+            jobs.extend(session.rows(sql, acquire::read_claimed)?);
+            if seen.len() < wanted {
+                break;
+            }
+            from = last.next();
+        }
+        Ok(jobs)
+    }
+}
+
+/// The shortest lists, which the default batch size makes, are bound so that their statements are cached.
+fn push_seqs<'a>(sql: Sql<'a>, seqs: impl ExactSizeIterator<Item = i64>) -> Sql<'a> {
+    match seqs.len() {
+        length @ 1..=4 => sql.push(&format!("seq IN (?{})", ", ?".repeat(length - 1)), seqs.map(Value::Int)),
+        _ => sql.push_varying(&format!("seq IN ({})", list(seqs)), []),
     }
 }
 

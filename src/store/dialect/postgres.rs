@@ -12,16 +12,14 @@ use diesel::{Connection, PgConnection, QueryResult, deserialize};
 use uuid::Uuid;
 
 use super::postgres_listener::Notifications;
-use super::{Channel, Dialect, Fragment, Purpose, connect_error};
+use super::{Channel, Dialect, EMPTY_WRITE, Fragment, Purpose, connect_error};
 use crate::config::{DataSourceConfig, DatabaseUrl};
 use crate::error::{Error, Result};
 use crate::job::ValidJob;
 use crate::store::driver::Driver;
 use crate::store::session::Session;
 use crate::store::sql::{self, Codec, Sql, values};
-use crate::store::{
-    Claim, ClaimRequest, Kind, Position, Slice, State, Survey, SurveyRequest, Ticket, acquire, insert,
-};
+use crate::store::{Claim, ClaimRequest, Kind, Slice, State, Survey, SurveyRequest, Ticket, acquire, insert};
 
 const OLDEST_VERSION: i64 = 13;
 /// libpq's own defaults wait for minutes on a host that has gone silent.
@@ -107,8 +105,7 @@ impl Dialect for PostgresDialect {
                 "SET LOCAL enable_seqscan = off; SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off;
                  SET LOCAL jit = off"
             }
-            // The empty deletion fails in a read-only session before a handler can be blamed for it.
-            Purpose::Application => "DELETE FROM {jobs} WHERE false",
+            Purpose::Application => EMPTY_WRITE,
         };
         format!("BEGIN ISOLATION LEVEL READ COMMITTED; {}; {first_statements}", limit_idling(idle_limit))
     }
@@ -157,8 +154,7 @@ impl Dialect for PostgresDialect {
         session.rows(sql, |row| {
             match now {
                 None => now = Some(row.time(0)?),
-                Some(_) => heads
-                    .push((acquire::read_lane(row, 2)?, Position { due_at: row.time(0)?, seq: row.int(1)? })),
+                Some(_) => heads.push((acquire::read_lane(row, 2)?, acquire::read_position(row)?)),
             }
             Ok(())
         })?;
@@ -219,14 +215,12 @@ fn call_claim(session: &mut Session<'_>, request: &ClaimRequest) -> QueryResult<
             ints(slices, |slice| slice.limit as i64),
         ],
     );
-    let mut picked = 0;
     let jobs = session.rows(sql, |row| {
         let mut job = acquire::read_claimed(row)?;
-        job.ticket.address = row.int(10)?;
-        picked = row.int(11)? as usize;
+        job.ticket = Ticket { version: job.ticket.version + 1, address: row.int(9)?, ..job.ticket };
         Ok(job)
     })?;
-    Ok(Claim { conflicts: picked - jobs.len(), jobs })
+    Ok(Claim { jobs, conflicts: 0 })
 }
 
 pub(super) fn libpq_url(config: &DataSourceConfig) -> String {

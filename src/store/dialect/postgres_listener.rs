@@ -1,7 +1,6 @@
 //! `LISTEN` and `NOTIFY`.
 //!
 //! diesel keeps its socket private, so waiting for a notification without polling takes a bare libpq connection.
-//! This is the crate's only unsafe code.
 
 use std::any::Any;
 use std::ffi::{CStr, CString};

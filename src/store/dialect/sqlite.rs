@@ -13,10 +13,10 @@ use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use super::{Dialect, Fragment, Purpose, connect_error};
 use crate::config::{DataSourceConfig, DatabaseUrl};
 use crate::error::{Error, Result};
+use crate::store::Ticket;
 use crate::store::driver::Driver;
 use crate::store::session::Session;
 use crate::store::sql::{Codec, Sql, Value, values};
-use crate::store::{Position, Ticket};
 
 pub(super) struct SqliteDialect;
 
@@ -115,14 +115,6 @@ impl Dialect for SqliteDialect {
             }
             _ => sql.push_varying(&format!("seq IN ({})", crate::store::sql::list(seqs)), []),
         }
-    }
-
-    fn ranges_from(&self, from: Position) -> Vec<(&'static str, Vec<Value<'static>>)> {
-        // SQLite seeks on the row id only after equalities, and would scan a large batch that shares one due time.
-        vec![
-            ("due_at = ? AND seq >= ?", values![from.due_at, from.seq].into()),
-            ("due_at > ?", values![from.due_at].into()),
-        ]
     }
 }
 

@@ -1,0 +1,238 @@
+//! The `fusee` command, and programs as handlers.
+
+use std::process::{Command, Output};
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::support::process::{Process, fusee};
+use crate::support::server::free_port;
+use crate::support::*;
+
+const COMMAND: &str = "fusee.handler.job.command";
+
+crate::tests! {
+    all: [
+        only_run_and_migrate_create_tables,
+        a_program_gets_the_payload_and_the_environment,
+        each_load_test_accounts_for_its_jobs_and_removes_its_tables,
+    ],
+    sqlite: [
+        a_failing_program_leaves_the_end_of_its_errors,
+        a_program_and_its_children_end_at_the_timeout_and_with_the_engine,
+        sigterm_lets_the_running_job_finish,
+        enqueue_from_a_file_is_all_or_nothing,
+        bad_input_exits_with_2_and_names_the_cause,
+        config_shows_each_value_with_its_origin,
+    ],
+    servers: [an_unreachable_server_is_named_without_its_password],
+}
+
+#[track_caller]
+fn exits_with(code: i32, command: &mut Command) -> (String, String) {
+    let Output { status, stdout, stderr } = command.output().unwrap();
+    let [stdout, stderr] = [stdout, stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    assert_eq!(status.code(), Some(code), "{command:?}\n{stdout}\n{stderr}");
+    (stdout, stderr)
+}
+
+#[track_caller]
+fn json_of(command: &mut Command) -> Value {
+    serde_json::from_str(&exits_with(0, command.arg("--json")).0).unwrap()
+}
+
+fn enqueue(db: &Db, arguments: &[&str]) -> fusee::JobId {
+    db.client();
+    exits_with(0, fusee(db, &[]).args(["enqueue", "job"]).args(arguments)).0.parse().unwrap()
+}
+
+fn read(db: &Db, file: &str) -> String {
+    std::fs::read_to_string(db.folder().join(file)).unwrap_or_default()
+}
+
+fn only_run_and_migrate_create_tables(db: &Db) {
+    for arguments in [&["status"][..], &["enqueue", "job"]] {
+        assert_mentions(exits_with(1, fusee(db, &[]).args(arguments)).1, &["there ", "fusee migrate"]);
+    }
+    assert_mentions(
+        exits_with(0, fusee(db, &[]).args(["migrate", "--print"])).0,
+        &["CREATE TABLE", &db.expand("{}jobs")],
+    );
+    assert!(!db.folder().join("test.db").exists());
+    assert_mentions(
+        exits_with(0, fusee(db, &[]).args(["run", "--until-idle"])).1,
+        &["set up the tables", &db.url],
+    );
+    assert_mentions(exits_with(0, fusee(db, &[]).arg("migrate")).0, &["up to date", &db.url]);
+}
+
+fn a_program_gets_the_payload_and_the_environment(db: &Db) {
+    let payload = r#"{"text": "$(touch hacked); é", "big": 123456789012345678901234567890}"#;
+    let id = enqueue(db, &[payload, "--at", "2020-02-03T04:05:06+01:00", "--queue", "q", "--priority", "-4"]);
+    enqueue(db, &["--in", "PT1H"]);
+    let status = json_of(fusee(db, &[]).arg("status"));
+    assert_eq!([&status["ready"], &status["scheduled"], &status["queues"]["q"]["ready"]], [&json!(1); 3]);
+    assert_eq!(db.job(id).priority, -4);
+    let command = r#"sh -c 'cat > input; ls -l /proc/self/fd > open; echo $FUSEE_JOB_ID $FUSEE_ATTEMPT $FUSEE_SCHEDULED_AT "$0" > about' "a; $b""#;
+    exits_with(0, fusee(db, &[(COMMAND, command)]).args(["run", "--until-idle"]));
+    assert_eq!(read(db, "input").trim(), payload);
+    assert!(!read(db, "open").contains("socket"), "{}", read(db, "open"));
+    assert_eq!(read(db, "about").trim(), format!("{id} 1 2020-02-03T03:05:06Z a; $b"));
+    assert_eq!(db.counts().total(), 1);
+}
+
+fn each_load_test_accounts_for_its_jobs_and_removes_its_tables(db: &Db) {
+    let db = &db.on_own_server();
+    let timed = [("drain", 3000), ("enqueue-bulk", 2500), ("enqueue-single", 200), ("latency", 20)];
+    for (workload, jobs) in timed.into_iter().chain(db.flavor.sqlite().then_some(("timers", 50))) {
+        let report = json_of(fusee(db, &[]).args([
+            "load-test",
+            workload,
+            "--tuned",
+            "--instances=2",
+            &format!("--jobs={jobs}"),
+        ]));
+        assert_eq!(
+            [&report["handled"], &report["lost"], &report["duplicated"]],
+            [&json!(jobs), &json!(0), &json!(0)]
+        );
+        assert_eq!(report["shares"].as_array().unwrap().iter().filter_map(Value::as_u64).sum::<u64>(), jobs);
+        assert!(report["jobs_per_s"].as_f64().or(report["min_ms"].as_f64()).unwrap() >= 0.0, "{report}");
+    }
+    let catalogue = if db.flavor.sqlite() {
+        "sqlite_schema WHERE name"
+    } else {
+        "information_schema.tables WHERE table_name"
+    };
+    assert_eq!(db.numbers(&format!("SELECT count(*) AS n FROM {catalogue} LIKE 'fusee%'")), [0]);
+}
+
+fn a_failing_program_leaves_the_end_of_its_errors(db: &Db) {
+    for (command, parts) in [
+        ("sh -c 'seq 100000 >&2; echo out of paper >&2; exit 3'", &["out of paper", "exit status: 3"][..]),
+        ("sh -c 'kill -SEGV $$'", &["SIGSEGV"]),
+        ("./missing", &["cannot start ./missing"]),
+    ] {
+        // The payload is larger than a pipe holds, and none of these programs reads it.
+        let id = enqueue(db, &[&format!("{:?}", "x".repeat(100_000)), "--retry", "R2/PT0S"]);
+        exits_with(0, fusee(db, &[(COMMAND, command)]).args(["run", "--until-idle"]));
+        assert_mentions(&db.await_dead(id).failures[1].message, parts);
+    }
+}
+
+fn a_program_and_its_children_end_at_the_timeout_and_with_the_engine(db: &Db) {
+    let command = (COMMAND, r#"sh -c 'trap "" TERM; sleep 600 & echo $$ $! > ids; wait'"#);
+    for timeout in ["PT1S", "off"] {
+        let id = enqueue(db, &["--retry", "R1/PT0S"]);
+        let engine = Process::spawn(
+            db,
+            "run",
+            fusee(db, &[command, ("fusee.handler.job.timeout", timeout)]).arg("run"),
+        );
+        let ids = wait_for("the program", || Some(read(db, "ids")).filter(|ids| ids.ends_with('\n')));
+        match timeout {
+            "off" => engine.signal(Signal::KILL),
+            _ => assert_mentions(&db.await_dead(id).failures[0].message, &["timed out after PT1S"]),
+        }
+        let is_gone = |id: &str| {
+            std::fs::read_to_string(format!("/proc/{id}/stat")).ok().is_none_or(|stat| stat.contains(") Z"))
+        };
+        wait_until("the program and its child to end", || ids.split_whitespace().all(is_gone));
+        std::fs::remove_file(db.folder().join("ids")).unwrap();
+    }
+}
+
+fn sigterm_lets_the_running_job_finish(db: &Db) {
+    let [_, waiting] = [enqueue(db, &[]), enqueue(db, &[])];
+    let command = "sh -c 'echo x >> starts; until test -e gate; do sleep 0.02; done'";
+    let mut engine = Process::spawn(
+        db,
+        "run",
+        fusee(db, &[(COMMAND, command), (MAX, "1"), (SHUTDOWN_WAIT, "PT60S")]).arg("run"),
+    );
+    wait_until("the program", || read(db, "starts") == "x\n");
+    engine.signal(Signal::TERM);
+    wait_until("the shutdown", || engine.log().contains("shutting down"));
+    db.journal.open_gate();
+    assert!(engine.await_exit().success());
+    assert_eq!((db.counts().total(), db.job(waiting).state), (1, fusee::JobState::Ready));
+}
+
+fn enqueue_from_a_file_is_all_or_nothing(db: &Db) {
+    db.client();
+    let from = |code, content: &[u8]| {
+        std::fs::write(db.folder().join("jobs"), content).unwrap();
+        exits_with(code, fusee(db, &[]).args(["enqueue", "job", "--from", "jobs"]))
+    };
+    assert_mentions(from(2, b"{}\n\n{oops}\n").1, &["jobs, line 3", "not JSON"]);
+    assert_mentions(from(2, b"{}\n\"caf\xe9\"\n").1, &["line 2", "UTF-8"]);
+    assert_mentions(
+        exits_with(2, fusee(db, &[]).args(["enqueue", "job", "--from", "/dev/zero"])).1,
+        &["8 MiB"],
+    );
+    assert_eq!(db.counts().total(), 0);
+    let text = "\u{feff}\"é\"\r\n  \r\n2";
+    for content in [text.into(), text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()] {
+        let payloads: Vec<_> =
+            from(0, &content).0.lines().map(|id| db.job(id.parse().unwrap()).payload).collect();
+        assert_eq!(payloads, ["\"é\"", "2"]);
+    }
+}
+
+fn bad_input_exits_with_2_and_names_the_cause(db: &Db) {
+    db.client();
+    for (arguments, cause) in [
+        ("enqueue job {oops", "not JSON"),
+        ("enqueue job --in soon", "not a duration"),
+        ("enqueue job --at 2040-01-01T10:00:00", "offset"),
+        ("enqueue job --retry R0/PT1S", "number of attempts"),
+        ("enqueue job --from missing", "cannot read missing"),
+        ("status --config missing", "cannot read missing"),
+        ("status --set fusee.dataSource.url=redis://host", "must start with"),
+        ("status --set asyncJobExecutor.queueSise=1", "did you mean asyncJobExecutor.queueSize"),
+        ("status --set nothing", "KEY=VALUE"),
+        ("load-test drain --jobs 0", "--jobs"),
+    ] {
+        let (stdout, stderr) = exits_with(2, fusee(db, &[]).args(arguments.split(' ')));
+        assert_mentions(stderr, &[cause]);
+        assert_eq!(stdout, "");
+    }
+    assert_eq!(db.counts().total(), 0);
+}
+
+fn config_shows_each_value_with_its_origin(db: &Db) {
+    std::fs::write(db.folder().join("system.properties"), format!("{CORE}=1\n{MAX}=2\n{QUEUE}=3\n")).unwrap();
+    let config = || {
+        let mut command = fusee(db, &[]);
+        command.env("SYSTEM_PROPERTIES", format!(r#"{{"{MAX}": 20, "{QUEUE}": 30}}"#));
+        command.args([
+            "config",
+            "--set",
+            &format!("{QUEUE}=300"),
+            "--set=fusee.handler.a.command=echo \x1b[2J",
+        ]);
+        command
+    };
+    let values = json_of(&mut config());
+    assert_eq!(
+        [CORE, MAX, QUEUE, BATCH, PREFIX].map(|key| values[key].as_str().unwrap()),
+        ["1", "20", "300", "2", &db.prefix]
+    );
+    let text = exits_with(0, &mut config()).0;
+    for (key, origin) in [
+        (CORE, "system.properties, line 1"),
+        (MAX, "SYSTEM_PROPERTIES"),
+        (QUEUE, "--set"),
+        (BATCH, "default"),
+    ] {
+        assert_mentions(text.lines().find(|line| line.starts_with(key)).unwrap(), &[origin]);
+    }
+    assert!(!text.contains('\x1b'));
+}
+
+fn an_unreachable_server_is_named_without_its_password(db: &Db) {
+    let url = db.server().url_at(free_port()).replace("app@", "app:hun/ter@2@");
+    let (_, stderr) = exits_with(1, fusee(db, &[(URL, &url)]).arg("run"));
+    assert_mentions(&stderr, &["cannot connect to", "app:***@127.0.0.1"]);
+    assert!(!stderr.contains("hun") && !stderr.contains("ter@"), "{stderr}");
+}

@@ -1,0 +1,53 @@
+//! One conformance suite, run on every database, with real servers and processes.
+//!
+//! `scripts/test` gets the servers and runs it. Each test is named `database::file::test`, so any part filters.
+
+mod cli;
+mod embedding;
+mod faults;
+mod jobs;
+mod settings;
+mod support;
+
+use libtest_mimic::{Arguments, Trial};
+
+use self::support::{Db, Flavor, process};
+
+/// A test, and the databases on which its subject can happen.
+pub struct Test {
+    name: &'static str,
+    applies_to: fn(Flavor) -> bool,
+    run: fn(&Db),
+}
+
+/// Lists a file's tests, under the databases that they run on.
+#[macro_export]
+macro_rules! tests {
+    ($($applies_to:ident: [$($test:ident),* $(,)?]),* $(,)?) => {
+        pub const TESTS: &[$crate::Test] = &[$($($crate::Test {
+            name: concat!(module_path!(), "::", stringify!($test)),
+            applies_to: $crate::support::Flavor::$applies_to,
+            run: $test,
+        }),*),*];
+    };
+}
+
+fn main() {
+    process::serve_if_instance();
+    let tests = [jobs::TESTS, embedding::TESTS, settings::TESTS, cli::TESTS]
+        .into_iter()
+        .chain(faults::TESTS)
+        .flatten();
+    let trials = tests.flat_map(|test| {
+        Flavor::in_this_run().into_iter().filter(|&flavor| (test.applies_to)(flavor)).map(move |flavor| {
+            Trial::test(test.name.replacen("integration", flavor.name(), 1), move || {
+                (test.run)(&Db::new(flavor));
+                Ok(())
+            })
+        })
+    });
+    if !cfg!(all(feature = "postgres", feature = "mysql")) {
+        eprintln!("note: the databases whose features are off are left out; scripts/test runs them all");
+    }
+    libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit();
+}

@@ -1,0 +1,91 @@
+//! A test's own diesel connection, of whichever type the URL calls for.
+
+use diesel::connection::{AnsiTransactionManager, SimpleConnection, TransactionManager};
+use diesel::sql_types::BigInt;
+use diesel::{Connection, ConnectionResult, QueryableByName, RunQueryDsl};
+use fusee::{Client, JobId, NewJob};
+
+/// Evaluates an expression with a name standing for the URL's connection type.
+macro_rules! with_connection_type {
+    ($url:expr, $name:ident => $body:expr) => {
+        match $url.split(':').next().unwrap() {
+            #[cfg(feature = "sqlite")]
+            "sqlite" => {
+                type $name = diesel::SqliteConnection;
+                $body
+            }
+            #[cfg(feature = "postgres")]
+            "postgres" => {
+                type $name = diesel::PgConnection;
+                $body
+            }
+            #[cfg(feature = "mysql")]
+            "mysql" => {
+                type $name = diesel::MysqlConnection;
+                $body
+            }
+            #[cfg(feature = "mysql")]
+            "mariadb" => {
+                type $name = diesel::mariadb::MariadbConnection;
+                $body
+            }
+            scheme => panic!("the feature for {scheme} is off"),
+        }
+    };
+}
+pub(crate) use with_connection_type;
+
+pub trait AnyConnection: SimpleConnection + Send {
+    /// The values of a query's one column, which is a 64-bit integer named `n`.
+    fn numbers(&mut self, sql: &str) -> Vec<i64>;
+    fn enqueue(&mut self, client: &Client, jobs: Vec<NewJob>) -> fusee::Result<Vec<JobId>>;
+    fn begin(&mut self);
+    fn end(&mut self, commit: bool);
+
+    #[track_caller]
+    fn run(&mut self, sql: &str) {
+        self.batch_execute(sql).unwrap();
+    }
+}
+
+#[derive(QueryableByName)]
+pub struct Number {
+    #[diesel(sql_type = BigInt)]
+    n: i64,
+}
+
+impl<C> AnyConnection for C
+where
+    C: fusee::Connection<TransactionManager = AnsiTransactionManager>,
+    diesel::query_builder::SqlQuery: diesel::query_dsl::LoadQuery<'static, C, Number>,
+{
+    fn numbers(&mut self, sql: &str) -> Vec<i64> {
+        diesel::sql_query(sql).load::<Number>(self).unwrap().iter().map(|row| row.n).collect()
+    }
+
+    fn enqueue(&mut self, client: &Client, jobs: Vec<NewJob>) -> fusee::Result<Vec<JobId>> {
+        client.within(self).enqueue_many(jobs)
+    }
+
+    fn begin(&mut self) {
+        AnsiTransactionManager::begin_transaction(self).unwrap();
+    }
+
+    fn end(&mut self, commit: bool) {
+        let end = if commit {
+            AnsiTransactionManager::commit_transaction
+        } else {
+            AnsiTransactionManager::rollback_transaction
+        };
+        end(self).unwrap();
+    }
+}
+
+pub fn open(url: &str) -> ConnectionResult<Box<dyn AnyConnection>> {
+    let mut connection: Box<dyn AnyConnection> =
+        with_connection_type!(url, C => Box::new(C::establish(url)?));
+    if url.starts_with("sqlite:") {
+        connection.run("PRAGMA busy_timeout = 60000");
+    }
+    Ok(connection)
+}

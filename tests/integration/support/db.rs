@@ -1,0 +1,170 @@
+//! One test's tables, and the engines on them.
+
+use std::path::Path;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use fusee::{Client, Counts, Engine, EngineBuilder, JobId, JobInfo, JobState, NewJob, Settings, Tables};
+use tempfile::TempDir;
+
+use super::connection::{self, AnyConnection};
+use super::journal::Journal;
+use super::script::{Blank, Stage};
+use super::server::{Flavor, Server};
+use super::{PREFIX, SHUTDOWN_WAIT, Setting, URL, wait_for, wait_until};
+
+pub struct Db {
+    pub flavor: Flavor,
+    pub url: String,
+    pub prefix: String,
+    pub journal: Journal,
+    client: OnceLock<Client>,
+    server: Option<Arc<Server>>,
+    folder: TempDir,
+}
+
+impl Db {
+    pub fn new(flavor: Flavor) -> Self {
+        Self::on(flavor, flavor.servers().then(|| Server::shared(flavor)))
+    }
+
+    /// Tables on a server that no other test uses.
+    pub fn on_own_server(&self) -> Self {
+        Self::on(self.flavor, self.flavor.servers().then(|| Server::create(self.flavor)))
+    }
+
+    fn on(flavor: Flavor, server: Option<Arc<Server>>) -> Self {
+        static COUNT: AtomicU32 = AtomicU32::new(0);
+        let folder = tempfile::tempdir().unwrap();
+        let url = match &server {
+            Some(server) => server.url_at(server.port),
+            None => format!("sqlite://{}/test.db", folder.path().display()),
+        };
+        let prefix = format!("t{}_", COUNT.fetch_add(1, Ordering::Relaxed));
+        Self {
+            flavor,
+            url,
+            prefix,
+            journal: Journal::new(folder.path()),
+            client: OnceLock::new(),
+            server,
+            folder,
+        }
+    }
+
+    pub fn server(&self) -> &Server {
+        self.server.as_ref().expect("a test for servers")
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    /// The keys that point at these tables, followed by the given ones.
+    pub fn pairs(&self, more: &[Setting<'_>]) -> Vec<(String, String)> {
+        // A test that fails with a job still waiting should not take a minute to say so.
+        let own = [(URL, &*self.url), (PREFIX, &self.prefix), (SHUTDOWN_WAIT, "PT2S")];
+        own.iter().chain(more).map(|&(key, value)| (key.to_owned(), value.to_owned())).collect()
+    }
+
+    pub fn settings(&self, more: &[Setting<'_>]) -> Settings {
+        settings(&self.pairs(more))
+    }
+
+    pub fn stage(&self, instance: &str) -> Stage {
+        Stage {
+            url: self.url.clone(),
+            prefix: self.prefix.clone(),
+            journal: self.journal.clone(),
+            instance: instance.to_owned(),
+        }
+    }
+
+    /// An engine with all of the scripted handlers, not yet open.
+    pub fn builder(&self, instance: &str, more: &[Setting<'_>]) -> EngineBuilder {
+        self.client();
+        self.stage(instance)
+            .handlers()
+            .into_iter()
+            .fold(Engine::builder(&self.settings(more)), EngineBuilder::handler)
+    }
+
+    pub fn engine(&self, more: &[Setting<'_>]) -> Engine {
+        self.builder("a", more).open().unwrap()
+    }
+
+    /// A client that belongs to no engine. The first call creates the tables.
+    pub fn client(&self) -> &Client {
+        self.client.get_or_init(|| {
+            let settings = self.settings(&[]);
+            Tables::new(&settings).migrate().unwrap();
+            self.sql("CREATE TABLE {}effects (n BIGINT NOT NULL)");
+            Client::connect(&settings).unwrap()
+        })
+    }
+
+    pub fn enqueue(&self, job: impl Into<NewJob>) -> JobId {
+        self.client().enqueue(job).unwrap()
+    }
+
+    pub fn enqueue_many(&self, jobs: impl IntoIterator<Item: Into<NewJob>>) -> Vec<JobId> {
+        self.client().enqueue_many(jobs).unwrap()
+    }
+
+    /// Shows the running instance that its jobs are quick, so that it will fill its queue.
+    pub fn warm_up(&self) {
+        self.enqueue_many((0..200).map(|_| Blank));
+        self.await_jobs_left(0);
+    }
+
+    pub fn connect(&self) -> Box<dyn AnyConnection> {
+        connection::open(&self.url).unwrap()
+    }
+
+    /// Puts the prefix in place of each `{}`.
+    pub fn expand(&self, sql: &str) -> String {
+        sql.replace("{}", &self.prefix)
+    }
+
+    pub fn sql(&self, sql: &str) {
+        self.connect().run(&self.expand(sql));
+    }
+
+    pub fn numbers(&self, sql: &str) -> Vec<i64> {
+        self.connect().numbers(&self.expand(sql))
+    }
+
+    /// The numbers of the transactional jobs whose writes committed, once for each commit.
+    pub fn effects(&self) -> Vec<i64> {
+        self.numbers("SELECT n FROM {}effects ORDER BY n")
+    }
+
+    pub fn counts(&self) -> Counts {
+        wait_for("the database", || self.client().status().ok()).jobs
+    }
+
+    pub fn job(&self, id: JobId) -> JobInfo {
+        self.client().job(id).unwrap().expect("the job is gone")
+    }
+
+    #[track_caller]
+    pub fn await_dead(&self, id: JobId) -> JobInfo {
+        wait_for("a dead letter", || Some(self.job(id)).filter(|job| job.state == JobState::Dead))
+    }
+
+    #[track_caller]
+    pub fn await_jobs_left(&self, jobs: u64) {
+        wait_until("the jobs to finish", || self.counts().total() == jobs);
+    }
+
+    #[track_caller]
+    pub fn await_instances(&self, instances: usize) {
+        wait_until("the instances", || self.client().status().unwrap().instances.len() == instances);
+    }
+}
+
+/// These keys alone, whatever `system.properties` a developer keeps in the checkout.
+pub fn settings(pairs: &[(String, String)]) -> Settings {
+    let builder = Settings::builder().file("/dev/null");
+    pairs.iter().fold(builder, |builder, (key, value)| builder.set(key, value)).build().unwrap()
+}

@@ -1,0 +1,63 @@
+//! What the tests are built from.
+
+pub mod connection;
+mod db;
+pub mod journal;
+pub mod process;
+pub mod proxy;
+pub mod script;
+pub mod server;
+
+use std::time::{Duration, Instant};
+
+pub use self::db::Db;
+pub use self::server::Flavor;
+
+/// Far longer than anything should take. It only bounds a test that has already failed.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Waits for something to exist, and returns it.
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+    let began = Instant::now();
+    loop {
+        if let Some(found) = look() {
+            return found;
+        }
+        assert!(began.elapsed() < PATIENCE, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut is_so: impl FnMut() -> bool) {
+    wait_for(what, || is_so().then_some(()));
+}
+
+#[track_caller]
+pub fn assert_mentions(text: impl ToString, parts: &[&str]) {
+    let text = text.to_string();
+    assert!(parts.iter().all(|part| text.contains(part)), "{text:?} does not mention all of {parts:?}");
+}
+
+pub type Setting<'a> = (&'a str, &'a str);
+
+pub const CORE: &str = "asyncJobExecutor.corePoolSize";
+pub const MAX: &str = "asyncJobExecutor.maxPoolSize";
+pub const QUEUE: &str = "asyncJobExecutor.queueSize";
+pub const BATCH: &str = "asyncJobExecutor.maxAsyncJobsDuePerAcquisition";
+pub const TIMER_BATCH: &str = "asyncJobExecutor.maxTimerJobsPerAcquisition";
+pub const WAIT: &str = "asyncJobExecutor.defaultAsyncJobAcquireWaitTimeInMillis";
+pub const TIMER_WAIT: &str = "asyncJobExecutor.defaultTimerJobAcquireWaitTimeInMillis";
+pub const LOCK: &str = "asyncJobExecutor.asyncJobLockTimeInMillis";
+pub const TIMER_LOCK: &str = "asyncJobExecutor.timerLockTimeInMillis";
+pub const URL: &str = "fusee.dataSource.url";
+pub const PREFIX: &str = "fusee.dataSource.tablePrefix";
+pub const RETRY: &str = "fusee.retry";
+pub const SHUTDOWN_WAIT: &str = "fusee.shutdownWait";
+
+pub const LOCK_TIME: Duration = Duration::from_millis(1500);
+pub const SHORT_LOCKS: [Setting<'_>; 4] =
+    [(LOCK, "1500"), (TIMER_LOCK, "1500"), (WAIT, "100"), (TIMER_WAIT, "100")];
+/// With these, a job that starts at all was announced.
+pub const NO_POLLING: [Setting<'_>; 2] = [(WAIT, "3600000"), (TIMER_WAIT, "3600000")];

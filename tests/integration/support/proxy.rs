@@ -1,0 +1,91 @@
+//! A loopback proxy that can swallow traffic and close nothing.
+//!
+//! A connection that has lost a byte stays silent for good, which is the worst that a network can do.
+
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use parking_lot::Mutex;
+
+use super::Db;
+use super::server::free_port;
+
+pub struct Proxy {
+    pub url: String,
+    port: u16,
+    shared: Arc<Shared>,
+}
+
+#[derive(Default)]
+struct Shared {
+    is_swallowing: AtomicBool,
+    is_closed: AtomicBool,
+    last_words: Mutex<Option<&'static str>>,
+    sockets: Mutex<Vec<TcpStream>>,
+}
+
+impl Proxy {
+    pub fn to(db: &Db) -> Self {
+        let (port, target, shared) = (free_port(), db.server().port, Arc::<Shared>::default());
+        let (listener, state) = (TcpListener::bind(("127.0.0.1", port)).unwrap(), shared.clone());
+        std::thread::spawn(move || {
+            for client in listener.incoming().flatten().take_while(|_| !state.is_closed.load(SeqCst)) {
+                let (server, is_silent) =
+                    (TcpStream::connect(("127.0.0.1", target)).unwrap(), Arc::<AtomicBool>::default());
+                for (from, to) in [(&client, &server), (&server, &client)] {
+                    let (from, to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
+                    let (state, is_silent) = (state.clone(), is_silent.clone());
+                    to.set_nodelay(true).unwrap();
+                    std::thread::spawn(move || relay(from, to, &state, &is_silent));
+                }
+                state.sockets.lock().extend([client, server]);
+            }
+        });
+        Self { url: db.server().url_at(port), port, shared }
+    }
+
+    pub fn swallow(&self, is_swallowing: bool) {
+        self.shared.is_swallowing.store(is_swallowing, SeqCst);
+    }
+
+    /// Delivers the next message that holds this text, and nothing after it on that connection.
+    pub fn fall_silent_after(&self, text: &'static str) {
+        *self.shared.last_words.lock() = Some(text);
+    }
+
+    pub fn has_fallen_silent(&self) -> bool {
+        self.shared.last_words.lock().is_none()
+    }
+}
+
+fn relay(mut from: TcpStream, mut to: TcpStream, shared: &Shared, is_silent: &AtomicBool) {
+    let mut buffer = [0; 16 << 10];
+    while let Ok(length @ 1..) = from.read(&mut buffer) {
+        if is_silent.load(SeqCst) || shared.is_swallowing.load(SeqCst) {
+            is_silent.store(true, SeqCst);
+            continue;
+        }
+        if shared
+            .last_words
+            .lock()
+            .take_if(|text| String::from_utf8_lossy(&buffer[..length]).contains(*text))
+            .is_some()
+        {
+            is_silent.store(true, SeqCst);
+        }
+        let _ = to.write_all(&buffer[..length]);
+    }
+    if !is_silent.load(SeqCst) {
+        let _ = to.shutdown(Shutdown::Both);
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        self.shared.is_closed.store(true, SeqCst);
+        let _ = TcpStream::connect(("127.0.0.1", self.port));
+        self.shared.sockets.lock().drain(..).for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
+    }
+}
