@@ -137,10 +137,11 @@ impl Store {
         self.connections.call(Caller::Client, Access::Write, limit, move |session| {
             let runs = insert::runs(session, &jobs);
             // SQLite reads the clock as a statement is built, which must be after any wait for the write lock.
-            Ok(match runs.len() > 1 || session.dialect.is_embedded() {
-                true => session.transaction(|session| insert::all(session, &runs)),
-                false => insert::all(session, &runs),
-            }?)
+            let is_one_statement = runs.len() == 1 && !session.dialect.is_embedded();
+            Ok(session.retrying(|session| match is_one_statement {
+                true => insert::all(session, &runs),
+                false => session.transaction(|session| insert::all(session, &runs)),
+            })?)
         })
     }
 
@@ -244,8 +245,9 @@ impl Store {
         &self,
         caller: Caller,
         access: Access,
-        work: impl FnOnce(&mut Session<'_>) -> QueryResult<T> + Send + 'static,
+        work: impl Fn(&mut Session<'_>) -> QueryResult<T> + Send + 'static,
     ) -> Result<T> {
-        self.connections.call(caller, access, self.connections.config.timeout, |session| Ok(work(session)?))
+        self.connections
+            .call(caller, access, self.connections.config.timeout, |session| Ok(session.retrying(work)?))
     }
 }

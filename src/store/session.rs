@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use diesel::QueryResult;
+use diesel::result::DatabaseErrorKind;
+use diesel::result::Error::DatabaseError;
 
 use super::Ticket;
 use super::dialect::{Dialect, Purpose};
@@ -78,11 +80,27 @@ impl<'a> Session<'a> {
         self.optional_row(sql, read)?.ok_or(diesel::result::Error::NotFound)
     }
 
-    /// One of the engine's own short transactions.
+    /// One of the engine's own short transactions, or a part of the one that is open.
     pub fn transaction<T>(&mut self, work: impl FnOnce(&mut Self) -> QueryResult<T>) -> QueryResult<T> {
+        if self.driver.is_unfinished() {
+            return work(self);
+        }
         self.begin(Purpose::Engine, self.scope.idle_limit)?;
         let result = work(self);
         self.end(result)
+    }
+
+    /// Single statements run at the server's default isolation. If that is stricter than READ COMMITTED and refuses
+    /// them, or if they lose a deadlock, they are repeated in a transaction of the engine's.
+    pub fn retrying<T>(&mut self, work: impl Fn(&mut Self) -> QueryResult<T>) -> QueryResult<T> {
+        match work(self) {
+            Err(DatabaseError(DatabaseErrorKind::SerializationFailure, _))
+                if !self.driver.is_unfinished() =>
+            {
+                self.transaction(work)
+            }
+            result => result,
+        }
     }
 
     /// All or nothing, inside or outside a transaction of the caller's.

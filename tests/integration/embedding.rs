@@ -102,9 +102,9 @@ fn the_applications_pool_comes_back_as_it_was(db: &Db) {
         let pool = Pool::builder().max_size(8).build(ConnectionManager::<C>::new(&db.url)).unwrap();
         let states = || (0..8).map(|_| pool.get().unwrap()).collect::<Vec<_>>().iter_mut().map(|it| it.numbers(state_of)).collect::<Vec<_>>();
         let before = states();
-        let engine = db.builder("a", &[(URL, "sqlite://unused/unused.db"), (RETRY, "R2/PT0S")]).pool(pool.clone()).open().unwrap();
         let jobs = many(transactional, 0..20, &[Step::Gate, fail(1)]);
-        pool.get().unwrap().transaction(|connection| engine.client().within(connection).enqueue_many(jobs)).unwrap();
+        pool.get().unwrap().transaction(|connection| db.client().within(connection).enqueue_many(jobs)).unwrap();
+        let engine = db.builder("a", &[(URL, "sqlite://unused/unused.db"), (RETRY, "R2/PT0S")]).pool(pool.clone()).open().unwrap();
         db.journal.await_starts(1);
         pool.get().expect("handlers leave the application a connection");
         db.journal.open_gate();

@@ -162,13 +162,31 @@ impl Dialect for PostgresDialect {
     }
 
     fn claim(&self, session: &mut Session<'_>, request: &ClaimRequest) -> QueryResult<Claim> {
-        match call_claim(session, request) {
-            // The server's default isolation is stricter than the READ COMMITTED that `SKIP LOCKED` needs.
-            Err(error) if state_of(&error) == Some(sql_state::T_R_SERIALIZATION_FAILURE) => {
-                session.transaction(|session| call_claim(session, request))
-            }
-            result => result,
-        }
+        let slices: &[Slice] = &request.slices;
+        let sql = session.sql(
+            "SELECT * FROM {claim}(?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            values![
+                State::from(request.kind),
+                session.scope.instance,
+                request.lock_time,
+                request.expired_by,
+                Value::Bool(request.kind == Kind::Timer),
+                request.most,
+                request.inline_bytes,
+                texts(slices, |slice| Some(slice.lane.queue.as_str())),
+                texts(slices, |slice| Some(slice.lane.job_type.as_str())),
+                ints(slices, |slice| slice.lane.priority.into()),
+                ints(slices, |slice| slice.from.due_at.0),
+                ints(slices, |slice| slice.from.seq),
+                ints(slices, |slice| slice.limit as i64),
+            ],
+        );
+        let jobs = session.rows(sql, |row| {
+            let mut job = acquire::read_claimed(row)?;
+            job.ticket = Ticket { version: job.ticket.version + 1, address: row.int(9)?, ..job.ticket };
+            Ok(job)
+        })?;
+        Ok(Claim { jobs, conflicts: 0 })
     }
 
     fn finish_quickly(&self, session: &mut Session<'_>, tickets: &[Ticket]) -> QueryResult<Vec<usize>> {
@@ -193,34 +211,6 @@ impl Dialect for PostgresDialect {
     fn channel(&self) -> Option<&'static dyn Channel> {
         Some(&Notifications)
     }
-}
-
-fn call_claim(session: &mut Session<'_>, request: &ClaimRequest) -> QueryResult<Claim> {
-    let slices: &[Slice] = &request.slices;
-    let sql = session.sql(
-        "SELECT * FROM {claim}(?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-        values![
-            State::from(request.kind),
-            session.scope.instance,
-            request.lock_time,
-            request.expired_by,
-            Value::Bool(request.kind == Kind::Timer),
-            request.most,
-            request.inline_bytes,
-            texts(slices, |slice| Some(slice.lane.queue.as_str())),
-            texts(slices, |slice| Some(slice.lane.job_type.as_str())),
-            ints(slices, |slice| slice.lane.priority.into()),
-            ints(slices, |slice| slice.from.due_at.0),
-            ints(slices, |slice| slice.from.seq),
-            ints(slices, |slice| slice.limit as i64),
-        ],
-    );
-    let jobs = session.rows(sql, |row| {
-        let mut job = acquire::read_claimed(row)?;
-        job.ticket = Ticket { version: job.ticket.version + 1, address: row.int(9)?, ..job.ticket };
-        Ok(job)
-    })?;
-    Ok(Claim { jobs, conflicts: 0 })
 }
 
 pub(super) fn libpq_url(config: &DataSourceConfig) -> String {

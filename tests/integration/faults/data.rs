@@ -117,13 +117,7 @@ fn a_claim_reads_little_although_the_statistics_say_the_table_is_empty(db: &Db) 
     let steps = Arc::<AtomicI64>::default();
     let mut builder = db.builder(
         "a",
-        &[
-            (MAX, "30"),
-            ("fusee.dataSource.timeout", "PT2M"),
-            (WAIT, "100"),
-            (SHUTDOWN_WAIT, "PT0S"),
-            (RETRY, "R2/PT0S"),
-        ],
+        &[(MAX, "30"), NO_POLLING[0], NO_POLLING[1], (SHUTDOWN_WAIT, "PT0S"), (RETRY, "R2/PT0S")],
     );
     let (freeze_statistics, rows_read) = match db.flavor {
         Flavor::Sqlite => {
