@@ -107,7 +107,7 @@ END $$;
 -- A ctid names one version of a row, so the update succeeds only on the version that was read.
 -- The usual values come back as nulls, which cost nothing to send.
 CREATE FUNCTION {claim}(
-    wanted_state bigint, claimant uuid, lock_time bigint, expired_by bigint, only_due boolean,
+    wanted_state bigint, claimant uuid, lock_time bigint, expired_by bigint, spared_owner uuid, only_due boolean,
     most bigint, inline_bytes bigint, queues text[], job_types text[], priorities bigint[],
     from_due_times bigint[], from_seqs bigint[], limits bigint[]
 ) RETURNS TABLE (
@@ -128,7 +128,7 @@ BEGIN
             SELECT j.ctid FROM {jobs} j
             WHERE j.state = wanted_state AND j.queue = queues[s] AND j.job_type = job_types[s]
               AND j.priority = priorities[s] AND (j.due_at, j.seq) >= (from_due_times[s], from_seqs[s])
-              AND j.due_at <= due_by AND j.locked_until <= expired_by
+              AND j.due_at <= due_by AND j.locked_until <= expired_by AND j.owner <> spared_owner
             ORDER BY j.due_at, j.seq LIMIT least(limits[s], most)
             FOR UPDATE SKIP LOCKED
         );

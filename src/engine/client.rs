@@ -77,7 +77,7 @@ impl Client {
     /// It is for applications with no pool of their own. On SQLite it takes its turn with the engine's writes.
     pub fn transaction<C: Connection, T, E>(&self, work: impl FnOnce(&mut C) -> Result<T, E>) -> Result<T, E>
     where
-        E: From<Error> + From<diesel::result::Error>,
+        E: From<Error>,
     {
         self.0.store.check_kind(C::KIND)?;
         self.0.store.client_transaction(|transaction| work(transaction.connection()))

@@ -5,7 +5,7 @@ use std::time::Duration;
 use chrono::{DateTime, Utc};
 
 use super::Client;
-use crate::executor::{Attempt, Insistence, StopReason};
+use crate::executor::{Attempt, StopReason};
 use crate::job::{JobId, QueueName};
 
 /// The job that a handler is running, and the way to learn that it should stop.
@@ -47,7 +47,7 @@ impl Context {
 
     /// An error if the handler should stop. Call it with `?` between the steps of long work.
     pub fn check(&self) -> Result<(), StopReason> {
-        self.attempt.stop_reason(Insistence::Ask).map_or(Ok(()), Err)
+        self.attempt.stop_reason().map_or(Ok(()), Err)
     }
 
     /// Blocks for this long, or until the handler should stop.
@@ -58,6 +58,6 @@ impl Context {
     /// Waits until the handler should stop. It is for work that an async handler has spawned, since the handler
     /// itself is dropped.
     pub async fn stopped(&self) -> StopReason {
-        self.attempt.stopped(Insistence::Ask).await
+        self.attempt.stopped().await
     }
 }

@@ -26,6 +26,7 @@ pub(super) struct Acquisition {
     /// The database's clock at the last survey, and this machine's when its answer came.
     clocks: (DbTime, Instant),
     expired_by: DbTime,
+    spare_own: bool,
     /// A claim failed in a way that may still have committed.
     is_unconfirmed: bool,
 }
@@ -42,6 +43,7 @@ impl Acquisition {
             pace: Pace::new(config.wait_time),
             clocks: (DbTime::default(), Instant::now()),
             expired_by: DbTime::default(),
+            spare_own: false,
             is_unconfirmed: false,
         }
     }
@@ -113,6 +115,7 @@ impl Acquisition {
         // Claims take only locks that had expired by now, so one that waits out a stall takes none that expired in it.
         self.expired_by =
             if take_expired && core.liveness.may_take_expired() { survey.now } else { DbTime::default() };
+        self.spare_own = core.leases.any_has_lapsed();
         let with_target = |(lane, head): (Lane, Position)| {
             let handler = core.job_types.binary_search(&lane.job_type).ok()?;
             Some((lane, head, Target { handler, crew: core.handlers[handler].crew() }))
@@ -132,6 +135,7 @@ impl Acquisition {
             most: room.jobs,
             lock_time: self.config.lock_time,
             expired_by: self.expired_by,
+            spare_own: self.spare_own,
             inline_bytes: core.budget.inline_limit(room.jobs),
         };
         let valid_until = Instant::now() + self.config.lock_time;

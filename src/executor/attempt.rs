@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::Notify;
+use tokio::task::coop::unconstrained;
 
 use super::lease::Lease;
 use crate::job::LONGEST_DELAY;
@@ -31,7 +32,8 @@ pub enum StopReason {
 /// Wakes every waiting handler when any has to stop. That is rare, and it spares each job a signal of its own.
 pub(super) struct Alarm {
     out_of_time: AtomicBool,
-    /// Whether others can take a lock that has lapsed here without this instance ever hearing of it.
+    /// Whether others can take a lock that has lapsed here without this instance ever hearing of it. On SQLite they
+    /// cannot: whatever holds up a renewal holds up their claims too, and it may be the handler's own transaction.
     can_be_partitioned: bool,
     threads: (Mutex<()>, Condvar),
     tasks: Notify,
@@ -62,27 +64,19 @@ impl Alarm {
         self.out_of_time.load(SeqCst)
     }
 
-    pub fn reason_for(&self, lease: &Lease, insistence: Insistence) -> Option<StopReason> {
+    pub fn reason_for(&self, lease: &Lease) -> Option<StopReason> {
         let now = Instant::now();
-        let lapse_counts = insistence == Insistence::Ask || self.can_be_partitioned;
+
         if lease.signs.timeout_at.has_passed(now) {
             Some(StopReason::TimedOut)
         } else if self.is_out_of_time() {
             Some(StopReason::Shutdown)
-        } else if lease.signs.lost.load(SeqCst) || lapse_counts && !lease.is_valid(now) {
+        } else if lease.signs.lost.load(SeqCst) || self.can_be_partitioned && !lease.is_valid(now) {
             Some(StopReason::LockLost)
         } else {
             None
         }
     }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Insistence {
-    /// The handler decides what to do about it.
-    Ask,
-    /// The handler is ended. A lapse alone is no reason where the next renewal is sure to tell the truth.
-    End,
 }
 
 #[derive(Clone)]
@@ -96,8 +90,8 @@ impl Attempt {
         self.lease.attempts.saturating_add(1)
     }
 
-    pub fn stop_reason(&self, insistence: Insistence) -> Option<StopReason> {
-        let reason = self.alarm.reason_for(&self.lease, insistence)?;
+    pub fn stop_reason(&self) -> Option<StopReason> {
+        let reason = self.alarm.reason_for(&self.lease)?;
         if reason != StopReason::TimedOut {
             self.lease.signs.interrupted.store(true, SeqCst);
         }
@@ -109,7 +103,7 @@ impl Attempt {
         let (lock, sounded) = &self.alarm.threads;
         let mut guard = lock.lock();
         loop {
-            if let Some(reason) = self.stop_reason(Insistence::Ask) {
+            if let Some(reason) = self.stop_reason() {
                 return Err(reason);
             }
             if Instant::now() >= end {
@@ -119,13 +113,14 @@ impl Attempt {
         }
     }
 
-    pub async fn stopped(&self, insistence: Insistence) -> StopReason {
+    pub async fn stopped(&self) -> StopReason {
         loop {
             let sounded = self.alarm.tasks.notified();
-            if let Some(reason) = self.stop_reason(insistence) {
+            if let Some(reason) = self.stop_reason() {
                 return reason;
             }
-            let _ = tokio::time::timeout_at(self.next_check().into(), sounded).await;
+            // A handler that uses up its task's budget on every poll must not keep this timer from firing.
+            let _ = unconstrained(tokio::time::timeout_at(self.next_check().into(), sounded)).await;
         }
     }
 

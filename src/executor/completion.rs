@@ -70,11 +70,15 @@ pub(super) fn run(core: &Core) {
         }
         group.extend(inbox.try_iter().take(inbox.len()));
         learn_run_times(core, &mut group);
-        if Instant::now() >= retry_busy_at {
-            group.append(&mut busy);
-            retry_busy_at = Instant::now() + BUSY_RETRY;
+        let mut result = save(core, &mut group, &mut busy);
+        // Held rows go by themselves and get a part of the time, because finding one still held can be slow.
+        if result.is_ok() && !busy.is_empty() && Instant::now() >= retry_busy_at {
+            let began = Instant::now();
+            std::mem::swap(&mut group, &mut busy);
+            result = save(core, &mut group, &mut busy);
+            retry_busy_at = Instant::now() + BUSY_RETRY.max(began.elapsed() * 4);
         }
-        if !group.is_empty() && save(core, &mut group, &mut busy).is_err() {
+        if result.is_err() {
             drained.wait(core.completion.pause());
         }
         if core.alarm.is_out_of_time() {
@@ -101,6 +105,9 @@ fn learn_run_times(core: &Core, group: &mut [Report]) {
 
 /// On an error the group is kept whole. Repeating it is safe, because a write that did commit has changed the version.
 fn save(core: &Core, group: &mut Vec<Report>, busy: &mut Vec<Report>) -> Result<()> {
+    if group.is_empty() {
+        return Ok(());
+    }
     let writes = group.iter().map(|report| (report.lease.ticket, report.write.clone())).collect();
     let verdicts = core.completion.attempt(|| core.store.write(writes))?;
     let (mut rescheduled, mut released) = (false, [false; 2]);

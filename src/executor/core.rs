@@ -34,7 +34,7 @@ pub(super) struct Core {
     pub capacity: Capacity,
     pub budget: Budget,
     pub pools: [Arc<Pool<Task>>; 2],
-    pub quarantine: Quarantine<Task>,
+    pub quarantine: Quarantine,
     pub outbox: Outbox,
     pub leases: Arc<Leases>,
     pub liveness: Liveness,
@@ -108,11 +108,14 @@ impl Core {
     /// Queues jobs for which room is reserved.
     pub fn dispatch(self: &Arc<Self>, crew: Crew, tasks: impl IntoIterator<Item = Task>) {
         self.pools[crew as usize].push(tasks, &|worker| worker::hire(self, crew, worker));
-        self.release_queued_if_stopping();
+        // These may have slipped in behind shutdown's own emptying of the queue.
+        if self.stopping.is_open() {
+            self.release_queued(crew);
+        }
     }
 
     /// Ends a job's stay with the workers. With no write, its row needs nothing more.
-    pub fn conclude(self: &Arc<Self>, task: &Task, write: Option<Write>, run_time: Option<Duration>) {
+    pub fn conclude(&self, task: &Task, write: Option<Write>, run_time: Option<Duration>) {
         let crew = self.handlers[task.handler].crew();
         self.budget.refund(task.charge);
         self.capacity.ended(crew);
@@ -121,11 +124,6 @@ impl Core {
             None => {
                 run_time.into_iter().for_each(|time| self.capacity.observe(crew, 1, time));
                 self.settle(&task.lease);
-            }
-        }
-        if task.is_in_quarantine {
-            for next in self.quarantine.leave() {
-                self.dispatch(self.handlers[next.handler].crew(), [Task { is_in_quarantine: true, ..next }]);
             }
         }
     }
@@ -140,20 +138,8 @@ impl Core {
         log::debug!("job {} is no longer this instance's, so its outcome here is dropped", lease.ticket.id);
     }
 
-    pub fn release_queued(self: &Arc<Self>, crew: Crew) {
-        self.release(self.pools[crew as usize].take_queued());
-    }
-
-    /// Whoever adds to a queue calls this afterwards, so that a job cannot slip in behind shutdown's own call.
-    pub fn release_queued_if_stopping(self: &Arc<Self>) {
-        if self.stopping.is_open() {
-            self.release(self.quarantine.take_waiting());
-            Crew::ALL.into_iter().for_each(|crew| self.release_queued(crew));
-        }
-    }
-
-    fn release(self: &Arc<Self>, tasks: Vec<Task>) {
-        for task in tasks {
+    pub fn release_queued(&self, crew: Crew) {
+        for task in self.pools[crew as usize].take_queued() {
             self.capacity.left_queue();
             self.conclude(&task, Some(task.lease.release()), None);
         }

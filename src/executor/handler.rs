@@ -17,8 +17,7 @@ pub(crate) struct Registered {
 
 pub(crate) type JobFuture = Pin<Box<dyn Future<Output = JobResult> + Send>>;
 type BlockingFn = dyn Fn(String, Attempt) -> JobResult + Send + Sync;
-pub(crate) type TransactionalFn =
-    dyn Fn(String, &mut Transaction<'_, '_>, Attempt) -> JobResult + Send + Sync;
+pub(crate) type TransactionalFn = dyn Fn(String, &mut Transaction<'_>, Attempt) -> JobResult + Send + Sync;
 type AsyncFn = dyn Fn(String, Attempt) -> JobFuture + Send + Sync;
 
 /// Each takes the payload as JSON text.

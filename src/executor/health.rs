@@ -88,14 +88,18 @@ struct State {
     last_error: Option<LastError>,
 }
 
+/// After an outage, others leave this instance a quarter of the lock time to get back to its locks.
+pub(super) fn longest_pause(config: &ExecutorConfig) -> Duration {
+    LONGEST_PAUSE.min(config.shortest_lock_time() / 16)
+}
+
 impl Activity {
     pub fn new(name: impl Into<String>, config: &ExecutorConfig) -> Self {
         let lock_time = config.shortest_lock_time();
         Self {
             name: name.into(),
             longest_call: LONGEST_CALL.min(lock_time / 2),
-            // After an outage, others leave this instance a quarter of the lock time to get back to its locks.
-            longest_pause: LONGEST_PAUSE.min(lock_time / 16),
+            longest_pause: longest_pause(config),
             state: Mutex::default(),
         }
     }

@@ -75,6 +75,14 @@ impl Leases {
         all.clone()
     }
 
+    pub fn any_has_lapsed(&self) -> bool {
+        let now = Instant::now();
+        self.all
+            .lock()
+            .iter()
+            .any(|lease| !lease.signs.settled.load(SeqCst) && lease.valid_until.has_passed(now))
+    }
+
     pub fn settle(&self, lease: &Lease) {
         lease.signs.settled.store(true, SeqCst);
         self.close_one();

@@ -32,8 +32,8 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 
 use self::acquisition::Acquisition;
+pub(crate) use self::attempt::Attempt;
 pub use self::attempt::StopReason;
-pub(crate) use self::attempt::{Attempt, Insistence};
 use self::core::Core;
 use self::handler::Crew;
 pub(crate) use self::handler::{Registered, Runner};
@@ -132,7 +132,7 @@ impl Executor {
         core.stopping.open();
         Kind::ALL.into_iter().for_each(|kind| core.wakeups.bell(kind).ring());
         core.pools.iter().for_each(|pool| pool.close());
-        core.release_queued_if_stopping();
+        Crew::ALL.into_iter().for_each(|crew| core.release_queued(crew));
         if !core.leases.drained.wait(core.config.shutdown_wait) {
             core.alarm.sound_for_shutdown();
         }
@@ -170,9 +170,8 @@ impl Executor {
         let core = &self.0;
         let [async_jobs, timer_jobs] = &core.acquisition;
         let activities = [async_jobs, timer_jobs, &core.renewal, &core.completion];
-        let is_overdue = |lease: &&Arc<Lease>| {
-            lease.signs.running.load(SeqCst) && core.alarm.reason_for(lease, Insistence::Ask).is_some()
-        };
+        let is_overdue =
+            |lease: &&Arc<Lease>| lease.signs.running.load(SeqCst) && core.alarm.reason_for(lease).is_some();
         Health {
             acquisition: async_jobs.progress().max(timer_jobs.progress()),
             renewal: core.renewal.progress(),

@@ -39,6 +39,12 @@ pub(super) fn interrupted(lease: &Lease, handler: &Registered) -> Write {
     if handler.at_most_once { fail(lease, None, OUTCOME_UNKNOWN) } else { lease.release() }
 }
 
+/// A suspect that may not run beside the others here goes back, to try again shortly on any instance.
+pub(super) fn put_off(lease: &Lease) -> Write {
+    let next = Some((State::Timer, Duration::from_millis(fastrand::u64(100..500))));
+    Write::Unlock(Unlock { next, attempts: lease.attempts, crashes: lease.crashes, failure: None }.into())
+}
+
 /// A handler's connection died. That spends no attempt, but it counts as a crash in case the handler is the cause.
 pub(super) fn cut_off(lease: &Lease, recorded: Option<u32>) -> Write {
     let crashes = recorded.unwrap_or(lease.crashes + 1);

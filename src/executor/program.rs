@@ -11,7 +11,7 @@ use crossbeam_channel::{Receiver, RecvTimeoutError};
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process_group};
 
-use super::{Attempt, Insistence, StopReason};
+use super::{Attempt, StopReason};
 use crate::job::JobResult;
 
 const STOP_CHECK: Duration = Duration::from_millis(20);
@@ -32,9 +32,11 @@ pub(crate) fn run(words: &[String], payload: String, attempt: &Attempt) -> JobRe
         .env("FUSEE_SCHEDULED_AT", lease.due_at.to_utc().to_rfc3339_opts(SecondsFormat::AutoSi, true))
         .stdin(Stdio::piped())
         .stderr(Stdio::piped())
-        .process_group(group.id().as_raw_pid())
+        .process_group(0)
         .spawn()
         .map_err(|error| format!("cannot start {}: {error}", words[0]))?;
+
+    group.watch(&child);
 
     let (mut input, errors) = (child.stdin.take().expect("piped"), child.stderr.take().expect("piped"));
     let tail = Arc::new(Mutex::new(Vec::new()));
@@ -48,7 +50,7 @@ pub(crate) fn run(words: &[String], payload: String, attempt: &Attempt) -> JobRe
 
     let ending = wait(&exit, &group, attempt)?;
     if ending.is_ok_and(|status| status.success()) {
-        group.spare = true;
+        group.id = None;
         return Ok(());
     }
     drop(group);
@@ -74,7 +76,7 @@ fn wait(
             }
             Err(RecvTimeoutError::Timeout) => {}
         }
-        if let Some(reason) = attempt.stop_reason(Insistence::End) {
+        if let Some(reason) = attempt.stop_reason() {
             group.signal(Signal::TERM);
             if exit.recv_timeout(TERMINATION_GRACE).is_err() {
                 group.signal(Signal::KILL);
@@ -85,42 +87,41 @@ fn wait(
     }
 }
 
-/// A process group for one program and whatever it starts, which dies with the engine even on SIGKILL.
+/// The process group that a program leads, which dies with the engine even on SIGKILL.
 ///
-/// Its leader is a shell that waits on a pipe from this process and kills the group when the pipe closes. The shell
-/// never sees the command. It also keeps the group's id from being reused while it may be signalled.
+/// A shell waits on a pipe from this process, and kills the group when the pipe closes. It never sees the command.
 struct Group {
     guardian: Child,
-    /// After a success, what the program left running is its own business.
-    spare: bool,
+    /// `None` before the program starts, and after a success: what it left running is then its own business.
+    id: Option<Pid>,
 }
 
 impl Group {
     fn start() -> io::Result<Self> {
         let guardian = command("/bin/sh")
-            .args(["-c", "trap '' TERM HUP INT; read _; kill -KILL 0"])
+            .args(["-c", "trap '' TERM HUP INT; read id || exit; read _; kill -KILL -$id"])
             .stdin(Stdio::piped())
             .stdout(Stdio::null())
             .stderr(Stdio::null())
             .process_group(0)
             .spawn()?;
-        Ok(Self { guardian, spare: false })
+        Ok(Self { guardian, id: None })
     }
 
-    fn id(&self) -> Pid {
-        Pid::from_child(&self.guardian)
+    fn watch(&mut self, leader: &Child) {
+        self.id = Some(Pid::from_child(leader));
+        let _ =
+            self.guardian.stdin.as_mut().expect("piped").write_all(format!("{}\n", leader.id()).as_bytes());
     }
 
     fn signal(&self, signal: Signal) {
-        let _ = kill_process_group(self.id(), signal);
+        self.id.into_iter().for_each(|id| _ = kill_process_group(id, signal));
     }
 }
 
 impl Drop for Group {
     fn drop(&mut self) {
-        if !self.spare {
-            self.signal(Signal::KILL);
-        }
+        self.signal(Signal::KILL);
         let _ = self.guardian.kill();
         // `wait` closes the pipe first, which must not reach a guardian that is still alive.
         let pipe = self.guardian.stdin.take();

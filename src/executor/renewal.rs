@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::core::Core;
+use super::health::longest_pause;
 use super::lease::Lease;
 use crate::config::ExecutorConfig;
 use crate::error::Result;
@@ -33,7 +34,9 @@ impl Liveness {
     pub fn new(config: &ExecutorConfig) -> Self {
         let now = Instant::now();
         let interval = config.shortest_lock_time() / INTERVALS_PER_LOCK;
-        Self { interval, state: Mutex::new(Beats { last: now, wary_until: now }) }
+        // It may have started just as an outage ended, so it waits as long as the others may be backing off.
+        let wary_until = now + 2 * longest_pause(config);
+        Self { interval, state: Mutex::new(Beats { last: now, wary_until }) }
     }
 
     pub fn may_take_expired(&self) -> bool {
@@ -93,7 +96,7 @@ fn renew(core: &Core) -> Result<()> {
     }
     let verdicts = core
         .store
-        .write(leases.iter().map(|lease| (lease.ticket, Write::Renew(lock_time(lease)))).collect())?;
+        .renew(leases.iter().map(|lease| (lease.ticket, Write::Renew(lock_time(lease)))).collect())?;
     for (lease, verdict) in leases.iter().zip(&verdicts) {
         match verdict {
             Verdict::Written => lease.valid_until.set(Some(began + lock_time(lease))),
@@ -119,6 +122,7 @@ mod tests {
         let liveness = Liveness::new(&config);
         let start = Instant::now();
         let at = |seconds| start + Duration::from_secs(seconds);
+        assert!(!liveness.may_take_expired_at(at(1)));
         assert!(liveness.may_take_expired_at(at(29)));
         assert!(!liveness.may_take_expired_at(at(31)));
         liveness.beat(at(100));

@@ -10,8 +10,6 @@
 //! | 3, 4 | is recorded first, and no other suspect runs in this instance meanwhile |
 //! | 5 | never happens: the job is a dead letter |
 
-use std::collections::VecDeque;
-
 use parking_lot::Mutex;
 
 /// The lowest count that only a real start can have written.
@@ -57,50 +55,30 @@ pub(super) fn standing(crashes: u32, at_most_once: bool) -> Standing {
     }
 }
 
-/// Keeps a suspect that must run alone apart from the others. One that has to wait holds no worker.
-pub(super) struct Quarantine<T>(Mutex<Ward<T>>);
+/// Keeps a suspect that must run alone apart from the others.
+#[derive(Default)]
+pub(super) struct Quarantine(Mutex<Ward>);
 
-struct Ward<T> {
+#[derive(Default)]
+struct Ward {
     running: usize,
     is_exclusive: bool,
-    waiting: VecDeque<(Company, T)>,
 }
 
-impl<T> Default for Quarantine<T> {
-    fn default() -> Self {
-        Self(Mutex::new(Ward { running: 0, is_exclusive: false, waiting: VecDeque::new() }))
-    }
-}
-
-impl<T> Quarantine<T> {
-    /// Gives the suspect back if it may run now, and otherwise keeps it until [`Quarantine::leave`] returns it.
-    pub fn enter(&self, company: Company, suspect: T) -> Option<T> {
+impl Quarantine {
+    /// Whether the suspect may run now. If so, [`Quarantine::leave`] must follow.
+    pub fn enter(&self, company: Company) -> bool {
         let mut ward = self.0.lock();
-        ward.waiting.push_back((company, suspect));
-        if ward.waiting.len() == 1 { ward.admit_next() } else { None }
-    }
-
-    /// Ends one suspect's stay, and returns those that have entered in its place.
-    pub fn leave(&self) -> Vec<T> {
-        let mut ward = self.0.lock();
-        ward.running -= 1;
-        std::iter::from_fn(|| ward.admit_next()).collect()
-    }
-
-    pub fn take_waiting(&self) -> Vec<T> {
-        self.0.lock().waiting.drain(..).map(|(_, suspect)| suspect).collect()
-    }
-}
-
-impl<T> Ward<T> {
-    fn admit_next(&mut self) -> Option<T> {
-        let is_alone = self.waiting.front()?.0 == Company::Alone;
-        if self.running > 0 && (is_alone || self.is_exclusive) {
-            return None;
+        if ward.running > 0 && (company == Company::Alone || ward.is_exclusive) {
+            return false;
         }
-        self.running += 1;
-        self.is_exclusive = is_alone;
-        self.waiting.pop_front().map(|(_, suspect)| suspect)
+        ward.running += 1;
+        ward.is_exclusive = company == Company::Alone;
+        true
+    }
+
+    pub fn leave(&self) {
+        self.0.lock().running -= 1;
     }
 }
 
@@ -133,15 +111,11 @@ mod tests {
     }
 
     #[test]
-    fn a_lone_suspect_waits_its_turn_and_is_not_overtaken() {
+    fn a_lone_suspect_shares_the_ward_with_no_other() {
         let quarantine = Quarantine::default();
-        let companies = [Company::Shared, Company::Shared, Company::Alone, Company::Shared, Company::Shared];
-        let entered: Vec<_> =
-            (0..).zip(companies).filter_map(|(job, company)| quarantine.enter(company, job)).collect();
-        assert_eq!(entered, [0, 1]);
-        assert_eq!(
-            [quarantine.leave(), quarantine.leave(), quarantine.leave()],
-            [vec![], vec![2], vec![3, 4]]
-        );
+        let enter = |companies: [Company; 3]| companies.map(|company| quarantine.enter(company));
+        assert_eq!(enter([Company::Shared, Company::Alone, Company::Shared]), [true, false, true]);
+        (0..2).for_each(|_| quarantine.leave());
+        assert_eq!(enter([Company::Alone, Company::Alone, Company::Shared]), [true, false, false]);
     }
 }

@@ -14,12 +14,11 @@ pub(super) struct Task {
     /// `None` while it is still in the database, and again once the handler has it.
     pub payload: Option<String>,
     pub charge: Charge,
-    pub is_in_quarantine: bool,
 }
 
 impl Task {
     pub fn new(lease: Arc<Lease>, handler: usize, standing: Standing, payload: Option<String>) -> Self {
         let charge = Charge::Inline(payload.as_ref().map_or(0, String::len));
-        Self { lease, handler, standing, payload, charge, is_in_quarantine: false }
+        Self { lease, handler, standing, payload, charge }
     }
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::task::Poll;
 use std::time::Instant;
 
-use super::attempt::{Attempt, Insistence};
+use super::attempt::Attempt;
 use super::core::Core;
 use super::handler::{Crew, JobFuture, Runner, TransactionalFn};
 use super::outcome;
@@ -15,7 +15,7 @@ use super::pool::Worker;
 use super::suspects::{Company, Standing};
 use super::task::Task;
 use crate::job::{JobError, JobResult};
-use crate::store::{Ended, Transaction, Write};
+use crate::store::{Undone, Write};
 
 pub(super) fn hire(core: &Arc<Core>, crew: Crew, worker: Worker<Task>) {
     let owned = core.clone();
@@ -32,7 +32,7 @@ pub(super) fn hire(core: &Arc<Core>, crew: Crew, worker: Worker<Task>) {
 
 fn work_on_thread(core: &Arc<Core>, mut worker: Worker<Task>) {
     while let Some(task) = worker.next(&|colleague| hire(core, Crew::Threads, colleague)) {
-        let Some(mut run) = Run::admit(core, task).and_then(Run::prepare) else { continue };
+        let Some(mut run) = Run::new(core, task).prepare() else { continue };
         match &core.handlers[run.task.handler].runner {
             Runner::Blocking(handler) => {
                 let (payload, attempt) = run.start();
@@ -47,11 +47,9 @@ fn work_on_thread(core: &Arc<Core>, mut worker: Worker<Task>) {
 async fn work_on_runtime(core: Arc<Core>, mut worker: Worker<Task>) {
     let hire_colleague = |colleague| hire(&core, Crew::Tasks, colleague);
     while let Some(task) = worker.next(&hire_colleague) {
-        let prepared = match Run::admit(&core, task) {
-            Some(run) if run.needs_database() => {
-                tokio::task::spawn_blocking(|| run.prepare()).await.ok().flatten()
-            }
-            run => run.and_then(Run::prepare),
+        let prepared = match Run::new(&core, task) {
+            run if run.needs_database() => tokio::task::spawn_blocking(|| run.prepare()).await.ok().flatten(),
+            run => run.prepare(),
         };
         let Some(mut run) = prepared else { continue };
         let Runner::Async(handler) = &core.handlers[run.task.handler].runner else {
@@ -63,7 +61,7 @@ async fn work_on_runtime(core: Arc<Core>, mut worker: Worker<Task>) {
             tokio::select! {
                 biased;
                 result = future => result,
-                reason = attempt.stopped(Insistence::End) => Err(reason.into()),
+                reason = attempt.stopped() => Err(reason.into()),
             }
         };
         run.judge(shielded_async(until_stopped).await);
@@ -79,6 +77,7 @@ struct Run {
     task: Task,
     began: Instant,
     ending: Ending,
+    is_in_quarantine: bool,
 }
 
 enum Ending {
@@ -91,21 +90,16 @@ enum Ending {
 }
 
 impl Run {
-    /// `None` if the job is a suspect that has to wait for others.
-    fn admit(core: &Arc<Core>, mut task: Task) -> Option<Self> {
-        if let Standing::MayStart { company: company @ (Company::Shared | Company::Alone), .. } =
-            task.standing
-            && !task.is_in_quarantine
-        {
-            let Some(admitted) = core.quarantine.enter(company, task) else {
-                core.release_queued_if_stopping();
-                return None;
-            };
-            task = Task { is_in_quarantine: true, ..admitted };
-        }
+    fn new(core: &Arc<Core>, task: Task) -> Self {
         core.capacity.left_queue();
         core.counters.started[core.handlers[task.handler].crew() as usize].fetch_add(1, Relaxed);
-        Some(Self { core: core.clone(), task, began: Instant::now(), ending: Ending::NotStarted })
+        Self {
+            core: core.clone(),
+            task,
+            began: Instant::now(),
+            ending: Ending::NotStarted,
+            is_in_quarantine: false,
+        }
     }
 
     fn needs_database(&self) -> bool {
@@ -125,8 +119,16 @@ impl Run {
 
     /// Fetches the payload and records the start, where those are needed. `None` if the job must not start.
     fn prepare(mut self) -> Option<Self> {
-        if let Standing::Condemned(reason) = self.task.standing {
-            self.ending = Ending::Write(outcome::fail(&self.task.lease, None, reason));
+        let refusal = match self.task.standing {
+            Standing::Condemned(reason) => Some(outcome::fail(&self.task.lease, None, reason)),
+            Standing::MayStart { company: Company::Any, .. } => None,
+            Standing::MayStart { company, .. } => {
+                self.is_in_quarantine = self.core.quarantine.enter(company);
+                (!self.is_in_quarantine).then(|| outcome::put_off(&self.task.lease))
+            }
+        };
+        if let Some(write) = refusal {
+            self.ending = Ending::Write(write);
             return None;
         }
         if self.task.payload.is_none() {
@@ -181,35 +183,38 @@ impl Run {
             run.core.store.transaction(
                 timeout,
                 &|| !run.may_start(),
-                |transaction: &mut Transaction<'_, '_>| {
-                    // The wait for a connection may have been long.
+                Some(run.task.lease.ticket),
+                |transaction| {
+                    // The wait for a connection may have been long. An error with no reason means "never started".
                     if !run.may_start() {
-                        return Err(Undone::NotStarted);
+                        return Err(None);
                     }
                     let payload = payload.take().expect("a transaction that began is not repeated");
-                    shielded(|| handler(payload, transaction, run.attempt())).map_err(Undone::Handler)?;
-                    let is_finished = transaction
-                        .finish(run.task.lease.ticket)
-                        .map_err(|error| Undone::Handler(error.into()))?;
-                    if is_finished { Ok(()) } else { Err(Undone::LockLost) }
+                    shielded(|| handler(payload, transaction, run.attempt())).map_err(Some)
                 },
             )
         });
-        let Some(Some(Ended { result, cut_off })) = ended else { return };
+        let Some(Some(result)) = ended else { return };
         let lease = &self.task.lease;
+        let has_timed_out = lease.signs.timeout_at.has_passed(Instant::now());
         match result {
-            Err(Undone::NotStarted) => {}
-            Err(Undone::Handler(_)) if cut_off && !lease.signs.timeout_at.has_passed(Instant::now()) => {
-                self.ending = Ending::Write(outcome::cut_off(lease, self.start_to_record()));
+            Ok(()) => {
+                self.core.counters.finished.fetch_add(1, Relaxed);
+                self.ending = Ending::Settled;
             }
-            Err(Undone::Handler(error)) => self.judge(Err(error)),
             Err(Undone::LockLost) => {
                 self.core.note_lost(lease);
                 self.ending = Ending::Settled;
             }
-            Ok(()) => {
-                self.core.counters.finished.fetch_add(1, Relaxed);
-                self.ending = Ending::Settled;
+            Err(Undone::Work { error: None, .. }) => {}
+            Err(Undone::Work { cut_off: true, .. } | Undone::Commit { cut_off: true, .. })
+                if !has_timed_out =>
+            {
+                self.ending = Ending::Write(outcome::cut_off(lease, self.start_to_record()));
+            }
+            Err(Undone::Work { error: Some(error), .. }) => self.judge(Err(error)),
+            Err(Undone::Commit { error, .. }) => {
+                self.judge(Err(format!("the commit failed: {error}").into()))
             }
         }
     }
@@ -225,20 +230,10 @@ impl Drop for Run {
             Ending::Write(write) => Some(write),
             Ending::Settled => None,
         };
+        if self.is_in_quarantine {
+            self.core.quarantine.leave();
+        }
         self.core.conclude(&self.task, write, has_run.then(|| self.began.elapsed()));
-    }
-}
-
-/// Why a handler's transaction did not commit.
-enum Undone {
-    NotStarted,
-    Handler(JobError),
-    LockLost,
-}
-
-impl From<diesel::result::Error> for Undone {
-    fn from(error: diesel::result::Error) -> Self {
-        Self::Handler(format!("the commit failed: {error}").into())
     }
 }
 

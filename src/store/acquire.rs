@@ -8,7 +8,7 @@ use super::{
     Claim, ClaimRequest, ClaimedJob, DbTime, Kind, Lane, Position, Slice, State, Survey, SurveyRequest,
     Ticket,
 };
-use crate::job::{JobId, JobType, QueueName};
+use crate::job::{InstanceId, JobId, JobType, QueueName};
 
 /// Steps backwards from lane to lane in the index, so that its cost does not grow with any lane's length.
 pub(super) fn survey(session: &mut Session<'_>, request: &SurveyRequest) -> QueryResult<Survey> {
@@ -79,11 +79,12 @@ const CRASHES_AFTER_CLAIM: &str =
 
 /// Reads candidates and locks them on the versions read. It runs in a transaction.
 pub(super) fn claim(session: &mut Session<'_>, request: &ClaimRequest) -> QueryResult<Claim> {
+    let spared_owner = request.spared_owner(session.scope.instance);
     let mut jobs = Vec::new();
     for (index, slice) in request.slices.iter().enumerate() {
         let limit = slice.limit.min(request.most - jobs.len());
         if limit > 0 {
-            jobs.extend(session.dialect.pick(session, &Pick { request, index, slice, limit })?);
+            jobs.extend(session.dialect.pick(session, &Pick { request, spared_owner, index, slice, limit })?);
         }
     }
     jobs.sort_by_key(|job| job.ticket.version);
@@ -111,6 +112,7 @@ pub(super) fn claim(session: &mut Session<'_>, request: &ClaimRequest) -> QueryR
 /// The search for up to `limit` candidates in one slice of a claim.
 pub(crate) struct Pick<'a> {
     request: &'a ClaimRequest,
+    spared_owner: InstanceId,
     index: usize,
     pub slice: &'a Slice,
     pub limit: usize,
@@ -131,7 +133,8 @@ impl<'a> Pick<'a> {
     /// Narrows a selection to the lane's free and due jobs, read through this index.
     pub fn among_free_jobs(&self, select: Sql<'a>, index: &str) -> Sql<'a> {
         let ClaimRequest { kind, expired_by, .. } = *self.request;
-        let sql = free_jobs(select, index, kind, &self.slice.lane, expired_by);
+        let sql = free_jobs(select, index, kind, &self.slice.lane, expired_by)
+            .push(" AND owner <> ?", values![self.spared_owner]);
         sql.push(if kind == Kind::Timer { " AND due_at <= {now} AND " } else { " AND " }, [])
     }
 }

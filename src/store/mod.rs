@@ -34,7 +34,7 @@ pub(crate) use self::instances::Registration;
 pub(crate) use self::model::*;
 pub use self::schema::Migration;
 use self::session::{Scope, Session};
-pub(crate) use self::transaction::{Ended, Transaction};
+pub(crate) use self::transaction::{Transaction, Undone};
 use crate::config::{DataSourceConfig, DatabaseKind};
 use crate::error::{Error, Result};
 use crate::job::{InstanceId, JobId, JobType, ValidJob};
@@ -52,11 +52,11 @@ pub(crate) struct Store {
 }
 
 impl Store {
-    /// Connects and checks the server. The engine's transactions may idle for `idle_limit` at most.
+    /// Connects and checks the server. `lock_time` is the shortest life that the engine gives a lock.
     pub fn connect(
         config: &DataSourceConfig,
         pool: Option<ApplicationPool>,
-        idle_limit: Duration,
+        lock_time: Duration,
     ) -> Result<Self> {
         let (kind, database) = match &pool {
             Some(pool) => (pool.kind, format!("the application's {} database", pool.kind)),
@@ -64,7 +64,7 @@ impl Store {
         };
         let dialect = dialect::of(kind)?;
         let scope =
-            Scope { prefix: config.table_prefix.clone(), instance: InstanceId::generate(), idle_limit };
+            Scope { prefix: config.table_prefix.clone(), instance: InstanceId::generate(), lock_time };
         let connections = Connections::new(dialect, config.clone(), pool, scope)?;
         let limit = FIRST_CONTACT.min(config.timeout);
         match connections
@@ -189,6 +189,11 @@ impl Store {
         self.call(Caller::Engine, Access::Write, move |session| owned::write(session, &writes))
     }
 
+    /// As [`Store::write`], but it gives up on a silent connection while there is time to try another.
+    pub fn renew(&self, writes: Vec<(Ticket, Write)>) -> Result<Vec<Verdict>> {
+        self.call_urgently(move |session| owned::write(session, &writes))
+    }
+
     pub fn payload(&self, ticket: Ticket) -> Result<Option<String>> {
         self.call(Caller::Client, Access::Read, move |session| owned::payload(session, ticket))
     }
@@ -198,7 +203,7 @@ impl Store {
     }
 
     pub fn heartbeat(&self, registration: Arc<Registration>) -> Result<()> {
-        self.call(Caller::Engine, Access::Write, move |session| instances::heartbeat(session, &registration))
+        self.call_urgently(move |session| instances::heartbeat(session, &registration))
     }
 
     pub fn deregister(&self) -> Result<()> {
@@ -239,6 +244,16 @@ impl Store {
 
     pub fn has_due_jobs(&self, job_types: Arc<[JobType]>) -> Result<bool> {
         self.call(Caller::Client, Access::Read, move |session| inspect::has_due_jobs(session, &job_types))
+    }
+
+    fn call_urgently<T: Send + 'static>(
+        &self,
+        work: impl Fn(&mut Session<'_>) -> QueryResult<T> + Send + 'static,
+    ) -> Result<T> {
+        let limit = (self.connections.scope.lock_time / 4)
+            .max(Duration::from_secs(1))
+            .min(self.connections.config.timeout);
+        self.connections.call(Caller::Engine, Access::Write, limit, |session| Ok(session.retrying(work)?))
     }
 
     fn call<T: Send + 'static>(

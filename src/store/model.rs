@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use chrono::{DateTime, Utc};
 
-use crate::job::{Due, Failure, JobId, JobType, QueueName};
+use crate::job::{Due, Failure, InstanceId, JobId, JobType, QueueName};
 
 /// A reading of the database's clock, in microseconds since 1970.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -118,8 +118,17 @@ pub(crate) struct ClaimRequest {
     pub lock_time: Duration,
     /// Locks that ended by this time are taken over. The default takes none.
     pub expired_by: DbTime,
+    /// Leaves this instance's own expired locks alone, because it may still be working on them.
+    pub spare_own: bool,
     /// A larger payload stays in the database until its job starts.
     pub inline_bytes: usize,
+}
+
+impl ClaimRequest {
+    /// The owner whose rows the claim passes over. Otherwise an id that no instance has.
+    pub(super) fn spared_owner(&self, claimant: InstanceId) -> InstanceId {
+        if self.spare_own { claimant } else { InstanceId(uuid::Uuid::max()) }
+    }
 }
 
 #[derive(Default)]

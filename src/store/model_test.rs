@@ -164,8 +164,15 @@ impl Run {
         expected.truncate(most);
 
         let expired_by = if take_expired { survey.now } else { DbTime::default() };
-        let request =
-            ClaimRequest { kind, slices, most, lock_time: HOUR * lock_hours, expired_by, inline_bytes: 9 };
+        let request = ClaimRequest {
+            kind,
+            slices,
+            most,
+            lock_time: HOUR * lock_hours,
+            expired_by,
+            spare_own: false,
+            inline_bytes: 9,
+        };
         let mut claimed = self.stores[owner].claim(request).unwrap().jobs;
         claimed.sort_by_key(|job| (job.slice, job.due_at, job.ticket.seq));
         assert_eq!(claimed.iter().map(|job| (job.slice, job.ticket.id)).collect::<Vec<_>>(), expected);
@@ -249,8 +256,8 @@ impl Run {
 
     fn finish_in_transaction(&mut self) {
         let Some((owner, ticket)) = self.some_ticket() else { return };
-        let is_finished =
-            self.stores[owner].client_transaction(|transaction| transaction.finish(ticket)).unwrap();
+        let ended = self.stores[owner].transaction(None, &|| false, Some(ticket), |_| Ok::<_, ()>(()));
+        let is_finished = ended.unwrap().unwrap().is_ok();
         assert_eq!(is_finished, self.is_current(owner, ticket));
         if is_finished {
             self.rows.remove(&ticket.id);

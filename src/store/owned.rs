@@ -27,19 +27,40 @@ pub(super) fn write(session: &mut Session<'_>, writes: &[(Ticket, Write)]) -> Qu
     if left.is_empty() {
         return Ok(verdicts);
     }
-    session.transaction(|session| {
-        let tickets: Vec<_> = left.iter().map(|&at| writes[at].0).collect();
-        let held = still_owned(session, &tickets, " {skip_locked}")?;
+    write_carefully(session, writes, &left, &mut verdicts)?;
+    Ok(verdicts)
+}
+
+/// Makes the writes at these places in one transaction.
+fn write_carefully(
+    session: &mut Session<'_>,
+    writes: &[(Ticket, Write)],
+    places: &[usize],
+    verdicts: &mut [Verdict],
+) -> QueryResult<()> {
+    let tickets_at = |places: &[usize]| places.iter().map(|&at| writes[at].0).collect::<Vec<_>>();
+    let result = session.transaction(|session| {
+        let held = still_owned(session, &tickets_at(places), " {skip_locked}")?;
         let (granted, refused): (Vec<usize>, Vec<usize>) =
-            left.iter().partition(|&&at| held.contains(&writes[at].0));
-        let tickets: Vec<_> = refused.iter().map(|&at| writes[at].0).collect();
-        let busy = still_owned(session, &tickets, "")?;
+            places.iter().partition(|&&at| held.contains(&writes[at].0));
+        let busy = still_owned(session, &tickets_at(&refused), "")?;
+        granted.iter().for_each(|&at| verdicts[at] = Verdict::Written);
         for at in refused {
             verdicts[at] = if busy.contains(&writes[at].0) { Verdict::Busy } else { Verdict::Lost };
         }
         apply(session, granted.iter().map(|&at| &writes[at]))
-    })?;
-    Ok(verdicts)
+    });
+    // A lock on an index entry alone does not show until the write waits for it. Halving finds whose it is.
+    match (result, places) {
+        (Err(error), [only]) if session.dialect.is_lock_timeout(&error) => verdicts[*only] = Verdict::Busy,
+        (Err(error), _) if session.dialect.is_lock_timeout(&error) => {
+            places
+                .chunks(places.len().div_ceil(2))
+                .try_for_each(|half| write_carefully(session, writes, half, verdicts))?;
+        }
+        (result, _) => result?,
+    }
+    Ok(())
 }
 
 /// The id and version of rows that this instance owns, in order.
@@ -149,9 +170,6 @@ fn unlock(session: &mut Session<'_>, changes: &[Change]) -> QueryResult<()> {
 
 /// Deletes a job as the last statement of its handler's transaction. False if the lock is lost.
 pub(super) fn finish_in_transaction(session: &mut Session<'_>, ticket: Ticket) -> QueryResult<bool> {
-    if let Some(script) = session.dialect.before_finishing(session.scope.idle_limit) {
-        session.run_script(&script)?;
-    }
     let deleted = session.execute_on(&[ticket], |session| {
         session.sql(
             "{delete_jobs} WHERE id = ? AND version = ? AND owner = ? AND ",

@@ -16,8 +16,8 @@ use crate::job::InstanceId;
 pub(crate) struct Scope {
     pub prefix: String,
     pub instance: InstanceId,
-    /// How long a server lets one of the engine's transactions idle. It frees the rows of a frozen process.
-    pub idle_limit: Duration,
+    /// Also how long a server lets one of the engine's transactions idle, which frees the rows of a frozen process.
+    pub lock_time: Duration,
 }
 
 pub(crate) struct Session<'a> {
@@ -85,7 +85,7 @@ impl<'a> Session<'a> {
         if self.driver.is_unfinished() {
             return work(self);
         }
-        self.begin(Purpose::Engine, self.scope.idle_limit)?;
+        self.begin(Purpose::Engine, self.scope.lock_time)?;
         let result = work(self);
         self.end(result)
     }
@@ -116,9 +116,9 @@ impl<'a> Session<'a> {
     }
 
     /// Commits on success. Otherwise it rolls back, and keeps the first error even if that fails too.
-    pub fn end<T, E: From<diesel::result::Error>>(&mut self, result: Result<T, E>) -> Result<T, E> {
+    pub fn end<T>(&mut self, result: QueryResult<T>) -> QueryResult<T> {
         match result {
-            Ok(value) => Ok(self.driver.commit().map(|()| value)?),
+            Ok(value) => self.driver.commit().map(|()| value),
             Err(error) => {
                 let _ = self.driver.rollback();
                 Err(error)

@@ -1,9 +1,14 @@
 //! Transactions that run the application's code on one of the engine's connections.
+//!
+//! The code runs on the calling thread. The statements before and after it have the usual time limit.
 
 use std::any::Any;
 use std::time::{Duration, Instant};
 
+use diesel::QueryResult;
+
 use super::dialect::{EMPTY_WRITE, Purpose};
+use super::driver::Driver;
 use super::session::Session;
 use super::{Connection, Store, Ticket, owned};
 use crate::error::{Error, Result};
@@ -12,56 +17,100 @@ use crate::error::{Error, Result};
 const IDLE_LIMIT: Duration = Duration::from_secs(3600);
 
 /// An open transaction. It commits if the code that it was given to returns `Ok`.
-pub(crate) struct Transaction<'a, 'b>(&'a mut Session<'b>);
+pub(crate) struct Transaction<'a>(&'a mut dyn Driver);
 
-/// How a transaction that began has ended.
-pub(crate) struct Ended<T, E> {
-    /// What the code returned, or else the commit's error.
-    pub result: Result<T, E>,
-    /// The connection died or turned read-only, so an error may be the database's fault, and a commit may have gone through.
-    pub cut_off: bool,
-}
-
-impl Transaction<'_, '_> {
+impl Transaction<'_> {
     /// The connection, whose type [`Store::check_kind`] must have accepted.
     pub fn connection<C: Connection>(&mut self) -> &mut C {
-        (self.0.driver as &mut dyn Any).downcast_mut().expect("the kind was checked")
+        (self.0 as &mut dyn Any).downcast_mut().expect("the kind was checked")
     }
+}
 
-    /// Deletes the job, to commit with the rest. False if its lock is lost.
-    pub fn finish(&mut self, ticket: Ticket) -> Result<bool> {
-        Ok(owned::finish_in_transaction(self.0, ticket)?)
-    }
+/// Why a transaction is not known to have committed.
+///
+/// With `cut_off`, its connection died or turned read-only. The error may then be the database's fault, and a commit
+/// may have gone through.
+pub(crate) enum Undone<E> {
+    Work { error: E, cut_off: bool },
+    Commit { error: Error, cut_off: bool },
+    LockLost,
 }
 
 impl Store {
-    /// Runs `work` in a transaction.
+    /// Runs `work` in a transaction, whose last statement deletes the ticket's job.
     ///
-    /// An error means that `work` never ran, and `None` that `give_up` said so before a connection was free.
-    pub fn transaction<T, E: From<diesel::result::Error>>(
+    /// The outer error means that `work` never ran, and `None` that `give_up` said so before a connection was free.
+    pub fn transaction<T, E>(
         &self,
         timeout: Option<Duration>,
         give_up: &dyn Fn() -> bool,
-        work: impl FnOnce(&mut Transaction<'_, '_>) -> Result<T, E>,
-    ) -> Result<Option<Ended<T, E>>> {
-        self.connections.lend_for_transaction(give_up, |session| {
+        finish: Option<Ticket>,
+        work: impl FnOnce(&mut Transaction<'_>) -> Result<T, E>,
+    ) -> Result<Option<Result<T, Undone<E>>>> {
+        let limit = self.connections.config.timeout;
+        let Some(_turn) = self.connections.transaction_turn(give_up)? else { return Ok(None) };
+        let mut loan = self.connections.borrow(limit, move |mut loan, scope| {
             // The margin lets a handler that is told to stop at its timeout roll back by itself.
-            let idle_limit = timeout.unwrap_or(IDLE_LIMIT) + session.scope.idle_limit;
-            session.begin(Purpose::Application, idle_limit)?;
-            let result = work(&mut Transaction(session));
-            let result = session.end(result);
-            let cut_off =
-                result.is_err() && !session.dialect.is_embedded() && session.run_script(EMPTY_WRITE).is_err();
-            Ok(Ended { result, cut_off })
-        })
+            let idle_limit = timeout.unwrap_or(IDLE_LIMIT) + scope.lock_time;
+            Session::new(loan.driver(), scope).begin(Purpose::Application, idle_limit)?;
+            Ok(loan)
+        })?;
+        let result = work(&mut Transaction(loan.driver()));
+        let wants_commit = result.is_ok();
+        let ending = self.connections.limited(limit, move |scope| {
+            let session = &mut Session::new(loan.driver(), scope);
+            let is_committed = if wants_commit { commit(session, finish) } else { Ok(false) };
+            let is_fit = tidy_up(session, matches!(is_committed, Ok(true))).is_ok();
+            if is_fit {
+                loan.give_back();
+            }
+            Ok((is_committed.map_err(Error::from), !is_fit))
+        });
+        let (is_committed, cut_off) = ending.unwrap_or_else(|error| (Err(error), true));
+        Ok(Some(match (result, is_committed) {
+            (Ok(value), Ok(true)) => Ok(value),
+            (Ok(_), Ok(false)) => Err(Undone::LockLost),
+            (Ok(_), Err(error)) => Err(Undone::Commit { error, cut_off }),
+            (Err(error), _) => Err(Undone::Work { error, cut_off }),
+        }))
     }
 
     /// As [`Store::transaction`], for a caller that waits for a connection no longer than the timeout.
-    pub fn client_transaction<T, E: From<diesel::result::Error> + From<Error>>(
+    pub fn client_transaction<T, E: From<Error>>(
         &self,
-        work: impl FnOnce(&mut Transaction<'_, '_>) -> Result<T, E>,
+        work: impl FnOnce(&mut Transaction<'_>) -> Result<T, E>,
     ) -> Result<T, E> {
         let (asked, timeout) = (Instant::now(), self.connections.config.timeout);
-        self.transaction(None, &|| asked.elapsed() >= timeout, work)?.ok_or(Error::Busy(timeout))?.result
+        let result = self
+            .transaction(None, &|| asked.elapsed() >= timeout, None, work)?
+            .ok_or(Error::Busy(timeout))?;
+        result.map_err(|undone| match undone {
+            Undone::Work { error, .. } => error,
+            Undone::Commit { error, .. } => error.into(),
+            Undone::LockLost => unreachable!("it names no job"),
+        })
     }
+}
+
+/// False, with the transaction still open, if the job's lock is lost.
+fn commit(session: &mut Session<'_>, finish: Option<Ticket>) -> QueryResult<bool> {
+    if let Some(script) = session.dialect.before_commit(session.scope.lock_time) {
+        session.run_script(&script)?;
+    }
+    if let Some(ticket) = finish
+        && !owned::finish_in_transaction(session, ticket)?
+    {
+        return Ok(false);
+    }
+    session.driver.commit().map(|()| true)
+}
+
+/// Rolls back what is open, and fails if the connection is no longer fit to write.
+fn tidy_up(session: &mut Session<'_>, is_committed: bool) -> QueryResult<()> {
+    // A panic in the application's code can leave its savepoints open too.
+    while session.driver.is_unfinished() {
+        session.driver.rollback()?;
+    }
+    session.dialect.after_application(session)?;
+    if is_committed || session.dialect.is_embedded() { Ok(()) } else { session.run_script(EMPTY_WRITE) }
 }

@@ -83,9 +83,15 @@ fn a_program_gets_the_payload_and_the_environment(db: &Db) {
 
 fn each_load_test_accounts_for_its_jobs_and_removes_its_tables(db: &Db) {
     let db = &db.on_own_server();
-    let timed = [("drain", 3000), ("enqueue-bulk", 2500), ("enqueue-single", 200), ("latency", 20)];
+    let timed = [
+        ("drain", 3000),
+        ("recovery", 300),
+        ("enqueue-bulk", 2500),
+        ("enqueue-single", 200),
+        ("latency", 20),
+    ];
     for (workload, jobs) in timed.into_iter().chain(db.flavor.sqlite().then_some(("timers", 50))) {
-        let report = json_of(fusee(db, &[]).args([
+        let report = json_of(fusee(db, &SHORT_LOCKS).args([
             "load-test",
             workload,
             "--tuned",
@@ -121,7 +127,7 @@ fn a_failing_program_leaves_the_end_of_its_errors(db: &Db) {
 }
 
 fn a_program_and_its_children_end_at_the_timeout_and_with_the_engine(db: &Db) {
-    let command = (COMMAND, r#"sh -c 'trap "" TERM; sleep 600 & echo $$ $! > ids; wait'"#);
+    let command = (COMMAND, r#"timeout 600 sh -c 'trap "" TERM; sleep 600 & echo $$ $! > ids; wait'"#);
     for timeout in ["PT1S", "off"] {
         let id = enqueue(db, &["--retry", "R1/PT0S"]);
         let engine = Process::spawn(

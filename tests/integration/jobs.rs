@@ -146,14 +146,14 @@ fn a_panic_or_a_bad_payload_affects_that_job_alone(db: &Db) {
 }
 
 fn a_timeout_fails_the_attempt(db: &Db) {
-    let ids = db.enqueue_many(one_of_each(&[Step::Gate]));
+    let ids = db.enqueue_many(one_of_each(&[Step::Gate]).into_iter().chain([asynchronous(3, &[Step::Spin])]));
     let _engine = db.engine(&[(RETRY, "R2/PT0S"), ("fusee.timeout", "PT0.2S")]);
     for id in ids {
         let job = db.await_dead(id);
         assert_eq!(job.attempts, 2);
         assert_mentions(&job.failures[1].message, &["timed out after PT0.2S"]);
     }
-    assert_eq!((db.journal.marked(Mark::Ended).len(), db.effects()), (6, vec![]));
+    assert_eq!((db.journal.marked(Mark::Ended).len(), db.effects()), (8, vec![]));
 }
 
 fn a_handler_that_will_not_stop_keeps_its_lock_and_is_named(db: &Db) {

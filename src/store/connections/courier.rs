@@ -3,8 +3,6 @@
 //! A driver waits for ever on a connection that has gone silent without closing, and diesel offers no way to
 //! interrupt it. So a call to a server runs on a courier thread, which its caller can walk away from.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -26,28 +24,24 @@ struct Courier {
 }
 
 impl Couriers {
-    /// Runs `work`, which is given a flag that turns true once nobody waits for it any more.
     pub fn run<T: Send + 'static>(
         &self,
         limit: Duration,
-        work: impl FnOnce(&AtomicBool) -> Result<T> + Send + 'static,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let idle = self.idle.lock().pop();
         let courier = idle.map_or_else(Courier::start, Ok)?;
-        let abandoned = Arc::new(AtomicBool::new(false));
+
         let (reply, answer) = crossbeam_channel::bounded(1);
-        let flag = abandoned.clone();
-        let _ = courier.errands.send(Box::new(move || drop(reply.send(work(&flag)))));
+
+        let _ = courier.errands.send(Box::new(move || drop(reply.send(work()))));
         match answer.recv_timeout(limit) {
             Ok(result) => {
                 self.idle.lock().push(courier);
                 result
             }
             // Dropping the courier lets its thread end whenever the call does.
-            Err(RecvTimeoutError::Timeout) => {
-                abandoned.store(true, Ordering::SeqCst);
-                Err(Error::Timeout(limit))
-            }
+            Err(RecvTimeoutError::Timeout) => Err(Error::Timeout(limit)),
             Err(RecvTimeoutError::Disconnected) => {
                 Err(diesel::result::Error::BrokenTransactionManager.into())
             }

@@ -6,14 +6,13 @@ mod pool;
 
 use std::cell::Cell;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use self::courier::Couriers;
 pub(super) use self::gate::Caller;
 use self::gate::{Gate, Limits, Permit};
 pub(crate) use self::pool::ApplicationPool;
-use self::pool::{OwnPool, Source};
+use self::pool::{Loan, OwnPool, Source};
 use super::dialect::{Channel, Dialect, Hear};
 use super::session::{Scope, Session};
 use crate::config::DataSourceConfig;
@@ -77,36 +76,52 @@ impl Connections {
         let (asked, timeout) = (Instant::now(), self.config.timeout);
         let _permits =
             self.enter(caller, access, &|| asked.elapsed() >= timeout)?.ok_or(Error::Busy(timeout))?;
-        let (source, scope) = (self.source.clone(), self.scope.clone());
-        let run = move |abandoned: &AtomicBool| {
-            lend(&*source, &scope, timeout, |session| match abandoned.load(Ordering::SeqCst) {
-                true => Err(Error::Timeout(limit)),
-                false => work(session),
-            })
-        };
-        match self.writer {
-            Some(_) => run(&AtomicBool::new(false)),
-            None => self.couriers.run(limit, run),
-        }
+        self.borrow(limit, |mut loan, scope| {
+            let result = work(&mut Session::new(loan.driver(), scope))?;
+            loan.give_back();
+            Ok(result)
+        })
     }
 
-    /// Runs the application's code on this thread. `None` if `give_up` said so before its turn came.
-    pub fn lend_for_transaction<T>(
+    /// Waits for a turn at a transaction of the application's. `None` if `give_up` said so first.
+    pub fn transaction_turn(&self, give_up: &dyn Fn() -> bool) -> Result<Option<Turn<'_>>> {
+        let permits = self.enter(Caller::Transaction, Access::Write, give_up)?;
+        Ok(permits.map(|_permits| Turn {
+            _permits,
+            outer: self.writer.is_some().then(|| WRITING_TO.replace(self)),
+        }))
+    }
+
+    /// Gets a connection and hands it to `work`, all within the limit. The caller has a permit.
+    pub fn borrow<T: Send + 'static>(
         &self,
-        give_up: &dyn Fn() -> bool,
-        work: impl FnOnce(&mut Session<'_>) -> Result<T>,
-    ) -> Result<Option<T>> {
-        struct Restore(*const Connections);
-        impl Drop for Restore {
-            fn drop(&mut self) {
-                WRITING_TO.set(self.0);
-            }
+        limit: Duration,
+        work: impl FnOnce(Box<dyn Loan>, &Scope) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (source, timeout, began) = (self.source.clone(), self.config.timeout, Instant::now());
+        let is_embedded = self.writer.is_some();
+        self.limited(limit, move |scope| match source.lend(scope, timeout)? {
+            // Nobody waits for it any more, so it must not begin.
+            _ if began.elapsed() >= limit && !is_embedded => Err(Error::Timeout(limit)),
+            loan => work(loan, scope),
+        })
+    }
+
+    /// Runs statements so that the caller can walk away from them. An embedded database needs no such care.
+    pub fn limited<T: Send + 'static>(
+        &self,
+        limit: Duration,
+        work: impl FnOnce(&Scope) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        if self.writer.is_some() {
+            return work(&self.scope);
         }
-        let Some(_permits) = self.enter(Caller::Transaction, Access::Write, give_up)? else {
-            return Ok(None);
-        };
-        let _restore = self.writer.is_some().then(|| Restore(WRITING_TO.replace(self)));
-        lend(&*self.source, &self.scope, self.config.timeout, work).map(Some)
+        let scope = self.scope.clone();
+        let result = self.couriers.run(limit, move || work(&scope));
+        if matches!(result, Err(Error::Timeout(_))) {
+            self.source.distrust_idle();
+        }
+        result
     }
 
     /// Refuses a write that would wait for this very thread's transaction to end.
@@ -127,12 +142,13 @@ impl Connections {
             return Ok(());
         }
         let _permit = self.gate.enter(Caller::Engine, &|| false);
-        match self.is_applications {
-            true => lend(&*self.source, &self.scope, self.config.timeout, |session| {
-                Ok(channel.listen_on(session, hear)?)
-            }),
-            false => channel.listen(&self.config, hear),
+        if !self.is_applications {
+            return channel.listen(&self.config, hear);
         }
+        let mut loan = self.source.lend(&self.scope, self.config.timeout)?;
+        channel.listen_on(&mut Session::new(loan.driver(), &self.scope), hear)?;
+        loan.give_back();
+        Ok(())
     }
 
     fn enter(
@@ -151,16 +167,15 @@ impl Connections {
     }
 }
 
-/// A connection that gave an error is closed, because it may be dead or have turned read-only.
-fn lend<T>(
-    source: &dyn Source,
-    scope: &Scope,
-    timeout: Duration,
-    work: impl FnOnce(&mut Session<'_>) -> Result<T>,
-) -> Result<T> {
-    let (mut work, mut result) = (Some(work), None);
-    source.lend(scope, timeout, &mut |session| {
-        result.insert(work.take().expect("lent once")(session)).is_ok()
-    })?;
-    result.expect("lent once")
+/// The right to keep a connection for the application's code on this thread.
+pub(super) struct Turn<'a> {
+    _permits: Vec<Permit<'a>>,
+    /// What this thread was writing to before.
+    outer: Option<*const Connections>,
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        self.outer.into_iter().for_each(|outer| WRITING_TO.set(outer));
+    }
 }

@@ -4,7 +4,8 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use diesel::r2d2::{ConnectionManager, Pool};
+use diesel::r2d2::{ConnectionManager, Pool, PooledConnection};
+use parking_lot::Mutex;
 use scheduled_thread_pool::{OnPoolDropBehavior, ScheduledThreadPool};
 
 use crate::config::{DataSourceConfig, DatabaseKind};
@@ -18,11 +19,17 @@ const TRUSTED_FOR: Duration = Duration::from_millis(500);
 /// Room for connections that are stuck in abandoned calls. The gate holds the live ones to the setting.
 const SPARE_SLOTS: u32 = 1000;
 
-/// Works on a connection, and says whether it is fit to be used again.
-pub(super) type Use<'a> = &'a mut dyn FnMut(&mut Session<'_>) -> bool;
-
 pub(crate) trait Source: Send + Sync {
-    fn lend(&self, scope: &Scope, timeout: Duration, work: Use<'_>) -> Result<()>;
+    fn lend(&self, scope: &Scope, timeout: Duration) -> Result<Box<dyn Loan>>;
+
+    /// One connection has gone silent, so the idle ones may have too.
+    fn distrust_idle(&self) {}
+}
+
+/// A connection on loan. Unless it is given back it is closed, because it may be dead or have turned read-only.
+pub(crate) trait Loan: Send {
+    fn driver(&mut self) -> &mut dyn Driver;
+    fn give_back(self: Box<Self>);
 }
 
 /// An application's r2d2 pool.
@@ -39,19 +46,41 @@ impl ApplicationPool {
 }
 
 impl<C: Connection> Source for Pool<ConnectionManager<C>> {
-    fn lend(&self, scope: &Scope, timeout: Duration, work: Use<'_>) -> Result<()> {
-        let mut connection = self.get_timeout(timeout).map_err(|error| Error::Connect {
+    fn lend(&self, scope: &Scope, timeout: Duration) -> Result<Box<dyn Loan>> {
+        let connection = self.get_timeout(timeout).map_err(|error| Error::Connect {
             database: format!("{} through the application's pool", C::KIND),
             cause: crate::config::without_passwords(&error.to_string()),
         })?;
-        let session = &mut Session::new((*connection).driver().0, scope);
-        let undo = session.dialect.borrow(session, timeout)?;
-        let is_fit = work(session) && undo.is_none_or(|undo| session.run_script(&undo).is_ok());
-        if !is_fit {
-            // diesel's manager closes a connection that comes back inside a transaction. It has no other way to ask.
-            let _ = session.driver.begin(None);
+        let mut loan = Box::new(Borrowed { connection, undo: None, is_fit: false });
+        let session = &mut Session::new(loan.driver(), scope);
+        loan.undo = session.dialect.borrow(session, timeout)?;
+        Ok(loan)
+    }
+}
+
+struct Borrowed<C: Connection> {
+    connection: PooledConnection<ConnectionManager<C>>,
+    undo: Option<String>,
+    is_fit: bool,
+}
+
+impl<C: Connection> Loan for Borrowed<C> {
+    fn driver(&mut self) -> &mut dyn Driver {
+        (*self.connection).driver().0
+    }
+
+    fn give_back(mut self: Box<Self>) {
+        self.is_fit = self.undo.take().is_none_or(|undo| self.driver().batch_execute(&undo).is_ok());
+    }
+}
+
+impl<C: Connection> Drop for Borrowed<C> {
+    /// diesel's manager closes a connection that comes back inside a transaction. It has no other way to be asked.
+    fn drop(&mut self) {
+        if !self.is_fit && !self.driver().is_unfinished() {
+            let _ = self.driver().batch_execute("ROLLBACK");
+            let _ = self.driver().begin(None);
         }
-        Ok(())
     }
 }
 
@@ -59,6 +88,7 @@ pub(super) struct OwnPool {
     slots: Pool<Slots>,
     dialect: &'static dyn Dialect,
     config: DataSourceConfig,
+    distrusted_before: Mutex<Instant>,
 }
 
 /// r2d2 connects in the background and reports a failure only after its whole timeout. So it pools empty slots, and
@@ -95,20 +125,40 @@ impl OwnPool {
             .min_idle(Some(0))
             .thread_pool(Arc::new(housekeeper.build()))
             .build_unchecked(Slots);
-        Self { slots, dialect, config }
+        Self { slots, dialect, config, distrusted_before: Mutex::new(Instant::now()) }
     }
 }
 
 impl Source for OwnPool {
-    fn lend(&self, scope: &Scope, timeout: Duration, work: Use<'_>) -> Result<()> {
+    fn lend(&self, _: &Scope, timeout: Duration) -> Result<Box<dyn Loan>> {
         let mut slot = self.slots.get_timeout(timeout).map_err(|_| Error::Busy(timeout))?;
+        let distrusted_before = *self.distrusted_before.lock();
         let alive = slot.take().and_then(|(mut driver, used_at)| {
-            (used_at.elapsed() < TRUSTED_FOR || driver.answers()).then_some(driver)
+            (used_at >= distrusted_before && (used_at.elapsed() < TRUSTED_FOR || driver.answers()))
+                .then_some(driver)
         });
-        let mut driver = alive.map_or_else(|| self.dialect.connect(&self.config), Ok)?;
-        if work(&mut Session::new(&mut *driver, scope)) && !driver.is_unfinished() {
-            *slot = Some((driver, Instant::now()));
+        let driver = alive.map_or_else(|| self.dialect.connect(&self.config), Ok)?;
+        Ok(Box::new(Own { driver, slot }))
+    }
+
+    fn distrust_idle(&self) {
+        *self.distrusted_before.lock() = Instant::now();
+    }
+}
+
+struct Own {
+    driver: Box<dyn Driver>,
+    slot: r2d2::PooledConnection<Slots>,
+}
+
+impl Loan for Own {
+    fn driver(&mut self) -> &mut dyn Driver {
+        &mut *self.driver
+    }
+
+    fn give_back(mut self: Box<Self>) {
+        if !self.driver.is_unfinished() {
+            *self.slot = Some((self.driver, Instant::now()));
         }
-        Ok(())
     }
 }

@@ -89,10 +89,20 @@ pub(crate) trait Dialect: Sync {
     /// Begins a READ COMMITTED transaction that may write, and that the server ends if it idles this long.
     fn begin(&self, purpose: Purpose, idle_limit: Duration) -> String;
 
-    /// Goes between an application's statements and the deletion of its job's row. It fails if the transaction was
-    /// lost on the way, and shortens the idle limit so that a frozen process cannot sit on that row.
-    fn before_finishing(&self, _idle_limit: Duration) -> Option<String> {
+    /// Follows an application's statements. It fails if the transaction was lost on the way, and shortens the idle
+    /// limit so that a frozen process cannot sit on a job's row.
+    fn before_commit(&self, _idle_limit: Duration) -> Option<String> {
         None
+    }
+
+    /// Undoes what [`Dialect::begin`] set for an application's transaction, once that has ended.
+    fn after_application(&self, _session: &mut Session<'_>) -> QueryResult<()> {
+        Ok(())
+    }
+
+    /// Whether one of the engine's transactions gave up waiting for a lock.
+    fn is_lock_timeout(&self, _error: &diesel::result::Error) -> bool {
+        false
     }
 
     /// The most tickets for one [`Dialect::push_keys`].

@@ -119,18 +119,31 @@ impl Dialect for MysqlDialect {
     }
 
     fn begin(&self, purpose: Purpose, idle_limit: Duration) -> String {
-        let (lock_wait, first_statements) = match purpose {
-            Purpose::Engine => ("1", String::new()),
-            Purpose::Application => ("DEFAULT", format!("; {EMPTY_WRITE}; SAVEPOINT fusee_intact")),
+        let (settings, first_statements) = match purpose {
+            Purpose::Engine => ("innodb_lock_wait_timeout = 1", String::new()),
+            // A deadlock rolls the transaction back. With autocommit, a handler that went on would commit each write.
+            Purpose::Application => (
+                "innodb_lock_wait_timeout = DEFAULT, autocommit = 0",
+                format!("; {EMPTY_WRITE}; SAVEPOINT fusee_intact"),
+            ),
         };
         format!(
-            "SET wait_timeout = {}, innodb_lock_wait_timeout = {lock_wait};
+            "SET wait_timeout = {}, {settings};
              SET TRANSACTION ISOLATION LEVEL READ COMMITTED; START TRANSACTION{first_statements}",
             wait_timeout(idle_limit)
         )
     }
 
-    fn before_finishing(&self, idle_limit: Duration) -> Option<String> {
+    fn after_application(&self, session: &mut Session<'_>) -> QueryResult<()> {
+        session.execute(session.sql("SET autocommit = 1", [])).map(drop)
+    }
+
+    fn is_lock_timeout(&self, error: &diesel::result::Error) -> bool {
+        // diesel does not pass on the error's number, 1205.
+        error.to_string().starts_with("Lock wait timeout")
+    }
+
+    fn before_commit(&self, idle_limit: Duration) -> Option<String> {
         // A deadlock or DDL ends the transaction and takes the savepoint with it, even if the handler saw no error.
         Some(format!("RELEASE SAVEPOINT fusee_intact; SET wait_timeout = {}", wait_timeout(idle_limit)))
     }

@@ -110,7 +110,7 @@ impl Dialect for PostgresDialect {
         format!("BEGIN ISOLATION LEVEL READ COMMITTED; {}; {first_statements}", limit_idling(idle_limit))
     }
 
-    fn before_finishing(&self, idle_limit: Duration) -> Option<String> {
+    fn before_commit(&self, idle_limit: Duration) -> Option<String> {
         Some(limit_idling(idle_limit))
     }
 
@@ -164,12 +164,13 @@ impl Dialect for PostgresDialect {
     fn claim(&self, session: &mut Session<'_>, request: &ClaimRequest) -> QueryResult<Claim> {
         let slices: &[Slice] = &request.slices;
         let sql = session.sql(
-            "SELECT * FROM {claim}(?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            "SELECT * FROM {claim}(?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             values![
                 State::from(request.kind),
                 session.scope.instance,
                 request.lock_time,
                 request.expired_by,
+                request.spared_owner(session.scope.instance),
                 Value::Bool(request.kind == Kind::Timer),
                 request.most,
                 request.inline_bytes,

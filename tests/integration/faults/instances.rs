@@ -15,6 +15,7 @@ use crate::support::*;
 crate::tests! {
     all: [
         a_job_that_takes_five_lock_times_runs_once,
+        a_transaction_that_outlasts_its_lock_time_runs_once,
         a_frozen_instance_is_taken_over_and_then_refused,
         transfers_take_effect_once_under_kills_freezes_and_database_crashes,
         a_job_that_kills_its_process_dies_and_its_neighbours_finish,
@@ -43,6 +44,13 @@ fn a_job_that_takes_five_lock_times_runs_once(db: &Db) {
     db.await_jobs_left(0);
     db.journal.assert_each_started_once(0..10);
     assert!(db.journal.events().iter().all(|event| event.instance == "a"));
+}
+
+fn a_transaction_that_outlasts_its_lock_time_runs_once(db: &Db) {
+    db.enqueue_many(one_of_each(&[Step::Sleep(2 * LOCK_TIME.as_millis() as u64)]));
+    let _instances = ["a", "b"].map(|name| Process::instance(db, name, &with_short_locks(&[(BATCH, "9")])));
+    db.await_jobs_left(0);
+    assert_eq!((db.journal.starts_of(2).len(), db.effects()), (1, vec![2]));
 }
 
 /// On SQLite, a process that is frozen inside a write would stop everyone, so that is tried again.

@@ -19,6 +19,7 @@ crate::tests! {
         an_outage_longer_than_the_lock_time_logs_little_and_reruns_nothing,
         swallowed_traffic_shows_in_health_and_holds_up_no_shutdown,
         a_claim_whose_answer_is_lost_is_taken_up_again,
+        a_transaction_on_a_silent_connection_is_given_up,
         a_cut_off_instance_stops_its_handlers,
     ],
     postgres: [jobs_and_migration_work_behind_pgbouncer],
@@ -146,6 +147,22 @@ fn a_claim_whose_answer_is_lost_is_taken_up_again(db: &Db) {
     assert!(proxy.has_fallen_silent());
     db.journal.open_gate();
     db.await_jobs_left(0);
+}
+
+fn a_transaction_on_a_silent_connection_is_given_up(db: &Db) {
+    let proxy = Proxy::to(db);
+    let settings = [(URL, &*proxy.url), CALL_TIMEOUT, (RETRY, "R1/PT0S"), (MAX, "1"), (LOCK, "4000")];
+    let _engine = db.engine(&settings);
+    // As it begins, and as it finishes its job.
+    for (n, statement) in
+        (0..).zip(["WHERE FALSE", if db.flavor.postgres() { "AND version =" } else { "RELEASE SAVEPOINT" }])
+    {
+        proxy.fall_silent_after(statement);
+        db.enqueue(transactional(n, &[]));
+        db.await_jobs_left(0);
+        assert!(proxy.has_fallen_silent());
+    }
+    assert_eq!(db.effects(), [0, 1]);
 }
 
 fn a_cut_off_instance_stops_its_handlers(db: &Db) {

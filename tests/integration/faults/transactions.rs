@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use diesel::connection::SimpleConnection;
 use diesel::r2d2::{ConnectionManager, Pool};
 use fusee::JobState;
 
@@ -12,7 +13,11 @@ use crate::support::*;
 
 crate::tests! {
     all: [a_job_in_an_open_transaction_starts_after_its_commit_or_never, two_connections_serve_sixteen_handlers],
-    servers: [a_row_that_an_outsider_holds_stops_nothing_else, producers_and_instances_on_a_near_empty_table_do_not_deadlock],
+    servers: [
+        a_row_that_an_outsider_holds_stops_nothing_else,
+        producers_and_instances_on_a_near_empty_table_do_not_deadlock,
+        a_transaction_that_was_lost_on_the_way_commits_nothing,
+    ],
 }
 
 fn a_job_in_an_open_transaction_starts_after_its_commit_or_never(db: &Db) {
@@ -60,26 +65,27 @@ fn two_connections_serve_sixteen_handlers(db: &Db) {
 }
 
 fn a_row_that_an_outsider_holds_stops_nothing_else(db: &Db) {
-    let running = db.enqueue_many(many(blocking, 0..5, &[Step::Gate]))[0];
+    let running = db.enqueue_many(many(blocking, 0..5, &[Step::Gate]));
     let engine = db.engine(&[(MAX, "5"), (WAIT, "100")]);
     db.journal.await_starts(5);
     let ready = db.enqueue_many(many(blocking, 5..100, &[]))[0];
     let mut outsider = db.connect();
     outsider.begin();
-    for id in [running, ready].map(|id| uuid::Uuid::from(id).simple()) {
+    // On MySQL, the second locks only an entry of the index on `id`.
+    let share = if db.flavor.postgres() { "FOR SHARE" } else { "LOCK IN SHARE MODE" };
+    for (id, lock) in [(running[0], "FOR UPDATE"), (running[1], share), (ready, "FOR UPDATE")] {
+        let id = uuid::Uuid::from(id).simple();
         let literal = if db.flavor.postgres() { format!("'{id}'") } else { format!("0x{id}") };
         assert_eq!(
             outsider
-                .numbers(
-                    &db.expand(&format!("SELECT seq AS n FROM {{}}jobs WHERE id = {literal} FOR UPDATE"))
-                )
+                .numbers(&db.expand(&format!("SELECT seq AS n FROM {{}}jobs WHERE id = {literal} {lock}")))
                 .len(),
             1
         );
     }
     db.journal.open_gate();
-    db.await_jobs_left(2);
-    assert_eq!([running, ready].map(|id| db.job(id).state), [JobState::Running, JobState::Ready]);
+    db.await_jobs_left(3);
+    assert_eq!([running[0], ready].map(|id| db.job(id).state), [JobState::Running, JobState::Ready]);
     assert_eq!(db.journal.marked(Mark::Ended).len(), 99);
     assert!(engine.health().last_error.is_none(), "{:?}", engine.health());
     outsider.end(true);
@@ -111,4 +117,20 @@ fn producers_and_instances_on_a_near_empty_table_do_not_deadlock(db: &Db) {
     db.journal.assert_each_started_once(0..8 * JOBS_EACH);
     let errors: Vec<_> = engines.iter().filter_map(|engine| engine.health().last_error).collect();
     assert!(errors.is_empty(), "{errors:?}");
+}
+
+/// PostgreSQL aborts a transaction at any error. MySQL rolls one back at a deadlock, as this `ROLLBACK` does.
+fn a_transaction_that_was_lost_on_the_way_commits_nothing(db: &Db) {
+    let mishap = if db.flavor.postgres() { "SELECT 1 / 0" } else { "ROLLBACK" };
+    let steps = [mishap.to_owned(), db.expand("INSERT INTO {}effects VALUES (1)")].map(Step::Careless);
+    let id = db.enqueue(transactional(0, &steps));
+    let _engine = db.engine(&[(RETRY, "R2/PT0S")]);
+    assert_eq!((db.await_dead(id).attempts, db.effects()), (2, vec![]));
+
+    let result = with_connection_type!(db.url, C => db.client().transaction(|connection: &mut C| {
+        let id = db.client().within(connection).enqueue(Blank);
+        let _ = connection.batch_execute(mishap);
+        id
+    }));
+    assert!(result.is_err());
 }

@@ -41,6 +41,10 @@ pub enum Step {
     /// Enqueues a job of this number through the client.
     DetachedChild(u32),
     Carry(String),
+    /// Runs SQL in the handler's transaction, and ignores its errors.
+    Careless(String),
+    /// Keeps an async handler busy for ever, yielding only when tokio makes it.
+    Spin,
 }
 
 /// A job that does nothing and leaves no trace.
@@ -135,6 +139,7 @@ impl Stage {
                     std::thread::sleep(GATE_CHECK);
                     Ok(())
                 })?,
+                (Step::Careless(sql), Some(connection)) => drop(connection.batch_execute(sql)),
                 (Step::Child(n), Some(connection)) => {
                     drop(connection.enqueue(context.client(), vec![blocking(*n, &[])])?)
                 }
@@ -152,6 +157,9 @@ impl Stage {
         for step in &job.steps {
             match step {
                 Step::Sleep(millis) => tokio::time::sleep(Duration::from_millis(*millis)).await,
+                Step::Spin => loop {
+                    tokio::task::coop::consume_budget().await;
+                },
                 Step::Gate | Step::StubbornGate => {
                     while !self.journal.is_gate_open(&self.instance) {
                         tokio::time::sleep(GATE_CHECK).await;

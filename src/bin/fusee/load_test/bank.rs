@@ -45,8 +45,9 @@ pub(super) trait Bank: Sync {
     fn order(&self, transfers: &[Transfer], commit: bool) -> fusee::Result<()>;
     fn handler(&self) -> Handler;
     fn books(&self) -> fusee::Result<Books>;
-    /// How many bytes of write-ahead log PostgreSQL has written.
-    fn log_position(&self) -> fusee::Result<Option<u64>>;
+    fn execute(&self, sql: &str) -> fusee::Result<()>;
+    /// The values of a query's one column, named `n`.
+    fn numbers(&self, sql: &str) -> fusee::Result<Vec<i64>>;
 }
 
 pub(super) fn open(client: Client, prefix: &str) -> Box<dyn Bank> {
@@ -81,7 +82,7 @@ struct Number {
     n: i64,
 }
 
-impl<C: Connection> SqlBank<C>
+impl<C: Connection> Bank for SqlBank<C>
 where
     diesel::query_builder::SqlQuery: LoadQuery<'static, C, Number>,
 {
@@ -94,12 +95,7 @@ where
     fn execute(&self, sql: &str) -> fusee::Result<()> {
         self.client.transaction(|connection: &mut C| Ok(connection.batch_execute(sql)?))
     }
-}
 
-impl<C: Connection> Bank for SqlBank<C>
-where
-    diesel::query_builder::SqlQuery: LoadQuery<'static, C, Number>,
-{
     fn create(&self) -> fusee::Result<()> {
         let prefix = &self.prefix;
         let accounts: Vec<_> = (0..ACCOUNTS).map(|id| format!("({id}, 0)")).collect();
@@ -160,16 +156,6 @@ where
             effects: identities("effects")?,
             balances: self.numbers(&format!("SELECT balance AS n FROM {prefix}accounts ORDER BY id"))?,
         })
-    }
-
-    fn log_position(&self) -> fusee::Result<Option<u64>> {
-        if C::KIND != DatabaseKind::Postgres {
-            return Ok(None);
-        }
-        Ok(self
-            .numbers("SELECT (pg_current_wal_insert_lsn() - '0/0')::bigint AS n")?
-            .pop()
-            .map(i64::cast_unsigned))
     }
 }
 

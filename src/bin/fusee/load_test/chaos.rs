@@ -86,6 +86,8 @@ fn torment(
     let mut random = fastrand::Rng::with_seed(chaos.seed);
     let mut thaw_at = vec![None; bench.options.instances.into()];
     let mut next_fault = Instant::now() + Duration::from_millis(random.u64(FAULT_GAP_MILLIS));
+    // Those that came while the database was up.
+    let mut faults = 0;
     let mut progressed_at = Instant::now();
     loop {
         std::thread::sleep(TICK);
@@ -93,8 +95,8 @@ fn torment(
         fleet.listen(Duration::ZERO);
         fleet.replace_ended()?;
         let (now, committed) = (Instant::now(), production.heard.lock().committed.len() as u64);
-        let faults = u64::from(chaos.kills + chaos.freezes);
-        if now >= next_fault && committed < bench.jobs {
+        let is_fault_due = now >= next_fault && committed < bench.jobs;
+        if is_fault_due {
             next_fault = now + Duration::from_millis(random.u64(FAULT_GAP_MILLIS));
             let (seat, freeze) =
                 (random.usize(..thaw_at.len()), Duration::from_millis(random.u64(FREEZE_MILLIS)));
@@ -114,6 +116,7 @@ fn torment(
         ensure!(progressed_at.elapsed() < PATIENCE, "no job has finished for {PATIENCE:?}");
         // The database may be down: that is part of the test.
         let Ok(status) = bench.client.status() else { continue };
+        faults += u64::from(is_fault_due);
         let left = status.jobs.total() - status.jobs.dead;
         let done = committed.saturating_sub(left);
         if done > bar.position() {

@@ -46,6 +46,8 @@ pub struct Options {
 enum Workload {
     /// Work off 200,000 stored jobs
     Drain,
+    /// Work off 200,000 jobs whose locks have expired
+    Recovery,
     /// Enqueue 100,000 jobs, 1,000 a call
     EnqueueBulk,
     /// Enqueue 20,000 jobs, one a call, from 8 callers
@@ -61,7 +63,7 @@ enum Workload {
 impl Workload {
     fn usual_jobs(self) -> u32 {
         match self {
-            Self::Drain => 200_000,
+            Self::Drain | Self::Recovery => 200_000,
             Self::EnqueueBulk => 100_000,
             Self::EnqueueSingle | Self::Chaos => 20_000,
             Self::Latency => 300,
@@ -107,7 +109,7 @@ fn measure<'a>(settings: &Settings, bench: impl FnOnce(Client) -> Bench<'a>) -> 
     let bench = bench(Client::connect(settings)?);
     let mut report = Report::new(&bench, settings);
     match bench.options.workload {
-        Workload::Drain => workloads::drain(&bench, &mut report),
+        Workload::Drain | Workload::Recovery => workloads::drain(&bench, &mut report),
         Workload::EnqueueBulk | Workload::EnqueueSingle => workloads::enqueue(&bench, &mut report),
         Workload::Latency | Workload::Timers => workloads::lateness(&bench, &mut report),
         Workload::Chaos => chaos::run(&bench, &mut report),

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
+use fusee::DatabaseKind;
 use indicatif::ProgressBar;
 use tokio::task::JoinSet;
 
@@ -12,6 +13,7 @@ use super::report::Report;
 use super::{Bench, Workload, bank, ledger, tuned};
 
 const JOBS_PER_CALL: u64 = 1000;
+const LOG_POSITION: &str = "SELECT (pg_current_wal_insert_lsn() - '0/0')::bigint AS n";
 const SINGLE_CALLERS: u64 = 8;
 /// Longer than any workload waits for its first job.
 const QUIET_SPELL: Duration = Duration::from_secs(5);
@@ -20,8 +22,18 @@ const PATIENCE: Duration = Duration::from_secs(120);
 
 pub(super) fn drain(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> {
     enqueue_in_bulk(bench, &bench.progress_bar("loading"))?;
+    let database = bank::open(bench.client.clone(), &bench.prefix);
+    if bench.options.workload == Workload::Recovery {
+        // No instance would hoard this many jobs, so the locks of the dead are written by hand.
+        database.execute(&format!("UPDATE {}jobs SET locked_until = due_at, version = 1", bench.prefix))?;
+    }
     let fleet = Fleet::launch(bench, bench.sources.clone(), 0)?;
-    let log_position = || bank::open(bench.client.clone(), &bench.prefix).log_position();
+    let log_position = || match bench.client.database_kind() {
+        DatabaseKind::Postgres => {
+            database.numbers(LOG_POSITION).map(|mut bytes| bytes.pop().map(i64::cast_unsigned))
+        }
+        _ => Ok(None),
+    };
     let before = log_position()?;
     let elapsed = work_off(bench, fleet, report)?;
     report.record_time(elapsed);
