@@ -195,12 +195,26 @@ impl Dialect for MysqlDialect {
     }
 }
 
-/// The shortest lists, which the default batch size makes, are bound so that their statements are cached.
-fn push_seqs<'a>(sql: Sql<'a>, seqs: impl ExactSizeIterator<Item = i64>) -> Sql<'a> {
-    match seqs.len() {
-        length @ 1..=4 => sql.push(&format!("seq IN (?{})", ", ?".repeat(length - 1)), seqs.map(Value::Int)),
-        _ => sql.push_varying(&format!("seq IN ({})", list(seqs)), []),
+fn push_seqs<'a>(sql: Sql<'a>, seqs: impl Iterator<Item = i64>) -> Sql<'a> {
+    let mut seqs: Vec<_> = seqs.collect();
+    // The shortest lists, which the default batch size makes, are bound so that their statements are cached.
+    if seqs.len() <= 4 {
+        return sql
+            .push(&format!("seq IN (?{})", ", ?".repeat(seqs.len() - 1)), seqs.into_iter().map(Value::Int));
     }
+    seqs.sort_unstable();
+    let (mut ranges, mut singles) = (String::new(), Vec::new());
+    for run in seqs.chunk_by(|a, b| a + 1 == *b) {
+        match run {
+            // A range is read far quicker than a list, but it locks the row after its end. So that row is ours too.
+            [first, _, .., before_last, last] => {
+                ranges += &format!("seq BETWEEN {first} AND {before_last} OR ");
+                singles.push(*last);
+            }
+            _ => singles.extend(run),
+        }
+    }
+    sql.push_varying(&format!("({ranges}seq IN ({}))", list(singles)), [])
 }
 
 /// Whole seconds, within the range that the variable takes.
