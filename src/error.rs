@@ -16,6 +16,15 @@ pub enum Error {
     /// An argument was refused before anything was written.
     #[error("{0}")]
     Invalid(String),
+    /// What the call names does not exist.
+    #[error("{0}")]
+    NotFound(String),
+    /// The call does not fit the state that things are in. Nothing was changed.
+    #[error("{0}")]
+    Conflict(String),
+    /// A transaction cannot span data sources. It holds the name of the one that is not the engine's.
+    #[error("a transaction cannot span the engine's data source and the data source {0}")]
+    OtherDataSource(String),
     /// No connection could be opened.
     #[error("cannot connect to {database}: {cause}")]
     Connect {
@@ -51,6 +60,10 @@ impl From<diesel::result::Error> for Error {
 }
 
 impl Error {
+    pub(crate) fn never_fires(schedule: &impl std::fmt::Display) -> Self {
+        Self::Invalid(format!("the schedule {schedule} has no firing left"))
+    }
+
     pub(crate) fn thread(error: std::io::Error) -> Self {
         Self::Thread(Arc::new(error))
     }

@@ -35,6 +35,7 @@
 //! | Enqueue, also in your own transaction | [`Client`], [`Client::within`] |
 //! | Set a due time, priority or queue | [`NewJob`] |
 //! | Fail, snooze or give up | [`JobError`], [`RetryPolicy`] |
+//! | Fire on a [`Schedule`] | [`Timers`], [`LocalTimers`], [`ScheduledTask`] |
 //! | See what is going on | [`Client::status`], [`Engine::health`], [`Engine::stats`] |
 //!
 //! The features `sqlite` (default), `postgres` and `mysql` choose the databases. `cli` (default) builds the `fusee`
@@ -49,18 +50,27 @@ mod engine;
 mod error;
 mod executor;
 mod job;
+mod schedule;
 mod store;
 #[cfg(test)]
 mod testing;
+mod time;
+mod timers;
 
 pub use self::config::{DatabaseKind, Origin, Setting, Settings, SettingsBuilder};
-pub use self::engine::{Client, Context, Engine, EngineBuilder, Handler, Tables, Within};
+pub use self::engine::{
+    Client, Context, Engine, EngineBuilder, Handler, LocalTimers, Session, Sessions, Tables, TaskInfo, Tasks,
+    TimerInfo, Timers, Within,
+};
 pub use self::error::{Error, Result};
 pub use self::executor::{Health, LastError, Progress, RunningJob, ShutdownReport, Stats, StopReason};
 pub use self::job::{
-    Failure, InstanceId, Job, JobError, JobId, JobResult, JobType, NewJob, QueueName, RetryPolicy,
-    parse_duration,
+    Failure, Firing, InstanceId, Job, JobError, JobId, JobResult, JobType, LastRun, Missed, NewJob, NewTimer,
+    QueueName, RetryPolicy, ScheduledTask, SessionId, TaskName,
 };
+pub use self::schedule::Schedule;
 pub use self::store::{
     AsConnection, Connection, Counts, InstanceStatus, JobInfo, JobState, Migration, Status,
 };
+pub use self::time::parse_duration;
+pub use self::timers::Ownership;

@@ -16,6 +16,7 @@ CREATE TABLE {jobs} (
     queue        text     NOT NULL COLLATE "C",
     job_type     text     NOT NULL COLLATE "C",
     retry        text,
+    series       text,
     payload      text     NOT NULL,
     errors       text
 ) WITH (
@@ -33,26 +34,47 @@ CREATE TABLE {instances} (
     id         uuid   PRIMARY KEY,
     name       text   NOT NULL,
     job_types  text   NOT NULL,
+    tasks      text   NOT NULL,
+    adopts     bigint NOT NULL,
+    mail       bigint NOT NULL DEFAULT 0,
     started_at bigint NOT NULL,
     seen_at    bigint NOT NULL,
     expires_at bigint NOT NULL
 );
+
+CREATE TABLE {sessions} (
+    id     text COLLATE "C" PRIMARY KEY,
+    owner  uuid             NOT NULL,
+    backup uuid             NOT NULL,
+    epoch  bigint           NOT NULL
+);
+CREATE INDEX {sessions_owner} ON {sessions} (owner);
+CREATE INDEX {sessions_backup} ON {sessions} (backup);
+
+CREATE TABLE {replicas} (
+    id         uuid             PRIMARY KEY,
+    session_id text COLLATE "C" NOT NULL,
+    job_type   text COLLATE "C" NOT NULL,
+    payload    text             NOT NULL,
+    series     text             NOT NULL
+);
+CREATE INDEX {replicas_session_id} ON {replicas} (session_id);
 
 -- The hot statements are functions for their SET clauses. Those pin the plans, whatever the statistics
 -- say, and leave the session as it was. Each is one round trip, and keeps its plan behind a pooler.
 
 CREATE FUNCTION {insert_jobs}(
     ids uuid[], states bigint[], queues text[], job_types text[], priorities bigint[],
-    due_times bigint[], from_now bigint[], retries text[], payloads text[]
+    due_times bigint[], from_now bigint[], retries text[], serieses text[], payloads text[]
 ) RETURNS void
 LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan
 AS $$
 DECLARE
     clock bigint := {now};
 BEGIN
-    INSERT INTO {jobs} (id, state, queue, job_type, priority, due_at, retry, payload)
+    INSERT INTO {jobs} (id, state, queue, job_type, priority, due_at, retry, series, payload)
     SELECT unnest(ids), unnest(states), unnest(queues), unnest(job_types), unnest(priorities),
-           unnest(due_times) + clock * unnest(from_now), unnest(retries), unnest(payloads);
+           unnest(due_times) + clock * unnest(from_now), unnest(retries), unnest(serieses), unnest(payloads);
 END $$;
 
 -- Steps backwards from lane to lane in the index, and returns the first free job of each.
@@ -112,7 +134,7 @@ CREATE FUNCTION {claim}(
     from_due_times bigint[], from_seqs bigint[], limits bigint[]
 ) RETURNS TABLE (
     slice integer, id uuid, seq bigint, version bigint, due_at bigint, attempts integer, crashes smallint,
-    retry text, payload text, address tid
+    retry text, payload text, series text, address tid
 )
 LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET jit = off
@@ -140,7 +162,7 @@ BEGIN
             crashes = CASE WHEN j.locked_until > 0 AND j.crashes < 2 THEN j.crashes + 1 ELSE j.crashes END
         WHERE j.ctid = ANY (picked)
         RETURNING slice, j.id, j.seq, nullif(j.version - 1, 0), j.due_at, nullif(j.attempts, 0), nullif(j.crashes, 0),
-            j.retry, CASE WHEN octet_length(j.payload) <= inline_bytes THEN j.payload END, j.ctid;
+            j.retry, CASE WHEN octet_length(j.payload) <= inline_bytes THEN j.payload END, j.series, j.ctid;
         most := most - cardinality(picked);
         EXIT WHEN most = 0;
     END LOOP;

@@ -15,6 +15,7 @@ CREATE TABLE {jobs} (
     attempts     INTEGER NOT NULL DEFAULT 0,
     crashes      INTEGER NOT NULL DEFAULT 0,
     retry        TEXT,
+    series       TEXT,
     payload      TEXT    NOT NULL,
     errors       TEXT
 ) STRICT;
@@ -25,7 +26,28 @@ CREATE TABLE {instances} (
     id         BLOB    PRIMARY KEY,
     name       TEXT    NOT NULL,
     job_types  TEXT    NOT NULL,
+    tasks      TEXT    NOT NULL,
+    adopts     INTEGER NOT NULL,
+    mail       INTEGER NOT NULL DEFAULT 0,
     started_at INTEGER NOT NULL,
     seen_at    INTEGER NOT NULL,
     expires_at INTEGER NOT NULL
 ) STRICT;
+
+CREATE TABLE {sessions} (
+    id     TEXT    PRIMARY KEY,
+    owner  BLOB    NOT NULL,
+    backup BLOB    NOT NULL,
+    epoch  INTEGER NOT NULL
+) STRICT;
+CREATE INDEX {sessions_owner} ON {sessions} (owner);
+CREATE INDEX {sessions_backup} ON {sessions} (backup);
+
+CREATE TABLE {replicas} (
+    id         BLOB    PRIMARY KEY,
+    session_id TEXT    NOT NULL,
+    job_type   TEXT    NOT NULL,
+    payload    TEXT    NOT NULL,
+    series     TEXT    NOT NULL
+) STRICT;
+CREATE INDEX {replicas_session_id} ON {replicas} (session_id);

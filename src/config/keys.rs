@@ -3,19 +3,22 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use super::{Config, HandlerConfig, Timeout};
-use crate::error::{Error, Result};
-use crate::job::{checked_name, format_duration, parse_duration};
+use super::readers::*;
+use super::{Config, DataSourceConfig, INTERNAL, TaskConfig};
+use crate::error::Result;
+use crate::job::{checked_name, payload};
+use crate::time::parse_duration;
 
-const PREFIXES: [&str; 3] = ["jobExecutorStarter.", "asyncJobExecutor.", "fusee."];
 pub(super) const CORE_POOL_SIZE: &str = "asyncJobExecutor.corePoolSize";
 pub(super) const MAX_POOL_SIZE: &str = "asyncJobExecutor.maxPoolSize";
-pub(super) const AUTH_ALIAS: &str = "fusee.dataSource.authAlias";
 
 const SECOND: Duration = Duration::from_secs(1);
 const DAY: Duration = Duration::from_secs(24 * 3600);
 const WAIT_MILLIS: RangeInclusive<u64> = 1..=86_400_000;
 const LOCK_MILLIS: RangeInclusive<u64> = 100..=31_536_000_000;
+const POLL_SECONDS: RangeInclusive<u64> = 3..=1800;
+const TIMER_THREADS: RangeInclusive<usize> = 0..=500;
+const CONNECTIONS: RangeInclusive<usize> = 2..=10_000;
 
 pub(super) struct Key {
     /// A `*` stands for a name of the user's choice.
@@ -50,6 +53,7 @@ macro_rules! keys {
     };
 }
 
+// Keys are applied in this order, so each may rely on those above it.
 keys! {
     "jobExecutorStarter.startOnSystemStartup", Text("true"),
         |c, _, v| c.start_on_open = boolean(v)?;
@@ -87,6 +91,13 @@ keys! {
     "fusee.maxAsyncHandlers", Derived(|c| c.executor.max_threads.to_string()),
         |c, _, v| c.executor.max_async_handlers = number(v, 1..=1_000_000)?;
 
+    "fusee.authAlias.*.user", Unset,
+        |c, name, v| c.auth_aliases.entry(name.to_lowercase()).or_default().user = Some(v.to_owned());
+    "fusee.authAlias.*.password", Unset,
+        |c, name, v| c.auth_aliases.entry(name.to_lowercase()).or_default().password = Some(v.to_owned());
+    "fusee.authAlias.*.passwordFile", Unset,
+        |c, name, v| c.auth_aliases.entry(name.to_lowercase()).or_default().password_file = Some(v.into());
+
     "fusee.dataSource.url", Text("sqlite://fusee.db"),
         |c, _, v| c.data_source.url = v.parse()?;
     "fusee.dataSource.tablePrefix", Text("fusee_"),
@@ -94,17 +105,69 @@ keys! {
     "fusee.dataSource.createTables", Text("true"),
         |c, _, v| c.data_source.create_tables = boolean(v)?;
     "fusee.dataSource.maxConnections", Text("20"),
-        |c, _, v| c.data_source.max_connections = number(v, 2..=10_000)?;
+        |c, _, v| c.data_source.max_connections = number(v, CONNECTIONS)?;
     "fusee.dataSource.timeout", Text("PT30S"),
         |c, _, v| c.data_source.timeout = duration(v, SECOND..=DAY)?;
-    AUTH_ALIAS, Unset,
-        |c, _, v| c.data_source.auth_alias = Some(v.to_owned()).filter(|alias| !alias.is_empty());
-    "fusee.authAlias.*.user", Unset,
-        |c, name, v| c.auth_aliases.entry(name.to_lowercase()).or_default().user = Some(v.to_owned());
-    "fusee.authAlias.*.password", Unset,
-        |c, name, v| c.auth_aliases.entry(name.to_lowercase()).or_default().password = Some(v.to_owned());
-    "fusee.authAlias.*.passwordFile", Unset,
-        |c, name, v| c.auth_aliases.entry(name.to_lowercase()).or_default().password_file = Some(v.into());
+    "fusee.dataSource.authAlias", Unset,
+        |c, _, v| c.data_source.url = signed_in(&c.data_source.url, v, c)?;
+    "fusee.dataSources.*.url", Unset,
+        |c, name, v| c.data_sources.insert(name.to_lowercase(), DataSourceConfig { url: v.parse()?, ..c.data_source.clone() });
+    "fusee.dataSources.*.tablePrefix", Unset,
+        |c, name, v| data_source(c, name)?.table_prefix = table_prefix(v)?;
+    "fusee.dataSources.*.createTables", Unset,
+        |c, name, v| data_source(c, name)?.create_tables = boolean(v)?;
+    "fusee.dataSources.*.maxConnections", Unset,
+        |c, name, v| data_source(c, name)?.max_connections = number(v, CONNECTIONS)?;
+    "fusee.dataSources.*.timeout", Unset,
+        |c, name, v| data_source(c, name)?.timeout = duration(v, SECOND..=DAY)?;
+    "fusee.dataSources.*.authAlias", Unset,
+        |c, name, v| data_source(c, name)?.url = signed_in(&data_source(c, name)?.url.clone(), v, c)?;
+
+    "fusee.timerService.dataSource", Unset,
+        |c, _, v| scheduler(c, INTERNAL)?.data_source = data_source_name(c, v)?;
+    "fusee.timerService.tablePrefix", Unset,
+        |c, _, v| scheduler(c, INTERNAL)?.table_prefix = Some(table_prefix(v)?);
+    "fusee.timerService.pollInterval", Text("300"),
+        |c, _, v| scheduler(c, INTERNAL)?.poll_interval = seconds(v, POLL_SECONDS)?;
+    "fusee.timerService.threads", Text("1"),
+        |c, _, v| scheduler(c, INTERNAL)?.threads = number(v, TIMER_THREADS)?;
+    "fusee.scheduler.*.dataSource", Unset,
+        |c, name, v| scheduler(c, name)?.data_source = data_source_name(c, v)?;
+    "fusee.scheduler.*.tablePrefix", Unset,
+        |c, name, v| scheduler(c, name)?.table_prefix = Some(table_prefix(v)?);
+    "fusee.scheduler.*.pollInterval", Unset,
+        |c, name, v| scheduler(c, name)?.poll_interval = seconds(v, POLL_SECONDS)?;
+    "fusee.scheduler.*.threads", Unset,
+        |c, name, v| scheduler(c, name)?.threads = number(v, TIMER_THREADS)?;
+    "fusee.timerService.scheduler", Text(INTERNAL),
+        |c, _, v| choose_scheduler(c, &v.to_lowercase())?;
+    "fusee.timerService.lateThreshold", Text("PT5M"),
+        |c, _, v| c.executor.late_threshold = parse_duration(v)?;
+    "fusee.timerService.nonPersistent.maxRetries", Text("-1"),
+        |c, _, v| c.in_memory.max_retries = number(v, -1..=i32::MAX)?.try_into().ok();
+    "fusee.timerService.nonPersistent.retryInterval", Text("300"),
+        |c, _, v| c.in_memory.retry_interval = seconds(v, 0..=u32::MAX.into())?;
+    "fusee.timerService.nonPersistent.threadPool", Text("shared"),
+        |c, _, v| c.in_memory.has_own_pool = either(v, "separate", "shared")?;
+    "fusee.timerService.nonPersistent.threads", Text("1"),
+        |c, _, v| c.in_memory.threads = number(v, TIMER_THREADS)?;
+
+    "fusee.task.*.schedule", Unset,
+        |c, name, v| c.tasks.insert(name.parse()?, TaskConfig { schedule: Some(v.parse()?), ..TaskConfig::default() });
+    "fusee.task.*.zone", Unset,
+        |c, name, v| task(c, name)?.schedule = task(c, name)?.schedule.clone().map(|it| it.in_zone(v)).transpose()?;
+    "fusee.task.*.type", Unset,
+        |c, name, v| task(c, name)?.job_type = Some(v.parse()?);
+    "fusee.task.*.payload", Unset,
+        |c, name, v| task(c, name)?.payload = Some(payload::check(v).map(|()| v.to_owned())?);
+    "fusee.task.*.missed", Unset,
+        |c, name, v| task(c, name)?.missed = v.parse()?;
+    "fusee.task.*.retry", Unset,
+        |c, name, v| task(c, name)?.retry = Some(v.parse()?);
+    "fusee.task.*.scheduler", Unset,
+        |c, name, v| task(c, name)?.scheduler = Some(c.scheduler(Some(&v.to_lowercase()))?.name.clone());
+    "fusee.task.*.enabled", Unset,
+        |c, name, v| task(c, name)?.is_disabled = !boolean(v)?;
 
     "fusee.handler.*.command", Unset,
         |c, name, v| handler(c, name)?.command = Some(command(v)?);
@@ -135,98 +198,5 @@ impl Key {
     /// A password is taken exactly as written, and never shown.
     pub fn is_password(&self) -> bool {
         self.pattern.ends_with(".password")
-    }
-}
-
-pub(super) fn has_our_prefix(key: &str) -> bool {
-    PREFIXES
-        .iter()
-        .any(|prefix| key.get(..prefix.len()).is_some_and(|head| head.eq_ignore_ascii_case(prefix)))
-}
-
-/// The known key that an unknown one was probably meant to be.
-pub(super) fn resembling(key: &str) -> Option<String> {
-    let lower = key.to_lowercase();
-    let ours = has_our_prefix(key);
-    let parts: Vec<_> = key.split('.').collect();
-    let name = parts.get(2..parts.len() - 1).unwrap_or_default().join(".");
-    let closeness = |known: String| {
-        let known_lower = known.to_lowercase();
-        let last = known_lower.rsplit('.').next().unwrap_or_default();
-        // A foreign key must be a near miss. Under our prefixes, longer names earn more slack.
-        let slack = if ours { (last.len() / 4).max(2) } else { 2 };
-        if lower.len().abs_diff(known.len()) <= slack {
-            let distance = strsim::osa_distance(&lower, &known_lower);
-            if distance <= slack {
-                return Some((distance, known));
-            }
-        }
-        let under_wrong_prefix = ours && parts.len() == 2 && parts[1].eq_ignore_ascii_case(last);
-        under_wrong_prefix.then_some((known.len(), known))
-    };
-    let candidates = KEYS.iter().filter(|known| !(name.is_empty() && known.pattern.contains('*')));
-    candidates.filter_map(|known| closeness(known.spelt_with(&name))).min().map(|(_, known)| known)
-}
-
-fn handler<'a>(config: &'a mut Config, job_type: &str) -> Result<&'a mut HandlerConfig> {
-    Ok(config.handlers.entry(job_type.parse()?).or_default())
-}
-
-fn refuse<T>(value: &str, expected: impl std::fmt::Display) -> Result<T> {
-    Err(Error::Invalid(format!("{value:?} is not {expected}")))
-}
-
-fn boolean(value: &str) -> Result<bool> {
-    value.to_lowercase().parse().or_else(|_| refuse(value, "true or false"))
-}
-
-fn number<T>(value: &str, range: RangeInclusive<T>) -> Result<T>
-where
-    T: std::str::FromStr + PartialOrd + std::fmt::Display,
-{
-    match value.parse() {
-        Ok(number) if range.contains(&number) => Ok(number),
-        _ => refuse(value, format_args!("a whole number from {} to {}", range.start(), range.end())),
-    }
-}
-
-fn millis(value: &str, range: RangeInclusive<u64>) -> Result<Duration> {
-    number(value, range).map(Duration::from_millis)
-}
-
-fn duration(value: &str, range: RangeInclusive<Duration>) -> Result<Duration> {
-    match parse_duration(value)? {
-        duration if range.contains(&duration) => Ok(duration),
-        _ => refuse(
-            value,
-            format!("from {} to {}", format_duration(*range.start()), format_duration(*range.end())),
-        ),
-    }
-}
-
-fn timeout(value: &str) -> Result<Timeout> {
-    if ["off", "none", "0"].contains(&value.to_lowercase().as_str()) {
-        return Ok(None);
-    }
-    let limit =
-        parse_duration(value).map_err(|error| Error::Invalid(format!("{error}; `off` sets no limit")))?;
-    Ok(Some(limit).filter(|limit| !limit.is_zero()))
-}
-
-/// The prefix becomes part of SQL text, so it is held to plain identifier characters. It is folded to lower case
-/// because PostgreSQL folds it anyway, and one prefix must mean the same tables on every database.
-fn table_prefix(value: &str) -> Result<String> {
-    let plain = value.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
-    if plain && value.len() <= 40 && value.starts_with(|first: char| !first.is_ascii_digit()) {
-        return Ok(value.to_ascii_lowercase());
-    }
-    refuse(value, "a table prefix: use 1 to 40 letters, digits and underscores, and no digit first")
-}
-
-fn command(value: &str) -> Result<Vec<String>> {
-    match shlex::split(value) {
-        Some(words) if !words.is_empty() => Ok(words),
-        Some(_) => Err(Error::Invalid("the command is empty".to_owned())),
-        None => Err(Error::Invalid("the command has an unclosed quote".to_owned())),
     }
 }

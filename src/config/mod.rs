@@ -2,8 +2,10 @@
 
 mod keys;
 mod placeholder;
+mod readers;
 mod resolve;
 mod source;
+mod spelling;
 #[cfg(test)]
 mod tests;
 mod url;
@@ -49,6 +51,7 @@ pub struct Setting {
 pub struct SettingsBuilder {
     file: Option<PathBuf>,
     overrides: Vec<(String, String)>,
+    ignored: Vec<String>,
 }
 
 impl Settings {
@@ -92,6 +95,12 @@ impl SettingsBuilder {
         self
     }
 
+    /// Leaves out every key that starts with this, whatever its source.
+    pub fn ignore(mut self, prefix: &str) -> Self {
+        self.ignored.push(prefix.to_lowercase());
+        self
+    }
+
     /// Reads the sources and checks every value.
     pub fn build(self) -> Result<Settings> {
         let settings = self.build_with(&|name| std::env::var(name).ok())?;
@@ -110,6 +119,8 @@ impl SettingsBuilder {
         }
         let overrides = self.overrides.into_iter();
         entries.extend(overrides.map(|(key, value)| source::Entry::new(&key, &value, Origin::Override)));
+        entries
+            .retain(|entry| !self.ignored.iter().any(|prefix| entry.key.to_lowercase().starts_with(prefix)));
         resolve::resolve(&entries, environment)
     }
 }

@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 
-use super::keys::has_our_prefix;
 use super::source::{Entry, MAX_BYTES};
+use super::spelling::has_our_prefix;
 
 pub(super) type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
 

@@ -6,11 +6,11 @@ use super::keys::{self, Fallback, KEYS, Key};
 use super::placeholder::{Environment, Placeholders};
 use super::source::{Entry, Origin};
 use super::url::without_passwords;
-use super::{Config, DatabaseUrl, Setting, Settings};
-use crate::error::{Error, Result};
+use super::{Config, Setting, Settings, spelling};
+use crate::error::Result;
 
 /// The winning entry for each key: by its row in the table, and then by what its `*` stands for.
-type Winners<'a> = BTreeMap<(usize, &'a str), &'a Entry>;
+type Winners<'a> = BTreeMap<(usize, String), (&'a str, &'a Entry)>;
 
 pub(super) fn resolve(entries: &[Entry], environment: Environment<'_>) -> Result<Settings> {
     let (winners, warnings) = match_keys(entries)?;
@@ -18,19 +18,17 @@ pub(super) fn resolve(entries: &[Entry], environment: Environment<'_>) -> Result
     let mut config = Config::default();
     let mut in_force = Vec::new();
     for (row, key) in KEYS.iter().enumerate() {
-        let given = winners.range((row, "")..(row + 1, "")).map(|(&(_, name), &entry)| (name, entry));
+        let given = winners.range((row, String::new())..(row + 1, String::new())).map(|(_, &winner)| winner);
         let default = default_entry(key, &config).filter(|_| given.clone().next().is_none());
         for (name, entry) in given.chain(default.iter().map(|entry| ("", entry))) {
             let value = apply(key, name, entry, &placeholders, &mut config)?;
             in_force.push(Setting { key: key.spelt_with(name), value, origin: entry.origin.clone() });
         }
     }
-    let given =
-        |pattern: &str| winners.iter().find(|((row, _), _)| KEYS[*row].pattern == pattern).map(|(_, e)| *e);
+    let given = |pattern: &str| {
+        winners.iter().find(|((row, _), _)| KEYS[*row].pattern == pattern).map(|(_, (_, entry))| *entry)
+    };
     fit_pool_sizes(&mut config, &mut in_force, given(keys::CORE_POOL_SIZE), given(keys::MAX_POOL_SIZE))?;
-    if let Some(entry) = given(keys::AUTH_ALIAS) {
-        apply_auth_alias(&mut config).map_err(|cause| entry.error(cause))?;
-    }
     Ok(Settings { config: config.into(), in_force: in_force.into(), warnings: warnings.into() })
 }
 
@@ -38,11 +36,16 @@ fn match_keys(entries: &[Entry]) -> Result<(Winners<'_>, Vec<String>)> {
     let (mut winners, mut warnings) = (Winners::new(), Vec::new());
     for entry in entries {
         let known = KEYS.iter().enumerate().find_map(|(row, key)| Some((row, key.name_in(&entry.key)?)));
-        if let Some(place) = known {
-            winners.insert(place, entry);
-        } else if let Some(meant) = keys::resembling(&entry.key) {
+        if let Some((row, name)) = known {
+            // Job types that differ only in letter case are different types. No other names are.
+            let is_job_type = KEYS[row].pattern.starts_with("fusee.handler.");
+            winners.insert(
+                (row, if is_job_type { name.to_owned() } else { name.to_lowercase() }),
+                (name, entry),
+            );
+        } else if let Some(meant) = spelling::resembling(&entry.key) {
             return Err(entry.error(format_args!("there is no such key; did you mean {meant}?")));
-        } else if keys::has_our_prefix(&entry.key) {
+        } else if spelling::has_our_prefix(&entry.key) {
             warnings.push(entry.error("there is no such key; it is ignored").to_string());
         }
     }
@@ -106,29 +109,5 @@ fn fit_pool_sizes(
     config.executor.core_threads = max_threads;
     let shown = in_force.iter_mut().filter(|setting| setting.key == keys::CORE_POOL_SIZE);
     shown.for_each(|setting| setting.value = max_threads.to_string());
-    Ok(())
-}
-
-fn apply_auth_alias(config: &mut Config) -> Result<()> {
-    let refuse = |cause: String| Err(Error::Invalid(cause));
-    let Some(name) = &config.data_source.auth_alias else { return Ok(()) };
-    let Some(alias) = config.auth_aliases.get(&name.to_lowercase()).filter(|alias| alias.user.is_some())
-    else {
-        return refuse(format!("fusee.authAlias.{name}.user is not set"));
-    };
-    let password = match (&alias.password, &alias.password_file) {
-        (Some(_), Some(_)) => return refuse(format!("alias {name} has both a password and a passwordFile")),
-        (None, Some(path)) => match std::fs::read_to_string(path) {
-            Ok(text) => Some(text.trim_end_matches(['\r', '\n']).to_owned()),
-            Err(error) => {
-                return refuse(format!("cannot read the password file {}: {error}", path.display()));
-            }
-        },
-        (password, None) => password.clone(),
-    };
-    let DatabaseUrl::Server(url) = &mut config.data_source.url else {
-        return refuse("SQLite has no users, so it takes no alias".to_owned());
-    };
-    url.sign_in_as(alias.user.clone(), password);
     Ok(())
 }

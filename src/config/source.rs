@@ -10,7 +10,7 @@ use std::sync::Arc;
 use java_properties::{LineContent, PropertiesIter};
 use serde_json::Value;
 
-use super::keys::has_our_prefix;
+use super::spelling::has_our_prefix;
 use crate::error::{Error, Result};
 
 pub(super) const VARIABLE: &str = "SYSTEM_PROPERTIES";

@@ -5,7 +5,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::DatabaseUrl;
-use crate::job::{JobType, RetryPolicy};
+use crate::error::{Error, Result};
+use crate::job::{JobType, Missed, NewTimer, QueueName, RetryPolicy, ScheduledTask, TaskName};
+use crate::schedule::Schedule;
+
+pub(super) const INTERNAL: &str = "internal";
 
 #[derive(Default)]
 pub(crate) struct Config {
@@ -15,8 +19,42 @@ pub(crate) struct Config {
     pub retry: RetryPolicy,
     pub timeout: Timeout,
     pub data_source: DataSourceConfig,
+    /// By name in lower case, as schedulers and aliases are.
+    pub data_sources: BTreeMap<String, DataSourceConfig>,
+    pub schedulers: BTreeMap<String, SchedulerConfig>,
+    pub default_scheduler: String,
+    pub in_memory: InMemoryConfig,
+    pub tasks: BTreeMap<TaskName, TaskConfig>,
     pub auth_aliases: BTreeMap<String, AuthAlias>,
     pub handlers: BTreeMap<JobType, HandlerConfig>,
+}
+
+impl Config {
+    /// A scheduler by its name in lower case, or else the default one.
+    pub fn scheduler(&self, name: Option<&str>) -> Result<&SchedulerConfig> {
+        let name = name.filter(|&name| name != INTERNAL).unwrap_or(&self.default_scheduler);
+        self.schedulers
+            .get(name)
+            .ok_or_else(|| Error::Invalid(format!("no fusee.scheduler.{name}.* key declares that scheduler")))
+    }
+
+    /// With the scheduler's own prefix, if it has one.
+    pub fn data_source_of(&self, scheduler: &SchedulerConfig) -> DataSourceConfig {
+        let source =
+            scheduler.data_source.as_ref().map_or(&self.data_source, |name| &self.data_sources[name]);
+        DataSourceConfig {
+            table_prefix: scheduler.table_prefix.clone().unwrap_or(source.table_prefix.clone()),
+            ..source.clone()
+        }
+    }
+
+    pub fn in_memory_threads(&self) -> usize {
+        if self.in_memory.has_own_pool {
+            self.in_memory.threads
+        } else {
+            self.schedulers[&self.default_scheduler].threads
+        }
+    }
 }
 
 #[derive(Clone, Default)]
@@ -30,6 +68,7 @@ pub(crate) struct ExecutorConfig {
     pub timer_jobs: AcquisitionConfig,
     pub shutdown_wait: Duration,
     pub instance_timeout: Duration,
+    pub late_threshold: Duration,
 }
 
 impl ExecutorConfig {
@@ -52,7 +91,6 @@ pub(crate) struct DataSourceConfig {
     pub create_tables: bool,
     pub max_connections: usize,
     pub timeout: Duration,
-    pub auth_alias: Option<String>,
 }
 
 #[derive(Default)]
@@ -73,3 +111,56 @@ pub(crate) struct HandlerConfig {
 
 /// How long one attempt may take. `None` is no limit.
 pub(crate) type Timeout = Option<Duration>;
+
+pub(crate) struct SchedulerConfig {
+    pub name: String,
+    pub data_source: Option<String>,
+    pub table_prefix: Option<String>,
+    pub poll_interval: Duration,
+    pub threads: usize,
+}
+
+impl SchedulerConfig {
+    /// The queue that its rows are in.
+    pub fn queue(&self) -> QueueName {
+        QueueName::stored(format!("scheduler:{}", self.name))
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct InMemoryConfig {
+    /// `None` is no limit.
+    pub max_retries: Option<u32>,
+    pub retry_interval: Duration,
+    pub has_own_pool: bool,
+    pub threads: usize,
+}
+
+impl InMemoryConfig {
+    pub fn retry(&self) -> RetryPolicy {
+        RetryPolicy::eager(self.max_retries, self.retry_interval)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct TaskConfig {
+    pub schedule: Option<Schedule>,
+    pub job_type: Option<JobType>,
+    pub payload: Option<String>,
+    pub missed: Missed,
+    pub retry: Option<RetryPolicy>,
+    pub scheduler: Option<String>,
+    pub is_disabled: bool,
+}
+
+impl TaskConfig {
+    pub fn to_task(&self, name: &TaskName) -> Option<ScheduledTask> {
+        let job_type = self.job_type.as_ref().map_or(name.to_string(), JobType::to_string);
+        let mut timer =
+            NewTimer::from_json(job_type, self.payload.as_deref().unwrap_or("{}"), self.schedule.clone()?)
+                .missed(self.missed);
+        timer = self.retry.iter().fold(timer, NewTimer::retry);
+        timer = self.scheduler.iter().fold(timer, |timer, scheduler| timer.scheduler(scheduler));
+        Some(ScheduledTask::new(name.to_string(), timer).enabled(!self.is_disabled))
+    }
+}

@@ -1,35 +1,60 @@
 //! Puts an engine together from settings, handlers and a database.
 
 use std::collections::BTreeMap;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use diesel::r2d2::{ConnectionManager, Pool};
 use parking_lot::Mutex;
-use tokio::runtime::Handle;
 
-use super::{Client, Engine, Handler, off_the_runtime};
+use super::local_timers::{self, Local};
+use super::site::Sites;
+use super::{Client, Engine, Handler, assembly, off_the_runtime};
 use crate::config::{Config, HandlerConfig, Settings};
 use crate::error::{Error, Result};
-use crate::executor::{Blueprint, Registered};
-use crate::job::JobType;
-use crate::store::{ApplicationPool, Connection};
+use crate::executor::Registered;
+use crate::job::{JobResult, JobType, ScheduledTask};
+use crate::store::{ApplicationPool, Connection, Registration};
+use crate::timers::{AdoptionHook, MemoryTimers, Ownership, Replication};
 
 /// Collects an engine's handlers. [`Engine::builder`] makes one.
 #[must_use]
 pub struct EngineBuilder {
     settings: Settings,
     handlers: Vec<Handler>,
+    tasks: Vec<ScheduledTask>,
+    adoption_hook: Option<AdoptionHook>,
     pool: Option<ApplicationPool>,
 }
 
 impl EngineBuilder {
     pub(super) fn new(settings: &Settings) -> Self {
-        Self { settings: settings.clone(), handlers: Vec::new(), pool: None }
+        Self {
+            settings: settings.clone(),
+            handlers: Vec::new(),
+            tasks: Vec::new(),
+            adoption_hook: None,
+            pool: None,
+        }
     }
 
     /// Adds the handler for one job type. The programs named in the settings are added by themselves.
     pub fn handler(mut self, handler: Handler) -> Self {
         self.handlers.push(handler);
+        self
+    }
+
+    /// Declares a task, when the engine starts. One of the same name in the settings replaces it.
+    pub fn task(mut self, task: ScheduledTask) -> Self {
+        self.tasks.push(task);
+        self
+    }
+
+    /// Makes this instance take part in replicating sessions.
+    ///
+    /// The hook runs when a session has become this instance's, by adoption or by a transfer, and before any of its
+    /// timers fires here. It should load the session's state. After an error it is called again.
+    pub fn on_adoption(mut self, hook: impl Fn(&Ownership) -> JobResult + Send + Sync + 'static) -> Self {
+        self.adoption_hook = Some(Box::new(hook));
         self
     }
 
@@ -46,19 +71,39 @@ impl EngineBuilder {
     /// Async handlers run on the tokio runtime that this is called in, or on the engine's own if there is none.
     pub fn open(self) -> Result<Engine> {
         let config = &self.settings.config;
-        let handlers = by_job_type(self.handlers, config)?;
-        let client = Client::open(config, &config.data_source, self.pool)?;
+        let (handlers, tasks) = (by_job_type(self.handlers, config)?, by_name(self.tasks, config)?);
+        let client = Client::new(Sites::open(config, self.pool, None)?);
         let handlers =
             handlers.into_iter().map(|(job_type, handler)| register(job_type, handler, config, &client));
-        let blueprint = Blueprint {
-            handlers: handlers.collect::<Result<_>>()?,
-            config: config.executor.clone(),
-            instance_name: config.instance_name.clone(),
-            store: client.store().clone(),
-            wakeups: client.wakeups().clone(),
-            runtime: Handle::try_current().ok(),
+        let handlers: Arc<[_]> = handlers.collect::<Result<_>>()?;
+
+        let (store, job_types) = (client.store(), assembly::job_types(&handlers, &client.sites().main));
+        let memory =
+            (config.in_memory_threads() > 0).then(|| Arc::new(MemoryTimers::new(job_types, store.clone())));
+        let replication = self.adoption_hook.map(|hook| {
+            let memory = memory.clone().ok_or_else(local_timers::no_thread)?;
+            Result::<_>::Ok(Arc::new(Replication::new(
+                store.clone(),
+                memory,
+                hook,
+                config.executor.instance_timeout,
+            )))
+        });
+        let local = client.local().get_or_init({
+            let replication = replication.transpose()?;
+            || Local { memory, replication }
+        });
+        let registration = Registration {
+            name: config.instance_name.clone(),
+            job_types: handlers.iter().map(|handler| handler.job_type.clone()).collect(),
+            tasks: tasks.iter().filter_map(|task| task.name.clone().ok()).collect(),
+            adopts: local.replication.is_some(),
+            timeout: config.executor.instance_timeout,
         };
-        let engine = Engine { client, blueprint: Mutex::new(Some(blueprint)), executor: OnceLock::new() };
+        let blueprints =
+            assembly::blueprints(client.sites(), &handlers, local.memory.as_ref(), registration)?;
+        let engine =
+            Engine { client, unstarted: Mutex::new(Some((blueprints, tasks))), executors: OnceLock::new() };
         if config.start_on_open {
             engine.start()?;
         }
@@ -94,9 +139,19 @@ fn by_job_type(in_code: Vec<Handler>, config: &Config) -> Result<BTreeMap<JobTyp
     Ok(handlers)
 }
 
+fn by_name(in_code: Vec<ScheduledTask>, config: &Config) -> Result<Vec<ScheduledTask>> {
+    let mut tasks = BTreeMap::new();
+    for task in in_code.into_iter().chain(config.tasks.iter().filter_map(|(name, task)| task.to_task(name))) {
+        task.timer.job.check().and(config.scheduler(task.timer.scheduler.as_deref()))?;
+        tasks.insert(crate::timers::task::id_of(&task.name.clone()?), task);
+    }
+    Ok(tasks.into_values().collect())
+}
+
 /// The settings win over the code, so that an operator can change an option without a release.
 fn register(job_type: JobType, handler: Handler, config: &Config, client: &Client) -> Result<Registered> {
-    if let Some(kind) = handler.database {
+    let sites = client.sites().all()?;
+    if let Some(kind) = handler.database.filter(|&kind| sites.iter().all(|site| site.store.kind() != kind)) {
         client
             .store()
             .check_kind(kind)
@@ -117,6 +172,7 @@ fn register(job_type: JobType, handler: Handler, config: &Config, client: &Clien
             .unwrap_or_else(|| config.retry.clone()),
         timeout: options.iter().find_map(|options| options.timeout).unwrap_or(config.timeout),
         at_most_once: options.iter().find_map(|options| options.at_most_once).unwrap_or(false),
+        database: handler.database,
         runner: (handler.bind)(client.clone()),
         job_type,
     })

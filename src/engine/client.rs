@@ -1,44 +1,39 @@
 //! Enqueues and looks up jobs, with or without an engine running.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use super::enqueuer::Enqueuer;
-use crate::config::{Config, DataSourceConfig, DatabaseKind, Settings};
+use super::local_timers::Local;
+use super::site::Sites;
+use super::{LocalTimers, Sessions, Tasks, Timers};
+use crate::config::{DatabaseKind, Settings};
 use crate::error::{Error, Result};
-use crate::executor::Wakeups;
 use crate::job::{JobId, NewJob, ValidJob};
-use crate::store::{ApplicationPool, AsConnection, Connection, JobInfo, Status, Store};
+use crate::store::{AsConnection, Connection, JobInfo, Status, Store, Via};
 
 /// A handle on the jobs in a database. Clones share its connections.
 ///
 /// Methods without `_async` in their names block, so on tokio call them through `spawn_blocking`.
 #[derive(Clone)]
-pub struct Client(Arc<Shared>);
+pub struct Client {
+    shared: Arc<Shared>,
+    /// A handler's own client knows when its transaction is on another data source.
+    is_foreign: bool,
+}
 
 struct Shared {
-    store: Arc<Store>,
-    wakeups: Arc<Wakeups>,
-    enqueuer: Enqueuer,
+    sites: Sites,
+    local: OnceLock<Local>,
 }
 
 impl Client {
     /// Connects to tables that an engine or [`Tables::migrate`](crate::Tables::migrate) has created. It creates
     /// nothing itself.
     pub fn connect(settings: &Settings) -> Result<Self> {
-        let config = &settings.config;
-        Self::open(config, &DataSourceConfig { create_tables: false, ..config.data_source.clone() }, None)
+        Sites::open(&settings.config, None, Some(false)).map(Self::new)
     }
 
-    pub(super) fn open(
-        config: &Config,
-        source: &DataSourceConfig,
-        pool: Option<ApplicationPool>,
-    ) -> Result<Self> {
-        let store = Arc::new(Store::connect(source, pool, config.executor.shortest_lock_time())?);
-        store.prepare_tables()?;
-        let wakeups = Arc::<Wakeups>::default();
-        let enqueuer = Enqueuer::start(store.clone(), wakeups.clone())?;
-        Ok(Self(Arc::new(Shared { store, wakeups, enqueuer })))
+    pub(super) fn new(sites: Sites) -> Self {
+        Self { shared: Shared { sites, local: OnceLock::new() }.into(), is_foreign: false }
     }
 
     /// Stores a job, and returns its id once that has committed. Concurrent calls share commits.
@@ -49,8 +44,7 @@ impl Client {
     /// Stores all of the jobs or none, and returns their ids in order.
     pub fn enqueue_many(&self, jobs: impl IntoIterator<Item: Into<NewJob>>) -> Result<Vec<JobId>> {
         let (ids, jobs) = validate(jobs)?;
-        self.0.store.check_not_writing()?;
-        self.0.enqueuer.enqueue(jobs).map(|()| ids)
+        self.sites().main.enqueuer.enqueue_via(&mut Via::Engine, jobs).map(|()| ids)
     }
 
     /// [`Client::enqueue`] for async code. Once it has been polled, dropping it does not withdraw the job.
@@ -64,7 +58,7 @@ impl Client {
         jobs: impl IntoIterator<Item: Into<NewJob>>,
     ) -> Result<Vec<JobId>> {
         let (ids, jobs) = validate(jobs)?;
-        self.0.enqueuer.enqueue_async(jobs).await.map(|()| ids)
+        self.sites().main.enqueuer.enqueue_async(jobs).await.map(|()| ids)
     }
 
     /// Works on the caller's connection to the same database, so that jobs commit or roll back with its transaction.
@@ -79,36 +73,79 @@ impl Client {
     where
         E: From<Error>,
     {
-        self.0.store.check_kind(C::KIND)?;
-        self.0.store.client_transaction(|transaction| work(transaction.connection()))
+        self.store().check_kind(C::KIND)?;
+        self.store().client_transaction(|transaction| work(transaction.connection()))
     }
 
     /// The kind of database, which decides the connection type.
     pub fn database_kind(&self) -> DatabaseKind {
-        self.0.store.kind()
+        self.store().kind()
     }
 
-    /// Counts the jobs by state and queue, and lists the running instances.
+    /// Counts the jobs and persistent timers by state and queue, and lists the running instances.
     pub fn status(&self) -> Result<Status> {
-        self.0.store.status()
+        let status = Status { instances: self.store().instances()?, ..Status::default() };
+        self.sites().all()?.iter().try_fold(status, |status, site| site.store.count_into(status))
     }
 
     /// A job with its errors, or `None` if it has finished or never existed.
     pub fn job(&self, id: JobId) -> Result<Option<JobInfo>> {
-        self.0.store.job(id)
+        self.sites().all()?.iter().find_map(|site| site.store.job(id).transpose()).transpose()
     }
 
     /// The ids of the latest dead letters, newest first.
     pub fn dead_letters(&self, limit: u32) -> Result<Vec<JobId>> {
-        self.0.store.dead_letters(limit)
+        let lists = self
+            .sites()
+            .all()?
+            .iter()
+            .map(|site| site.store.dead_letters(limit))
+            .collect::<Result<Vec<_>>>()?;
+        Ok(lists.into_iter().flatten().take(limit as usize).collect())
+    }
+
+    /// Persistent timers.
+    pub fn timers(&self) -> Timers<'_> {
+        Timers { client: self, via: Via::Engine }
+    }
+
+    /// Scheduled tasks.
+    pub fn tasks(&self) -> Tasks<'_> {
+        Tasks(self)
+    }
+
+    /// Timers in the memory of this client's engine.
+    pub fn local_timers(&self) -> LocalTimers<'_> {
+        LocalTimers(self.local().get())
+    }
+
+    /// The owners of replicated sessions.
+    pub fn sessions(&self) -> Sessions<'_> {
+        Sessions(self.local().get())
+    }
+
+    pub(super) fn sites(&self) -> &Sites {
+        &self.shared.sites
     }
 
     pub(super) fn store(&self) -> &Arc<Store> {
-        &self.0.store
+        &self.sites().main.store
     }
 
-    pub(super) fn wakeups(&self) -> &Arc<Wakeups> {
-        &self.0.wakeups
+    pub(super) fn local(&self) -> &OnceLock<Local> {
+        &self.shared.local
+    }
+
+    pub(super) fn for_handler(&self, is_foreign: bool) -> Self {
+        Self { shared: self.shared.clone(), is_foreign }
+    }
+
+    pub(super) fn check_own_source(&self) -> Result<()> {
+        if self.is_foreign {
+            Err(Error::OtherDataSource("of this timer's scheduler".to_owned()))
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -129,7 +166,13 @@ impl Within<'_> {
     /// Stores all of the jobs or none, and returns their ids in order.
     pub fn enqueue_many(&mut self, jobs: impl IntoIterator<Item: Into<NewJob>>) -> Result<Vec<JobId>> {
         let (ids, jobs) = validate(jobs)?;
-        self.client.0.enqueuer.enqueue_on(self.connection, &jobs).map(|()| ids)
+        self.client.check_own_source()?;
+        self.client.sites().main.enqueuer.enqueue_via(&mut Via::Caller(self.connection), jobs).map(|()| ids)
+    }
+
+    /// Persistent timers, created and cancelled with the caller's transaction.
+    pub fn timers(&mut self) -> Timers<'_> {
+        Timers { client: self.client, via: Via::Caller(self.connection) }
     }
 }
 

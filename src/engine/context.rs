@@ -6,7 +6,7 @@ use chrono::{DateTime, Utc};
 
 use super::Client;
 use crate::executor::{Attempt, StopReason};
-use crate::job::{JobId, QueueName};
+use crate::job::{Firing, JobId, QueueName};
 
 /// The job that a handler is running, and the way to learn that it should stop.
 #[derive(Clone)]
@@ -17,7 +17,7 @@ pub struct Context {
 
 impl Context {
     pub(super) fn new(attempt: Attempt, client: &Client) -> Self {
-        Self { attempt, client: client.clone() }
+        Self { client: client.for_handler(attempt.is_foreign), attempt }
     }
 
     /// The job's id. It is the same in every attempt, which makes it a good idempotency key.
@@ -37,7 +37,12 @@ impl Context {
 
     /// When this attempt was due, by the database's clock. For an async job, that is when it was enqueued.
     pub fn scheduled_at(&self) -> DateTime<Utc> {
-        self.attempt.lease.due_at.to_utc()
+        self.attempt.lease.scheduled_at()
+    }
+
+    /// Which firing this is, if the job is a timer's or a task's. Its firings share an id, and differ in their time.
+    pub fn firing(&self) -> Option<Firing> {
+        self.attempt.lease.firing()
     }
 
     /// The engine's client, for enqueueing further jobs.

@@ -11,7 +11,7 @@ use super::announcer::Announcer;
 use crate::error::{Error, Result};
 use crate::executor::Wakeups;
 use crate::job::ValidJob;
-use crate::store::{AsConnection, Kind, Store};
+use crate::store::{Kind, Store, Via};
 
 /// A group takes no further call once it has this many jobs.
 const GROUP_JOBS: usize = 10_000;
@@ -25,7 +25,7 @@ pub(super) struct Enqueuer {
 struct Writer {
     store: Arc<Store>,
     wakeups: Arc<Wakeups>,
-    announcers: [Mutex<Announcer>; 2],
+    announcers: [Mutex<Announcer>; Kind::ALL.len()],
 }
 
 enum Request {
@@ -49,7 +49,8 @@ impl Enqueuer {
         Ok(Self { writer, requests: Some(requests), thread: Some(thread.map_err(Error::thread)?) })
     }
 
-    pub fn enqueue(&self, jobs: Vec<ValidJob>) -> Result<()> {
+    fn enqueue(&self, jobs: Vec<ValidJob>) -> Result<()> {
+        self.writer.store.check_not_writing()?;
         let (reply, answer) = crossbeam_channel::bounded(1);
         self.send(Request::Insert(jobs, Reply::Blocking(reply)));
         answer.recv().expect("the writer answers every request")
@@ -61,19 +62,31 @@ impl Enqueuer {
         answer.await.expect("the writer answers every request")
     }
 
-    pub fn enqueue_on(&self, connection: &mut dyn AsConnection, jobs: &[ValidJob]) -> Result<()> {
-        let (mut with_commit, mut is_sooner) = (Vec::new(), false);
-        for kind in kinds_of(jobs) {
-            let mut announcer = self.writer.announcers[kind as usize].lock();
-            let before = announcer.next_due();
-            let can_ride = self.writer.store.has_announcements();
-            with_commit.extend(announcer.uncommitted(Instant::now(), can_ride).then_some(kind));
-            is_sooner |= announcer.next_due() != before;
-        }
-        if is_sooner {
+    pub fn enqueue_via(&self, via: &mut Via<'_>, jobs: Vec<ValidJob>) -> Result<()> {
+        let Via::Caller(connection) = via else { return self.enqueue(jobs) };
+        let can_ride = self.writer.store.has_announcements();
+        let mut with_commit = kinds_of(&jobs);
+        with_commit.retain(|&kind| {
+            self.with_announcer(kind, |announcer| announcer.uncommitted(Instant::now(), can_ride))
+        });
+        self.writer.store.insert_on(*connection, &jobs, &with_commit)
+    }
+
+    /// Wakes the acquisition threads after a change that may have made jobs of this kind due.
+    pub fn announce(&self, via: &Via<'_>, kind: Kind) {
+        self.with_announcer(kind, |announcer| match via {
+            Via::Engine => announcer.committed(Instant::now()),
+            Via::Caller(_) => _ = announcer.uncommitted(Instant::now(), false),
+        });
+    }
+
+    fn with_announcer<T>(&self, kind: Kind, tell: impl FnOnce(&mut Announcer) -> T) -> T {
+        let mut announcer = self.writer.announcers[kind as usize].lock();
+        let (before, result) = (announcer.next_due(), tell(&mut announcer));
+        if announcer.next_due() != before {
             self.send(Request::Reconsider);
         }
-        self.writer.store.insert_on(connection, jobs, &with_commit)
+        result
     }
 
     fn send(&self, request: Request) {
@@ -149,5 +162,5 @@ impl Writer {
 }
 
 fn kinds_of(jobs: &[ValidJob]) -> Vec<Kind> {
-    Kind::ALL.into_iter().filter(|&kind| jobs.iter().any(|job| Kind::of(job.due) == kind)).collect()
+    Kind::ALL.into_iter().filter(|&kind| jobs.iter().any(|job| Kind::of(job) == kind)).collect()
 }

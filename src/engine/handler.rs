@@ -6,8 +6,9 @@ use super::{Client, Context};
 use crate::config::{DatabaseKind, HandlerConfig};
 use crate::error::Result;
 use crate::executor::{Runner, program};
-use crate::job::{Job, JobResult, JobType, LONGEST_DELAY, RetryPolicy, payload};
+use crate::job::{Job, JobResult, JobType, RetryPolicy, payload};
 use crate::store::Connection;
+use crate::time::LONGEST_DELAY;
 
 /// The code for one job type, with its options.
 ///

@@ -1,12 +1,17 @@
 //! The public face: opens, starts and stops the parts.
 
 mod announcer;
+mod assembly;
 mod builder;
 mod client;
 mod context;
 mod enqueuer;
 mod handler;
+mod local_timers;
+mod site;
 mod tables;
+mod tasks;
+mod timers;
 
 use std::sync::OnceLock;
 use std::time::Duration;
@@ -18,11 +23,14 @@ pub use self::builder::EngineBuilder;
 pub use self::client::{Client, Within};
 pub use self::context::Context;
 pub use self::handler::Handler;
+pub use self::local_timers::{LocalTimers, Session, Sessions};
 pub use self::tables::Tables;
+pub use self::tasks::{TaskInfo, Tasks};
+pub use self::timers::{TimerInfo, Timers};
 use crate::config::Settings;
 use crate::error::Result;
-use crate::executor::{Blueprint, Executor, Health, Progress, ShutdownReport, Stats};
-use crate::job::InstanceId;
+use crate::executor::{Blueprint, Executors, Health, Progress, ShutdownReport, Stats};
+use crate::job::{InstanceId, ScheduledTask};
 
 /// One instance: it takes the jobs that it has handlers for, and runs them until it is shut down or dropped.
 ///
@@ -30,9 +38,9 @@ use crate::job::InstanceId;
 /// would stop the handlers it waits for, so there the shutdown goes on in the background.
 pub struct Engine {
     client: Client,
-    /// What [`Engine::start`] turns into the executor.
-    blueprint: Mutex<Option<Blueprint>>,
-    executor: OnceLock<Executor>,
+    /// What [`Engine::start`] works from.
+    unstarted: Mutex<Option<(Vec<Blueprint>, Vec<ScheduledTask>)>>,
+    executors: OnceLock<Executors>,
 }
 
 impl Engine {
@@ -53,20 +61,24 @@ impl Engine {
 
     /// Starts running jobs, if `jobExecutorStarter.startOnSystemStartup` or an earlier call has not.
     pub fn start(&self) -> Result<()> {
-        if let Some(blueprint) = self.blueprint.lock().take() {
-            let _ = self.executor.set(Executor::start(blueprint)?);
+        let mut unstarted = self.unstarted.lock();
+        let declared = unstarted.iter().flat_map(|(_, tasks)| tasks);
+        declared.cloned().try_for_each(|task| tasks::declare(self.client.sites(), task))?;
+        let Some((blueprints, _)) = unstarted.take() else { return Ok(()) };
+        let executors = Executors::start(blueprints)?;
+        let executors = self.executors.get_or_init(|| executors);
+        match self.client.local().get().and_then(|local| local.replication.clone()) {
+            Some(replication) => executors.spawn_service("replication", move |activity, stopping| {
+                replication.watch(activity, stopping)
+            }),
+            None => Ok(()),
         }
-        Ok(())
     }
 
-    /// Whether no job that this engine could run is due or locked, by any instance. An engine that has not been
+    /// Whether no job or persistent timer that this engine could run is due or locked, by any instance. An engine that has not been
     /// started could run none.
     pub fn is_idle(&self) -> Result<bool> {
-        match self.executor.get() {
-            Some(executor) if executor.stats().held > 0 => Ok(false),
-            Some(executor) => Ok(!self.client.store().has_due_jobs(executor.job_types())?),
-            None => Ok(true),
-        }
+        self.executors.get().map_or(Ok(true), Executors::is_idle)
     }
 
     /// Blocks until [`Engine::is_idle`].
@@ -79,12 +91,12 @@ impl Engine {
 
     /// What this engine is doing.
     pub fn stats(&self) -> Stats {
-        self.executor.get().map(Executor::stats).unwrap_or_default()
+        self.executors.get().map(Executors::stats).unwrap_or_default()
     }
 
     /// Whether this engine is making progress.
     pub fn health(&self) -> Health {
-        self.executor.get().map(Executor::health).unwrap_or(Health {
+        self.executors.get().map(Executors::health).unwrap_or(Health {
             acquisition: Progress::Stopped,
             renewal: Progress::Stopped,
             completion: Progress::Stopped,
@@ -98,28 +110,38 @@ impl Engine {
     /// After that, programs and async handlers are ended and blocking handlers are told to stop, and this returns
     /// within 2 more seconds. No job spends an attempt on it.
     pub fn shutdown(mut self) -> ShutdownReport {
-        self.executor.take().map(|executor| stop(&executor)).unwrap_or_default()
+        self.take_stopper()()
     }
 
     /// [`Engine::shutdown`] for async code.
     pub async fn shutdown_async(self) -> ShutdownReport {
         off_the_runtime(|| self.shutdown()).await
     }
-}
 
-impl Drop for Engine {
-    fn drop(&mut self) {
-        let Some(executor) = self.executor.take() else { return };
-        match Handle::try_current().map(|runtime| runtime.runtime_flavor()) {
-            Ok(RuntimeFlavor::MultiThread) => drop(tokio::task::block_in_place(|| stop(&executor))),
-            Ok(_) => drop(std::thread::spawn(move || stop(&executor))),
-            Err(_) => drop(stop(&executor)),
+    fn take_stopper(&mut self) -> impl FnOnce() -> ShutdownReport + Send + use<> {
+        let (executors, memory) =
+            (self.executors.take(), self.client.local().get().and_then(|local| local.memory.clone()));
+        move || {
+            let report = executors.as_ref().map(stop).unwrap_or_default();
+            memory.iter().for_each(|memory| memory.close());
+            report
         }
     }
 }
 
-fn stop(executor: &Executor) -> ShutdownReport {
-    let report = executor.shutdown();
+impl Drop for Engine {
+    fn drop(&mut self) {
+        let (is_running, stop) = (self.executors.get().is_some(), self.take_stopper());
+        match Handle::try_current().map(|runtime| runtime.runtime_flavor()) {
+            Ok(RuntimeFlavor::MultiThread) if is_running => drop(tokio::task::block_in_place(stop)),
+            Ok(_) if is_running => drop(std::thread::spawn(stop)),
+            _ => drop(stop()),
+        }
+    }
+}
+
+fn stop(executors: &Executors) -> ShutdownReport {
+    let report = executors.shutdown();
     for job in &report.still_running {
         log::warn!("job {} ({}) is still running, and keeps its lock until it returns", job.id, job.job_type);
     }

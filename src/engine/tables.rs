@@ -2,11 +2,13 @@
 
 use std::fmt;
 
+use super::site::Sites;
 use crate::config::{DataSourceConfig, Settings};
 use crate::error::Result;
+use crate::job::InstanceId;
 use crate::store::{Migration, Store};
 
-/// The tables that the settings name: one prefix in one database. It displays as that, without any password.
+/// The tables that the settings name: the engine's, and its schedulers'. It displays as a list of them, without any password.
 pub struct Tables(Settings);
 
 impl Tables {
@@ -17,29 +19,49 @@ impl Tables {
 
     /// Creates or upgrades them, whatever `fusee.dataSource.createTables` says. Many processes may do so at once.
     pub fn migrate(&self) -> Result<Migration> {
-        self.connect(true)?.prepare_tables()
+        let sites = Sites::open(&self.0.config, None, Some(true))?.all()?;
+        Ok(sites
+            .iter()
+            .map(|site| site.migration)
+            .find(|&done| done != Migration::UpToDate)
+            .unwrap_or(Migration::UpToDate))
     }
 
     /// The SQL that creates them in an empty database, for those who apply it themselves. It needs no connection.
     pub fn creation_sql(&self) -> Result<String> {
-        Store::installation_script(&self.0.config.data_source)
+        let scripts = self
+            .sources()
+            .into_iter()
+            .map(|source| Ok(format!("-- {}\n{}", describe(&source), Store::installation_script(&source)?)));
+        scripts.collect::<Result<Vec<_>>>().map(|scripts| scripts.join("\n"))
     }
 
     /// Drops them, with every job in them.
     pub fn remove(&self) -> Result<()> {
-        self.connect(false)?.remove_tables()
+        self.sources().into_iter().try_for_each(|source| {
+            let source = DataSourceConfig { create_tables: false, ..source };
+            Store::connect(&source, None, source.timeout, InstanceId::generate())?.remove_tables()
+        })
     }
 
-    fn connect(&self, create_tables: bool) -> Result<Store> {
+    fn sources(&self) -> Vec<DataSourceConfig> {
         let config = &self.0.config;
-        let source = DataSourceConfig { create_tables, ..config.data_source.clone() };
-        Store::connect(&source, None, source.timeout)
+        let mut sources = vec![config.data_source.clone()];
+        for source in config.schedulers.values().map(|scheduler| config.data_source_of(scheduler)) {
+            if !sources.iter().any(|known| describe(known) == describe(&source)) {
+                sources.push(source);
+            }
+        }
+        sources
     }
+}
+
+fn describe(source: &DataSourceConfig) -> String {
+    format!("{}* in {}", source.table_prefix, source.url.to_string().escape_debug())
 }
 
 impl fmt::Display for Tables {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let source = &self.0.config.data_source;
-        write!(f, "{}* in {}", source.table_prefix, source.url)
+        f.write_str(&self.sources().iter().map(describe).collect::<Vec<_>>().join(", "))
     }
 }

@@ -5,22 +5,23 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use super::capacity::Room;
+use super::capacity::{Room, Seat};
 use super::core::Core;
+use super::feed::Feed;
 use super::lanes::{self, Lanes, Plan, Target};
-use super::lease::{Claimant, Lease};
+use super::lease::{Claimant, Lease, TimerLease};
 use super::pace::Pace;
 use super::sync::AtomicInstant;
 use super::task::Task;
-use crate::config::AcquisitionConfig;
 use crate::error::{Error, Result};
-use crate::store::{ClaimRequest, ClaimedJob, DbTime, Kind, Lane, Position, SurveyRequest};
+use crate::store::{ClaimRequest, ClaimedJob, Kind, Lane, Position, SurveyRequest, Ticket};
+use crate::time::DbTime;
 
 pub(super) struct Acquisition {
     core: Arc<Core>,
     claimant: Claimant,
-    kind: Kind,
-    config: AcquisitionConfig,
+    seat: Seat,
+    feed: Feed,
     lanes: Lanes,
     pace: Pace,
     /// The database's clock at the last survey, and this machine's when its answer came.
@@ -32,15 +33,15 @@ pub(super) struct Acquisition {
 }
 
 impl Acquisition {
-    pub fn new(core: Arc<Core>, kind: Kind) -> Self {
-        let config = core.acquisition_config(kind);
+    pub fn new(core: Arc<Core>, seat: Seat) -> Self {
+        let feed = core.feeds[seat].clone();
         Self {
             claimant: core.leases.claimant(),
             core,
-            kind,
-            config,
+            seat,
             lanes: Lanes::default(),
-            pace: Pace::new(config.wait_time),
+            pace: Pace::new(feed.config.wait_time),
+            feed,
             clocks: (DbTime::default(), Instant::now()),
             expired_by: DbTime::default(),
             spare_own: false,
@@ -50,13 +51,13 @@ impl Acquisition {
 
     pub fn run(mut self) {
         let core = self.core.clone();
-        let activity = &core.acquisition[self.kind as usize];
+        let activity = &core.acquisition[self.seat];
         while !core.stopping.is_open() {
             match self.step() {
                 Ok(None) => {}
-                Ok(Some(deadline)) => drop(core.wakeups.bell(self.kind).wait_until(deadline)),
+                Ok(Some(deadline)) => drop(self.feed.doorbell.bell.wait_until(deadline)),
                 Err(_) => {
-                    core.capacity.withdraw(self.kind);
+                    core.capacity.withdraw(self.seat);
                     self.pace.heard_news();
                     self.expired_by = DbTime::default();
                     core.stopping.wait(activity.pause());
@@ -71,7 +72,7 @@ impl Acquisition {
             self.release_unconfirmed()?;
         }
         let now = Instant::now();
-        let has_news = self.core.wakeups.take_news(self.kind);
+        let has_news = self.feed.doorbell.take_news();
         if has_news {
             self.pace.heard_news();
         }
@@ -84,21 +85,23 @@ impl Acquisition {
         let now = Instant::now();
         let due_by = self.due_by(now);
         let crews = self.lanes.crews_with_work(due_by);
-        if let Some(room) = self.core.capacity.reserve(self.kind, &crews, self.config.batch_size) {
+        if let Some(room) = self.core.capacity.reserve(self.seat, &crews, self.feed.config.batch_size) {
             return self.claim(room, due_by).map(|()| None);
         }
         let next_survey = self.pace.next_survey(now, !crews.is_empty());
-        let next_timer =
-            self.lanes.next_due_after(due_by).map(|due| now + due.since(due_by).min(self.config.wait_time));
+        let next_timer = self
+            .lanes
+            .next_due_after(due_by)
+            .map(|due| now + due.since(due_by).min(self.feed.config.wait_time));
         Ok(Some(next_timer.map_or(next_survey, |timer| timer.min(next_survey))))
     }
 
     /// Never ahead of the database's clock, which has the last word in the claim. Async jobs are always due.
     fn due_by(&self, now: Instant) -> DbTime {
         let (database, local) = self.clocks;
-        match self.kind {
+        match self.feed.kind {
             Kind::Async => DbTime(i64::MAX),
-            Kind::Timer => DbTime(database.0 + now.saturating_duration_since(local).as_micros() as i64),
+            Kind::Timer | Kind::Service => database + now.saturating_duration_since(local),
         }
     }
 
@@ -106,10 +109,14 @@ impl Acquisition {
         let core = &self.core;
         let began = Instant::now();
         let take_expired = core.liveness.may_take_expired();
-        let depth = self.config.batch_size.clamp(8, 256);
-        let request =
-            SurveyRequest { kind: self.kind, job_types: core.job_types.clone(), take_expired, depth };
-        let survey = self.attempt(|| core.store.survey(request))?;
+        let depth = self.feed.config.batch_size.clamp(8, 256);
+        let request = SurveyRequest {
+            kind: self.feed.kind,
+            job_types: self.feed.job_types.clone(),
+            take_expired,
+            depth,
+        };
+        let survey = self.attempt(|| self.feed.survey(request))?;
         self.clocks = (survey.now, Instant::now());
         self.pace.surveyed(began, self.clocks.1);
         // Claims take only locks that had expired by now, so one that waits out a stall takes none that expired in it.
@@ -117,10 +124,16 @@ impl Acquisition {
             if take_expired && core.liveness.may_take_expired() { survey.now } else { DbTime::default() };
         self.spare_own = core.leases.any_has_lapsed();
         let with_target = |(lane, head): (Lane, Position)| {
-            let handler = core.job_types.binary_search(&lane.job_type).ok()?;
+            let handler =
+                core.handlers.binary_search_by_key(&&lane.job_type, |handler| &handler.job_type).ok()?;
             Some((lane, head, Target { handler, crew: core.handlers[handler].crew() }))
         };
-        let mut heads = survey.heads.into_iter().filter_map(with_target).collect();
+        let mut heads = survey
+            .heads
+            .into_iter()
+            .filter(|(lane, _)| self.feed.serves(&lane.queue))
+            .filter_map(with_target)
+            .collect();
         lanes::keep_highest(&mut heads, depth, survey.now);
         self.lanes.rewind(heads);
         Ok(())
@@ -130,16 +143,16 @@ impl Acquisition {
         let core = self.core.clone();
         let plan = self.lanes.plan(room.crew, due_by, room.jobs);
         let request = ClaimRequest {
-            kind: self.kind,
+            kind: self.feed.kind,
             slices: plan.slices.clone(),
             most: room.jobs,
-            lock_time: self.config.lock_time,
+            lock_time: self.feed.config.lock_time,
             expired_by: self.expired_by,
             spare_own: self.spare_own,
             inline_bytes: core.budget.inline_limit(room.jobs),
         };
-        let valid_until = Instant::now() + self.config.lock_time;
-        let claim = self.attempt(|| core.store.claim(request));
+        let valid_until = Instant::now() + self.feed.config.lock_time;
+        let claim = self.attempt(|| self.feed.claim(request));
         core.capacity
             .unreserve(Room { jobs: room.jobs - claim.as_ref().map_or(0, |claim| claim.jobs.len()), ..room });
         self.is_unconfirmed = matches!(claim, Err(Error::Database(_) | Error::Timeout(_)));
@@ -164,17 +177,22 @@ impl Acquisition {
     fn task(&self, job: ClaimedJob, plan: &Plan, valid_until: Instant) -> Task {
         let lease = Lease {
             ticket: job.ticket,
-            kind: self.kind,
+            seat: self.seat,
             lane: plan.slices[job.slice].lane.clone(),
             due_at: job.due_at,
             attempts: job.attempts,
             crashes: job.crashes,
             retry: job.retry,
+            timer: job.series.map(|series| {
+                TimerLease { series: *series, clocks: self.clocks, turn: Default::default() }.into()
+            }),
             valid_until: AtomicInstant::new(valid_until),
             signs: Default::default(),
         };
         let handler = plan.targets[job.slice].handler;
-        let standing = super::suspects::standing(job.crashes, self.core.handlers[handler].at_most_once);
+        // A timer in memory dies with its process, so its starts need no record.
+        let at_most_once = self.core.handlers[handler].at_most_once && self.feed.memory.is_none();
+        let standing = super::suspects::standing(job.crashes, at_most_once);
         Task::new(lease.into(), handler, standing, job.payload)
     }
 
@@ -184,8 +202,11 @@ impl Acquisition {
         let known: HashSet<_> =
             core.leases.unsettled().iter().map(|lease| (lease.ticket.id, lease.ticket.version)).collect();
         self.attempt(|| {
-            let mut releases = core.store.locked_here(self.kind)?;
-            releases.retain(|(ticket, _)| !known.contains(&(ticket.id, ticket.version)));
+            let is_unknown = |ticket: &Ticket| !known.contains(&(ticket.id, ticket.version));
+            let locked = core.store.locked_here(self.feed.kind)?.into_iter();
+            let unconfirmed =
+                locked.filter(|(queue, ticket, _)| self.feed.serves(queue) && is_unknown(ticket));
+            let releases = unconfirmed.map(|(_, ticket, release)| (ticket, release)).collect();
             // Even with nothing to free, only a write shows that the outage is over.
             core.store.write(releases).and_then(|_| core.store.heartbeat(core.registration.clone()))
         })?;
@@ -194,6 +215,6 @@ impl Acquisition {
     }
 
     fn attempt<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
-        self.core.acquisition[self.kind as usize].attempt(call)
+        self.core.acquisition[self.seat].attempt(call)
     }
 }

@@ -9,7 +9,7 @@ use tokio::sync::Notify;
 use tokio::task::coop::unconstrained;
 
 use super::lease::Lease;
-use crate::job::LONGEST_DELAY;
+use crate::time::LONGEST_DELAY;
 
 /// How often a lapsed lock is looked at again, in case it has been renewed or lost.
 const LAPSED_RECHECK: Duration = Duration::from_millis(50);
@@ -82,6 +82,8 @@ impl Alarm {
 #[derive(Clone)]
 pub(crate) struct Attempt {
     pub lease: Arc<Lease>,
+    /// Whether a transactional handler's connection is to another data source than the engine's jobs.
+    pub is_foreign: bool,
     pub(super) alarm: Arc<Alarm>,
 }
 

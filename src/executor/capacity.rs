@@ -9,10 +9,9 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::Wakeups;
+use super::Doorbell;
 use super::handler::Crew;
 use crate::config::ExecutorConfig;
-use crate::store::Kind;
 
 /// How long a job should expect to wait in the queue, at most.
 const LOOK_AHEAD: Duration = Duration::from_millis(100);
@@ -21,14 +20,17 @@ const SLOW: Duration = Duration::from_secs(10);
 /// Acquisition pauses when more outcomes than this, or than the queue holds, wait to be saved.
 const UNSAVED_OUTCOMES: usize = 1000;
 
+/// Which of an executor's one or two feeds.
+pub(super) type Seat = usize;
+
 pub(super) struct Capacity {
     queue_size: usize,
     /// Jobs in the queue, and room that a claim under way has reserved.
     queued: AtomicUsize,
     unsaved: AtomicUsize,
     loads: [Load; 2],
-    last_served: Mutex<Kind>,
-    wakeups: Arc<Wakeups>,
+    last_served: Mutex<Seat>,
+    doorbells: Vec<Arc<Doorbell>>,
 }
 
 #[derive(Default)]
@@ -39,7 +41,7 @@ struct Load {
     /// How many more than `workers` may be in hand.
     backlog: AtomicUsize,
     mean_run_time: Mutex<Option<Duration>>,
-    /// For each kind, the batch size of an acquisition thread that waits for room here, or 0.
+    /// For each seat, the batch size of an acquisition thread that waits for room here, or 0.
     demand: [AtomicUsize; 2],
 }
 
@@ -51,41 +53,41 @@ pub(super) struct Room {
 }
 
 impl Capacity {
-    pub fn new(config: &ExecutorConfig, wakeups: Arc<Wakeups>) -> Self {
+    pub fn new(config: &ExecutorConfig, doorbells: Vec<Arc<Doorbell>>) -> Self {
         Self {
             queue_size: config.queue_size,
             queued: 0.into(),
             unsaved: 0.into(),
             loads: [config.max_threads, config.max_async_handlers]
                 .map(|workers| Load { workers, ..Load::default() }),
-            last_served: Mutex::new(Kind::Async),
-            wakeups,
+            last_served: Mutex::new(0),
+            doorbells,
         }
     }
 
-    /// Reserves room in the first of these crews that has any. Otherwise the kind's bell rings when one may have.
-    pub fn reserve(&self, kind: Kind, crews: &[Crew], batch: usize) -> Option<Room> {
+    /// Reserves room in the first of these crews that has any. Otherwise the seat's bell rings when one may have.
+    pub fn reserve(&self, seat: Seat, crews: &[Crew], batch: usize) -> Option<Room> {
         let mut last_served = self.last_served.lock();
         // Demand is posted before room is looked at, so a worker that frees some meanwhile sees it.
-        self.post_demand(kind, crews, batch);
-        let rival = if kind == Kind::Async { Kind::Timer } else { Kind::Async };
+        self.post_demand(seat, crews, batch);
+        let rival = 1 - seat;
         let room = crews.iter().map(|&crew| Room { crew, jobs: self.room(crew, batch) }).find(|room| {
-            let rival_waits_here = self.loads[room.crew as usize].demand[rival as usize].load(SeqCst) > 0;
-            room.jobs > 0 && !(rival_waits_here && *last_served == kind)
+            let rival_waits_here = self.loads[room.crew as usize].demand[rival].load(SeqCst) > 0;
+            room.jobs > 0 && !(rival_waits_here && *last_served == seat)
         });
         if let Some(room) = room {
-            self.post_demand(kind, &[], 0);
+            self.post_demand(seat, &[], 0);
             self.queued.fetch_add(room.jobs, SeqCst);
             self.loads[room.crew as usize].in_hand.fetch_add(room.jobs, SeqCst);
-            *last_served = kind;
+            *last_served = seat;
         }
         self.wake(rival);
         room
     }
 
-    /// Stops waiting for room, and lets the other kind have this one's turn.
-    pub fn withdraw(&self, kind: Kind) {
-        self.reserve(kind, &[], 0);
+    /// Stops waiting for room, and lets the other seat have this one's turn.
+    pub fn withdraw(&self, seat: Seat) {
+        self.reserve(seat, &[], 0);
     }
 
     /// Gives back the part of a reservation that its claim did not fill.
@@ -141,24 +143,24 @@ impl Capacity {
         if room >= batch.min(backlog / 2) && is_saving_in_step() { room } else { 0 }
     }
 
-    fn post_demand(&self, kind: Kind, crews: &[Crew], batch: usize) {
+    fn post_demand(&self, seat: Seat, crews: &[Crew], batch: usize) {
         for crew in Crew::ALL {
             let demand = if crews.contains(&crew) { batch } else { 0 };
-            self.loads[crew as usize].demand[kind as usize].store(demand, SeqCst);
+            self.loads[crew as usize].demand[seat].store(demand, SeqCst);
         }
     }
 
     fn wake_all(&self) {
-        Kind::ALL.into_iter().for_each(|kind| self.wake(kind));
+        (0..self.doorbells.len()).for_each(|seat| self.wake(seat));
     }
 
-    fn wake(&self, kind: Kind) {
-        let has_room = |crew: Crew| match self.loads[crew as usize].demand[kind as usize].load(SeqCst) {
+    fn wake(&self, seat: Seat) {
+        let has_room = |crew: Crew| match self.loads[crew as usize].demand[seat].load(SeqCst) {
             0 => false,
             batch => self.room(crew, batch) > 0,
         };
         if Crew::ALL.into_iter().any(has_room) {
-            self.wakeups.bell(kind).ring();
+            self.doorbells[seat].bell.ring();
         }
     }
 }
@@ -169,16 +171,18 @@ mod tests {
 
     use super::*;
 
+    const FIRST: Seat = 0;
+    const SECOND: Seat = 1;
     const THREADS: &[Crew] = &[Crew::Threads];
 
     fn capacity(max_threads: usize, queue_size: usize) -> Capacity {
         let config =
             ExecutorConfig { max_threads, max_async_handlers: 5, queue_size, ..ExecutorConfig::default() };
-        Capacity::new(&config, Arc::default())
+        Capacity::new(&config, vec![Arc::default(), Arc::default()])
     }
 
-    fn take(capacity: &Capacity, kind: Kind, batch: usize) -> usize {
-        capacity.reserve(kind, THREADS, batch).map_or(0, |room| room.jobs)
+    fn take(capacity: &Capacity, seat: Seat, batch: usize) -> usize {
+        capacity.reserve(seat, THREADS, batch).map_or(0, |room| room.jobs)
     }
 
     #[test]
@@ -186,27 +190,27 @@ mod tests {
         for (run_time_millis, expected) in [(60_000, 10), (100, 20), (1, 200)] {
             let capacity = capacity(10, 200);
             capacity.observe(Crew::Threads, 1, Duration::from_millis(run_time_millis));
-            assert_eq!(take(&capacity, Kind::Async, 1000), expected);
-            assert_eq!(take(&capacity, Kind::Async, 1000), 0);
+            assert_eq!(take(&capacity, FIRST, 1000), expected);
+            assert_eq!(take(&capacity, FIRST, 1000), 0);
         }
     }
 
     #[test]
     fn a_full_crew_does_not_hold_up_the_other() {
         let capacity = capacity(2, 200);
-        assert_eq!(take(&capacity, Kind::Async, 9), 2);
-        assert_eq!(capacity.reserve(Kind::Async, &Crew::ALL, 9), Some(Room { crew: Crew::Tasks, jobs: 5 }));
+        assert_eq!(take(&capacity, FIRST, 9), 2);
+        assert_eq!(capacity.reserve(FIRST, &Crew::ALL, 9), Some(Room { crew: Crew::Tasks, jobs: 5 }));
     }
 
     #[test]
-    fn the_kinds_take_turns_when_both_wait() {
+    fn the_seats_take_turns_when_both_wait() {
         let capacity = capacity(1, 200);
-        assert_eq!(take(&capacity, Kind::Async, 2), 1);
-        assert_eq!((take(&capacity, Kind::Timer, 2), take(&capacity, Kind::Async, 2)), (0, 0));
-        for (next, other) in [(Kind::Timer, Kind::Async), (Kind::Async, Kind::Timer)] {
+        assert_eq!(take(&capacity, FIRST, 2), 1);
+        assert_eq!((take(&capacity, SECOND, 2), take(&capacity, FIRST, 2)), (0, 0));
+        for (next, other) in [(SECOND, FIRST), (FIRST, SECOND)] {
             capacity.left_queue();
             capacity.ended(Crew::Threads);
-            assert!(capacity.wakeups.bell(next).wait_until(Instant::now()));
+            assert!(capacity.doorbells[next].bell.wait_until(Instant::now()));
             assert_eq!((take(&capacity, other, 2), take(&capacity, next, 2)), (0, 1));
             assert_eq!(take(&capacity, next, 2), 0);
         }

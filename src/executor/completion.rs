@@ -1,7 +1,6 @@
 //! Saves outcomes in groups: each write takes whatever gathered while the last was under way.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender, select};
@@ -10,7 +9,7 @@ use super::core::Core;
 use super::handler::Crew;
 use super::lease::Lease;
 use crate::error::Result;
-use crate::store::{Kind, State, Verdict, Write};
+use crate::store::{Kind, Verdict, Write};
 
 /// How often a row that another transaction holds is tried again.
 const BUSY_RETRY: Duration = Duration::from_millis(100);
@@ -110,8 +109,9 @@ fn save(core: &Core, group: &mut Vec<Report>, busy: &mut Vec<Report>) -> Result<
     }
     let writes = group.iter().map(|report| (report.lease.ticket, report.write.clone())).collect();
     let verdicts = core.completion.attempt(|| core.store.write(writes))?;
-    let (mut rescheduled, mut released) = (false, [false; 2]);
+    let (mut rescheduled, mut released) = ([false; 3], [false; 3]);
     for (report, verdict) in group.drain(..).zip(verdicts) {
+        let kind = core.feeds[report.lease.seat].kind;
         match (verdict, &report.write) {
             (Verdict::Busy, _) => {
                 busy.push(report);
@@ -119,22 +119,26 @@ fn save(core: &Core, group: &mut Vec<Report>, busy: &mut Vec<Report>) -> Result<
             }
             (Verdict::Lost, Write::Start { .. }) => {}
             (Verdict::Lost, _) => core.note_lost(&report.lease),
-            (Verdict::Written, Write::Finish) => drop(core.counters.finished.fetch_add(1, Relaxed)),
-            (Verdict::Written, Write::Unlock(unlock)) => match unlock.next {
-                None => released[report.lease.kind as usize] = true,
-                Some((state, _)) => rescheduled |= state == State::Timer,
-            },
+            (Verdict::Written, Write::Unlock(unlock)) if unlock.next.is_none() => {
+                released[kind as usize] = true
+            }
+            (Verdict::Written, Write::Unlock(_)) if kind != Kind::Service => {
+                rescheduled[Kind::Timer as usize] = true
+            }
+            (Verdict::Written, Write::Unlock(_) | Write::Fired(_)) => rescheduled[kind as usize] = true,
             (Verdict::Written, _) => {}
+        }
+        if verdict == Verdict::Written {
+            core.count_if_finished(&report.write);
         }
         close(core, report, verdict == Verdict::Written);
     }
-    if rescheduled {
-        core.wakeups.new_jobs(Kind::Timer);
-    }
-    for kind in Kind::ALL.into_iter().filter(|&kind| released[kind as usize]) {
+    for kind in Kind::ALL.into_iter().filter(|&kind| released[kind as usize] || rescheduled[kind as usize]) {
         core.wakeups.new_jobs(kind);
-        // Polling covers for an announcement that fails.
-        let _ = core.store.announce(kind);
+        if released[kind as usize] {
+            // Polling covers for an announcement that fails.
+            let _ = core.store.announce(kind);
+        }
     }
     Ok(())
 }

@@ -4,31 +4,34 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+use parking_lot::Mutex;
+
 use super::attempt::Alarm;
 use super::budget::Budget;
 use super::capacity::Capacity;
 use super::completion::Outbox;
 use super::handler::{Crew, Registered};
 use super::health::Activity;
-use super::lease::{Lease, Leases};
+use super::lease::{Claimant, Lease, Leases};
 use super::pool::{Pool, Sizes};
 use super::renewal::Liveness;
 use super::runtime::AsyncRuntime;
 use super::suspects::Quarantine;
 use super::sync::{Latch, Threads};
 use super::task::Task;
-use super::{Blueprint, Wakeups, worker};
-use crate::config::{AcquisitionConfig, ExecutorConfig};
-use crate::job::JobType;
-use crate::store::{Kind, Registration, Store, Write};
+use super::{Blueprint, Feed, Wakeups, worker};
+use crate::config::ExecutorConfig;
+use crate::store::{Registration, Store, Write};
 
 pub(super) struct Core {
     pub config: ExecutorConfig,
     pub store: Arc<Store>,
     pub wakeups: Arc<Wakeups>,
-    /// Sorted by job type, as `job_types` is.
-    pub handlers: Vec<Registered>,
-    pub job_types: Arc<[JobType]>,
+    /// Sorted by job type.
+    pub handlers: Arc<[Registered]>,
+    pub feeds: Vec<Feed>,
+    /// For a follower, until its renewal thread takes it: what keeps its leader from ending.
+    pub leader: Mutex<Option<Claimant>>,
     pub registration: Arc<Registration>,
 
     pub capacity: Capacity,
@@ -37,14 +40,14 @@ pub(super) struct Core {
     pub quarantine: Quarantine,
     pub outbox: Outbox,
     pub leases: Arc<Leases>,
-    pub liveness: Liveness,
+    pub liveness: Arc<Liveness>,
 
     pub threads: Threads,
-    pub runtime: AsyncRuntime,
+    pub runtime: Arc<AsyncRuntime>,
     pub stopping: Latch,
     pub alarm: Arc<Alarm>,
 
-    pub acquisition: [Activity; 2],
+    pub acquisition: Vec<Activity>,
     pub renewal: Activity,
     pub completion: Activity,
     pub starting: Activity,
@@ -57,36 +60,36 @@ pub(super) struct Counters {
     pub claims: AtomicU64,
     pub conflicts: AtomicU64,
     pub finished: AtomicU64,
+    pub late_firings: AtomicU64,
     /// For each crew, the jobs that workers have taken from the queue.
     pub started: [AtomicU64; 2],
 }
 
 impl Core {
-    pub fn new(blueprint: Blueprint) -> Self {
-        let Blueprint { config, instance_name, store, wakeups, mut handlers, runtime } = blueprint;
-        handlers.sort_by(|a, b| a.job_type.cmp(&b.job_type));
-        let job_types: Vec<_> = handlers.iter().map(|handler| handler.job_type.clone()).collect();
+    pub fn new(blueprint: Blueprint, leader: Option<&Self>) -> Self {
+        let Blueprint { config, store, wakeups, registration, handlers, feeds, runtime, .. } = blueprint;
         let threads =
             Sizes { core: config.core_threads, max: config.max_threads, keep_alive: config.keep_alive };
         let tasks = Sizes { core: 0, max: config.max_async_handlers, keep_alive: Duration::ZERO };
         Self {
             handlers,
-            job_types: job_types.as_slice().into(),
-            registration: Registration { name: instance_name, job_types, timeout: config.instance_timeout }
-                .into(),
-            capacity: Capacity::new(&config, wakeups.clone()),
+            registration,
+            leader: Mutex::new(leader.map(|leader| leader.leases.claimant())),
+            capacity: Capacity::new(&config, feeds.iter().map(|feed| feed.doorbell.clone()).collect()),
             budget: Budget::default(),
             pools: [threads, tasks].map(|sizes| Pool::new(sizes, config.queue_size)),
             quarantine: Quarantine::default(),
             outbox: Outbox::default(),
             leases: Arc::default(),
-            liveness: Liveness::new(&config),
+            liveness: leader.map_or_else(|| Liveness::new(&config).into(), |leader| leader.liveness.clone()),
             threads: Threads::default(),
-            runtime: AsyncRuntime::new(runtime),
+            runtime,
             stopping: Latch::default(),
             alarm: Alarm::new(store.can_be_partitioned()).into(),
-            acquisition: Kind::ALL
-                .map(|kind| Activity::new(format!("acquiring {} jobs", kind.name()), &config)),
+            acquisition: feeds
+                .iter()
+                .map(|feed| Activity::new(format!("acquiring {} jobs", feed.name()), &config))
+                .collect(),
             renewal: Activity::new("renewing locks", &config),
             completion: Activity::new("saving outcomes", &config),
             starting: Activity::new("starting jobs", &config),
@@ -95,13 +98,7 @@ impl Core {
             config,
             store,
             wakeups,
-        }
-    }
-
-    pub fn acquisition_config(&self, kind: Kind) -> AcquisitionConfig {
-        match kind {
-            Kind::Async => self.config.async_jobs,
-            Kind::Timer => self.config.timer_jobs,
+            feeds,
         }
     }
 
@@ -119,12 +116,25 @@ impl Core {
         let crew = self.handlers[task.handler].crew();
         self.budget.refund(task.charge);
         self.capacity.ended(crew);
-        match write {
-            Some(write) => self.outbox.post(&task.lease, write, run_time.map(|time| (crew, time))),
-            None => {
-                run_time.into_iter().for_each(|time| self.capacity.observe(crew, 1, time));
-                self.settle(&task.lease);
+        match (write.map(|write| task.lease.adapt(write)), &self.feeds[task.lease.seat].memory) {
+            (Some(write), None) => {
+                return self.outbox.post(&task.lease, write, run_time.map(|time| (crew, time)));
             }
+            (Some(write), Some(memory)) => {
+                self.count_if_finished(&write);
+                memory.write(task.lease.ticket, write);
+            }
+            (None, _) => {}
+        }
+        run_time.into_iter().for_each(|time| self.capacity.observe(crew, 1, time));
+        self.settle(&task.lease);
+    }
+
+    pub fn count_if_finished(&self, write: &Write) {
+        let is_fired =
+            matches!(write, Write::Fired(fired) if fired.setback.is_none() && fired.turn.firing.is_some());
+        if is_fired || matches!(write, Write::Finish) {
+            self.counters.finished.fetch_add(1, Relaxed);
         }
     }
 

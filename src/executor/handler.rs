@@ -3,13 +3,15 @@
 use std::pin::Pin;
 
 use super::Attempt;
-use crate::config::Timeout;
+use crate::config::{DatabaseKind, Timeout};
 use crate::job::{JobResult, JobType, RetryPolicy};
 use crate::store::Transaction;
 
 pub(crate) struct Registered {
     pub job_type: JobType,
     pub runner: Runner,
+    /// The database whose connection type it takes, if it takes one.
+    pub database: Option<DatabaseKind>,
     pub retry: RetryPolicy,
     pub timeout: Timeout,
     pub at_most_once: bool,

@@ -73,7 +73,7 @@ pub struct RunningJob {
 }
 
 /// One kind of recurring database work.
-pub(super) struct Activity {
+pub(crate) struct Activity {
     name: String,
     longest_call: Duration,
     longest_pause: Duration,

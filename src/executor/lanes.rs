@@ -6,7 +6,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::handler::Crew;
-use crate::store::{DbTime, Lane, Position, Slice};
+use crate::store::{Lane, Position, Slice};
+use crate::time::DbTime;
 
 #[derive(Default)]
 pub(super) struct Lanes {

@@ -1,27 +1,42 @@
 //! What an instance knows about the locks it holds.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
+use chrono::{DateTime, Utc};
 use parking_lot::Mutex;
 
+use super::capacity::Seat;
 use super::sync::{AtomicInstant, Latch};
-use crate::store::{DbTime, Kind, Lane, Ticket, Unlock, Write};
+use crate::error::Result;
+use crate::job::{Firing, Series, Turn};
+use crate::store::{Fired, Lane, State, Ticket, Unlock, Write};
+use crate::time::DbTime;
 
 /// One lock, from its claim until its outcome is saved.
 pub(crate) struct Lease {
     pub ticket: Ticket,
-    pub kind: Kind,
+    pub(super) seat: Seat,
     pub lane: Arc<Lane>,
     pub due_at: DbTime,
     /// Failed attempts before this one.
     pub attempts: u32,
     pub crashes: u32,
     pub retry: Option<String>,
+    pub(super) timer: Option<Box<TimerLease>>,
     /// Counted from before the claim or renewal was sent, so it is never later than the database's.
     pub(super) valid_until: AtomicInstant,
     pub(super) signs: Signs,
+}
+
+/// The part of a lease that only a timer of the timer service has.
+pub(super) struct TimerLease {
+    pub series: Result<Series>,
+    /// The database's clock and this machine's, at one moment.
+    pub clocks: (DbTime, Instant),
+    /// Decided as the job leaves the queue.
+    pub turn: OnceLock<Turn>,
 }
 
 /// What the threads around a lease tell each other.
@@ -39,6 +54,29 @@ pub(super) struct Signs {
 impl Lease {
     pub(super) fn is_valid(&self, now: Instant) -> bool {
         !self.signs.lost.load(SeqCst) && !self.valid_until.has_passed(now)
+    }
+
+    pub fn firing(&self) -> Option<Firing> {
+        self.timer.as_ref()?.turn.get()?.firing
+    }
+
+    pub fn scheduled_at(&self) -> DateTime<Utc> {
+        self.firing().map_or(self.due_at.to_utc(), |firing| firing.scheduled_at)
+    }
+
+    /// Turns a plain job's outcome into a timer's, whose row goes on to its next firing.
+    pub(super) fn adapt(&self, write: Write) -> Write {
+        match (self.timer.as_ref().map(|timer| timer.turn.get().copied()), write) {
+            (Some(Some(turn)), Write::Finish) => Write::Fired(Fired { turn, setback: None }.into()),
+            (Some(Some(turn)), Write::Unlock(unlock)) if unlock.next.is_some() => {
+                Write::Fired(Fired { turn, setback: Some(*unlock) }.into())
+            }
+            (Some(None), Write::Unlock(mut unlock)) => {
+                unlock.next = unlock.again_in().map(|delay| (State::Service, delay)).or(unlock.next);
+                Write::Unlock(unlock)
+            }
+            (_, write) => write,
+        }
     }
 
     /// Gives the job back as it was claimed.
@@ -73,6 +111,10 @@ impl Leases {
         let mut all = self.all.lock();
         all.retain(|lease| !lease.signs.settled.load(SeqCst));
         all.clone()
+    }
+
+    pub fn count(&self) -> usize {
+        self.all.lock().iter().filter(|lease| !lease.signs.settled.load(SeqCst)).count()
     }
 
     pub fn any_has_lapsed(&self) -> bool {

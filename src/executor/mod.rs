@@ -8,6 +8,7 @@ mod budget;
 mod capacity;
 mod completion;
 mod core;
+mod feed;
 mod handler;
 mod health;
 mod hoarding;
@@ -26,6 +27,7 @@ mod wakeups;
 mod worker;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
@@ -34,16 +36,20 @@ use serde::Serialize;
 use self::acquisition::Acquisition;
 pub(crate) use self::attempt::Attempt;
 pub use self::attempt::StopReason;
-use self::core::Core;
+use self::core::{Core, Counters};
+pub(crate) use self::feed::{Feed, InMemory};
 use self::handler::Crew;
 pub(crate) use self::handler::{Registered, Runner};
+pub(crate) use self::health::Activity;
 pub use self::health::{Health, LastError, Progress, RunningJob};
 use self::lease::Lease;
-pub(crate) use self::wakeups::Wakeups;
+pub(crate) use self::runtime::AsyncRuntime;
+pub(crate) use self::sync::Latch;
+pub(crate) use self::wakeups::{Doorbell, Wakeups};
+pub(crate) use self::worker::shielded;
 use crate::config::ExecutorConfig;
 use crate::error::Result;
-use crate::job::JobType;
-use crate::store::{Kind, Store};
+use crate::store::{Kind, Registration, Store};
 
 /// After the shutdown wait: the time for handlers to stop and for their jobs to be released.
 const GRACE: Duration = Duration::from_secs(2);
@@ -51,29 +57,35 @@ const GRACE: Duration = Duration::from_secs(2);
 /// Everything that an executor is made from.
 pub(crate) struct Blueprint {
     pub config: ExecutorConfig,
-    pub instance_name: String,
     pub store: Arc<Store>,
     pub wakeups: Arc<Wakeups>,
-    pub handlers: Vec<Registered>,
-    pub runtime: Option<tokio::runtime::Handle>,
+    pub listens: bool,
+    pub registration: Arc<Registration>,
+    /// Sorted by job type.
+    pub handlers: Arc<[Registered]>,
+    /// One or two. Those with rows have them in `store`.
+    pub feeds: Vec<Feed>,
+    pub runtime: Arc<AsyncRuntime>,
 }
 
 /// What one engine is doing, and has done since it started. Asking costs no query.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Stats {
-    /// Threads in the pool.
+    /// Threads in the job pool.
     pub threads: usize,
     /// Jobs that wait in the queue.
     pub queued: usize,
     /// Jobs whose locks it holds: queued, running, or with an outcome on its way to the database.
     pub held: usize,
-    /// Jobs that it has finished.
+    /// Jobs and firings that it has finished.
     pub finished: u64,
     /// Statements with which it has tried to lock jobs.
     pub claims: u64,
     /// Locks and outcomes that were refused because the job had another version by then.
     pub conflicts: u64,
+    /// Firings that began later than `fusee.timerService.lateThreshold`.
+    pub late_firings: u64,
 }
 
 /// What a shutdown left undone.
@@ -93,96 +105,145 @@ impl ShutdownReport {
     }
 }
 
-pub(crate) struct Executor(Arc<Core>);
+/// An engine's executors, each with a pool of its own. The first runs the jobs.
+pub(crate) struct Executors(Vec<Arc<Core>>);
 
-impl Executor {
-    pub fn start(blueprint: Blueprint) -> Result<Self> {
-        let executor = Self(Arc::new(Core::new(blueprint)));
-        match executor.spawn_threads() {
-            Ok(()) => Ok(executor),
-            Err(error) => {
-                executor.shutdown();
-                Err(error)
+impl Executors {
+    pub fn start(blueprints: Vec<Blueprint>) -> Result<Self> {
+        let mut executors = Self(Vec::new());
+        for blueprint in blueprints {
+            let leader = executors.0.iter().find(|core| Arc::ptr_eq(&core.store, &blueprint.store));
+            let (is_leader, listens) = (leader.is_none(), blueprint.listens);
+            let core = Arc::new(Core::new(blueprint, leader.map(|core| &**core)));
+            executors.0.push(core.clone());
+            if let Err(error) = spawn_threads(&core, is_leader, is_leader && listens) {
+                executors.shutdown();
+                return Err(error);
             }
         }
+        Ok(executors)
     }
 
-    /// Acquisition comes last, so that no job is claimed unless everything that serves it is there.
-    fn spawn_threads(&self) -> Result<()> {
-        let core = &self.0;
-        let acquisitions = Kind::ALL.map(|kind| (kind, Acquisition::new(core.clone(), kind)));
-        let spawn = |name, body: fn(&Arc<Core>)| {
-            let owned = core.clone();
-            core.threads.spawn(name, move || body(&owned))
-        };
-        spawn("renewal", |core| renewal::run(core))?;
-        spawn("complete", |core| completion::run(core))?;
-        spawn("listener", |core| wakeups::listen(core))?;
-        spawn("hoarding", hoarding::run)?;
-        for worker in core.pools[Crew::Threads as usize].core_workers() {
-            worker::hire(core, Crew::Threads, worker);
-        }
-        acquisitions
-            .into_iter()
-            .try_for_each(|(kind, acquisition)| core.threads.spawn(kind.name(), || acquisition.run()))
+    /// Runs `body` on a thread that should end when its latch opens, at shutdown.
+    pub fn spawn_service(
+        &self,
+        name: &'static str,
+        body: impl FnOnce(&Activity, &Latch) + Send + 'static,
+    ) -> Result<()> {
+        let core = self.0[0].clone();
+        self.0[0].threads.spawn(name, move || body(&Activity::new(name, &core.config), &core.stopping))
     }
 
     pub fn shutdown(&self) -> ShutdownReport {
-        let core = &self.0;
-        core.stopping.open();
-        Kind::ALL.into_iter().for_each(|kind| core.wakeups.bell(kind).ring());
-        core.pools.iter().for_each(|pool| pool.close());
-        Crew::ALL.into_iter().for_each(|crew| core.release_queued(crew));
-        if !core.leases.drained.wait(core.config.shutdown_wait) {
-            core.alarm.sound_for_shutdown();
+        for core in &self.0 {
+            core.stopping.open();
+            core.feeds.iter().for_each(|feed| feed.doorbell.bell.ring());
+            core.pools.iter().for_each(|pool| pool.close());
+            Crew::ALL.into_iter().for_each(|crew| core.release_queued(crew));
+        }
+        let drain_by = |deadline: Instant| {
+            self.0
+                .iter()
+                .all(|core| core.leases.drained.wait(deadline.saturating_duration_since(Instant::now())))
+        };
+        let main = &self.0[0];
+        if !drain_by(Instant::now() + main.config.shutdown_wait) {
+            self.0.iter().for_each(|core| core.alarm.sound_for_shutdown());
         }
         let deadline = Instant::now() + GRACE;
-        core.leases.drained.wait(GRACE);
-        if let Some(runtime) = core.runtime.take_own() {
-            let _ = core.threads.spawn("async-end", || drop(runtime));
+        drain_by(deadline);
+        if let Some(runtime) = main.runtime.take_own() {
+            let _ = main.threads.spawn("async-end", || drop(runtime));
         }
-        core.threads.join_until(deadline);
-        let (running, unsaved): (Vec<_>, Vec<_>) =
-            core.leases.unsettled().into_iter().partition(|lease| lease.signs.running.load(SeqCst));
+        self.0.iter().for_each(|core| core.threads.join_until(deadline));
+        let leases = self.0.iter().flat_map(|core| core.leases.unsettled());
+        let (running, unsaved): (Vec<_>, Vec<_>) = leases.partition(|lease| lease.signs.running.load(SeqCst));
         ShutdownReport {
             still_running: running.iter().map(|lease| describe(lease)).collect(),
             unsaved: unsaved.len(),
         }
     }
 
-    pub fn job_types(&self) -> Arc<[JobType]> {
-        self.0.job_types.clone()
+    /// Whether nothing is held here, and no stored job that could run here is due or locked by anyone.
+    pub fn is_idle(&self) -> Result<bool> {
+        let before = self.stats();
+        if before.held > 0 {
+            return Ok(false);
+        }
+        // The async feed answers for the timer feed too. It is asked last, because a firing may enqueue a job.
+        for feed in self.0.iter().rev().flat_map(|core| &core.feeds).filter(|feed| feed.kind != Kind::Timer) {
+            if feed.has_due_jobs()? {
+                return Ok(false);
+            }
+        }
+        let after = self.stats();
+        Ok(after.held == 0 && after.finished == before.finished)
     }
 
     pub fn stats(&self) -> Stats {
-        let core = &self.0;
+        let total = |counter: fn(&Counters) -> &AtomicU64| {
+            self.0.iter().map(|core| counter(&core.counters).load(Relaxed)).sum()
+        };
         Stats {
-            threads: core.pools[Crew::Threads as usize].workers(),
-            queued: core.pools.iter().map(|pool| pool.queued()).sum(),
-            held: core.leases.unsettled().len(),
-            finished: core.counters.finished.load(Relaxed),
-            claims: core.counters.claims.load(Relaxed),
-            conflicts: core.counters.conflicts.load(Relaxed),
+            threads: self.0[0].pools[Crew::Threads as usize].workers(),
+            queued: self.0.iter().flat_map(|core| &core.pools).map(|pool| pool.queued()).sum(),
+            held: self.0.iter().map(|core| core.leases.count()).sum(),
+            finished: total(|counters| &counters.finished),
+            claims: total(|counters| &counters.claims),
+            conflicts: total(|counters| &counters.conflicts),
+            late_firings: total(|counters| &counters.late_firings),
         }
     }
 
     pub fn health(&self) -> Health {
-        let core = &self.0;
-        let [async_jobs, timer_jobs] = &core.acquisition;
-        let activities = [async_jobs, timer_jobs, &core.renewal, &core.completion];
-        let is_overdue =
-            |lease: &&Arc<Lease>| lease.signs.running.load(SeqCst) && core.alarm.reason_for(lease).is_some();
+        let acquisition: Vec<_> = self.0.iter().flat_map(|core| &core.acquisition).collect();
+        let (renewal, completion): (Vec<_>, Vec<_>) =
+            self.0.iter().map(|core| (&core.renewal, &core.completion)).unzip();
+        let worst = |activities: &[&Activity]| {
+            activities.iter().map(|activity| activity.progress()).max().unwrap_or(Progress::Stopped)
+        };
+        let activities = acquisition.iter().chain(&renewal).chain(&completion);
+        let overdue = self.0.iter().flat_map(|core| {
+            let is_overdue = |lease: &Arc<Lease>| {
+                lease.signs.running.load(SeqCst) && core.alarm.reason_for(lease).is_some()
+            };
+            core.leases.unsettled().into_iter().filter(is_overdue)
+        });
         Health {
-            acquisition: async_jobs.progress().max(timer_jobs.progress()),
-            renewal: core.renewal.progress(),
-            completion: core.completion.progress(),
-            last_error: activities
-                .iter()
-                .filter_map(|activity| activity.last_error())
-                .max_by_key(|error| error.at),
-            overdue: core.leases.unsettled().iter().filter(is_overdue).map(|lease| describe(lease)).collect(),
+            acquisition: worst(&acquisition),
+            renewal: worst(&renewal),
+            completion: worst(&completion),
+            last_error: activities.filter_map(|activity| activity.last_error()).max_by_key(|error| error.at),
+            overdue: overdue.map(|lease| describe(&lease)).collect(),
         }
     }
+}
+
+/// Acquisition comes last, so that no job is claimed unless everything that serves it is there.
+fn spawn_threads(core: &Arc<Core>, is_leader: bool, listens: bool) -> Result<()> {
+    let acquisitions: Vec<_> =
+        (0..core.feeds.len()).map(|seat| Acquisition::new(core.clone(), seat)).collect();
+    let spawn = |name, body: fn(&Arc<Core>)| {
+        let owned = core.clone();
+        core.threads.spawn(name, move || body(&owned))
+    };
+    if is_leader {
+        // Others may count on this instance as soon as it has started. If this fails, the renewal thread tries again.
+        let _ = core.renewal.attempt(|| renewal::beat(core));
+    }
+    spawn("renewal", |core| renewal::run(core))?;
+    spawn("complete", |core| completion::run(core))?;
+    spawn("hoarding", hoarding::run)?;
+    if listens {
+        spawn("listener", |core| wakeups::listen(core))?;
+    }
+    for worker in core.pools[Crew::Threads as usize].core_workers() {
+        worker::hire(core, Crew::Threads, worker);
+    }
+    acquisitions
+        .into_iter()
+        .zip(&core.feeds)
+        .try_for_each(|(acquisition, feed)| core.threads.spawn(feed.name(), || acquisition.run()))
 }
 
 fn describe(lease: &Lease) -> RunningJob {

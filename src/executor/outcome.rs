@@ -3,15 +3,16 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use super::Registered;
 use super::lease::Lease;
 use super::suspects::OUTCOME_UNKNOWN;
-use crate::job::{Failure, JobError, JobResult, RetryPolicy, Setback, format_duration};
+use super::{Feed, Registered};
+use crate::job::{Failure, JobError, JobResult, RetryPolicy, Setback};
 use crate::store::{State, Unlock, Write};
+use crate::time::format_duration;
 
 const LOGGED_ERROR_BYTES: usize = 500;
 
-pub(super) fn judge(lease: &Lease, handler: &Registered, result: JobResult) -> Write {
+pub(super) fn judge(lease: &Lease, handler: &Registered, feed: &Feed, result: JobResult) -> Write {
     let Err(JobError(setback)) = result else { return Write::Finish };
     match setback {
         Setback::Snooze(delay) => {
@@ -27,7 +28,7 @@ pub(super) fn judge(lease: &Lease, handler: &Registered, result: JobResult) -> W
                 None => error,
             };
             let own_policy = lease.retry.as_deref().and_then(|text| text.parse::<RetryPolicy>().ok());
-            let policy = own_policy.as_ref().unwrap_or(&handler.retry);
+            let policy = own_policy.as_ref().or(feed.retry.as_ref()).unwrap_or(&handler.retry);
             let delay = policy.delay_after(lease.attempts.saturating_add(1), fastrand::f64());
             fail(lease, delay.filter(|_| !handler.at_most_once), &error)
         }
@@ -60,7 +61,7 @@ pub(super) fn fail(lease: &Lease, retry_in: Option<Duration>, error: &str) -> Wr
         Some(delay) => {
             log::warn!("job {id} ({job_type}) failed attempt {attempts}, next in {delay:.1?}: {shown:?}")
         }
-        None => log::error!("job {id} ({job_type}) is a dead letter after attempt {attempts}: {shown:?}"),
+        None => log::error!("job {id} ({job_type}) is given up after attempt {attempts}: {shown:?}"),
     }
     let next = retry_in.map_or((State::Dead, Duration::ZERO), |delay| (State::Timer, delay));
     Write::Unlock(

@@ -29,7 +29,7 @@ pub(crate) fn run(words: &[String], payload: String, attempt: &Attempt) -> JobRe
         .args(&words[1..])
         .env("FUSEE_JOB_ID", lease.ticket.id.to_string())
         .env("FUSEE_ATTEMPT", attempt.number().to_string())
-        .env("FUSEE_SCHEDULED_AT", lease.due_at.to_utc().to_rfc3339_opts(SecondsFormat::AutoSi, true))
+        .env("FUSEE_SCHEDULED_AT", lease.scheduled_at().to_rfc3339_opts(SecondsFormat::AutoSi, true))
         .stdin(Stdio::piped())
         .stderr(Stdio::piped())
         .process_group(0)

@@ -62,29 +62,30 @@ impl Liveness {
     }
 }
 
+/// The first executor on a set of tables leads: it writes the heartbeats, and stays until its followers are done.
 pub(super) fn run(core: &Core) {
     let tick = (core.liveness.interval / 2).min(core.config.instance_timeout / 3);
-    loop {
+    let (mut pause, leader) = (tick, core.leader.lock().take());
+    while !core.leases.drained.wait(pause) {
         let began = Instant::now();
-        let round = core.renewal.attempt(|| {
-            renew(core)?;
-            core.store.heartbeat(core.registration.clone())
-        });
-        if round.is_ok() {
-            core.liveness.beat(Instant::now());
-        }
-        let pause = if round.is_ok() { tick.saturating_sub(began.elapsed()) } else { core.renewal.pause() };
-        if core.leases.drained.wait(pause) {
-            break;
-        }
+        let round = core
+            .renewal
+            .attempt(|| renew(core).and_then(|()| if leader.is_none() { beat(core) } else { Ok(()) }));
+        pause = if round.is_ok() { tick.saturating_sub(began.elapsed()) } else { core.renewal.pause() };
     }
-    // An entry that stays behind expires by itself.
-    let _ = core.store.deregister();
+    if leader.is_none() {
+        // An entry that stays behind expires by itself.
+        let _ = core.store.deregister();
+    }
+}
+
+pub(super) fn beat(core: &Core) -> Result<()> {
+    core.store.heartbeat(core.registration.clone()).map(|()| core.liveness.beat(Instant::now()))
 }
 
 fn renew(core: &Core) -> Result<()> {
     let began = Instant::now();
-    let lock_time = |lease: &Lease| core.acquisition_config(lease.kind).lock_time;
+    let lock_time = |lease: &Lease| core.feeds[lease.seat].config.lock_time;
     let is_due = |lease: &Arc<Lease>| {
         let life = lock_time(lease);
         !lease.signs.lost.load(SeqCst)

@@ -8,7 +8,7 @@ use tokio::runtime::{Builder, Handle, Runtime};
 
 use crate::error::{Error, Result};
 
-pub(super) struct AsyncRuntime {
+pub(crate) struct AsyncRuntime {
     applications: Option<Handle>,
     has_shut_down: Arc<AtomicBool>,
     own: Mutex<Option<Runtime>>,

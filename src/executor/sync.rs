@@ -36,7 +36,7 @@ impl Bell {
 }
 
 /// Opens once, for every waiter.
-pub(super) struct Latch {
+pub(crate) struct Latch {
     is_open: AtomicBool,
     hold: Mutex<Option<Sender<()>>>,
     /// Never gets a message, and disconnects when the latch opens.

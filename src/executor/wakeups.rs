@@ -1,31 +1,51 @@
 //! Wakes the acquisition threads. A wake-up only shortens a wait, so losing one loses no job.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use parking_lot::RwLock;
 
 use super::core::Core;
 use super::health::Activity;
 use super::sync::Bell;
 use crate::store::Kind;
 
+/// The acquisition threads on one set of tables.
 #[derive(Default)]
-pub(crate) struct Wakeups {
-    bells: [Bell; 2],
-    news: [AtomicBool; 2],
+pub(crate) struct Wakeups(RwLock<Vec<(Kind, Arc<Doorbell>)>>);
+
+/// One acquisition thread's. Its bell also rings when there is room in the queue.
+#[derive(Default)]
+pub(crate) struct Doorbell {
+    pub(super) bell: Bell,
+    has_news: AtomicBool,
 }
 
 impl Wakeups {
-    /// Says that the table may hold jobs that the last survey did not see.
+    pub fn subscribe(&self, kind: Kind) -> Arc<Doorbell> {
+        let doorbell = Arc::<Doorbell>::default();
+        self.0.write().push((kind, doorbell.clone()));
+        doorbell
+    }
+
     pub fn new_jobs(&self, kind: Kind) {
-        self.news[kind as usize].store(true, SeqCst);
-        self.bell(kind).ring();
+        self.0
+            .read()
+            .iter()
+            .filter(|(wanted, _)| *wanted == kind)
+            .for_each(|(_, doorbell)| doorbell.new_jobs());
+    }
+}
+
+impl Doorbell {
+    /// Says that there may be jobs that the last survey did not see.
+    pub fn new_jobs(&self) {
+        self.has_news.store(true, SeqCst);
+        self.bell.ring();
     }
 
-    pub(super) fn take_news(&self, kind: Kind) -> bool {
-        self.news[kind as usize].swap(false, SeqCst)
-    }
-
-    pub(super) fn bell(&self, kind: Kind) -> &Bell {
-        &self.bells[kind as usize]
+    pub(super) fn take_news(&self) -> bool {
+        self.has_news.swap(false, SeqCst)
     }
 }
 

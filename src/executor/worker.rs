@@ -9,6 +9,7 @@ use std::time::Instant;
 
 use super::attempt::Attempt;
 use super::core::Core;
+use super::feed::Feed;
 use super::handler::{Crew, JobFuture, Runner, TransactionalFn};
 use super::outcome;
 use super::pool::Worker;
@@ -65,7 +66,11 @@ async fn work_on_runtime(core: Arc<Core>, mut worker: Worker<Task>) {
             }
         };
         run.judge(shielded_async(until_stopped).await);
-        drop(run);
+        match run.feed().memory {
+            // The outcome of a replicated timer is written at once.
+            Some(_) => drop(tokio::task::spawn_blocking(|| drop(run)).await),
+            None => drop(run),
+        }
         // Handlers that never wait would otherwise keep the runtime's thread to themselves.
         tokio::task::coop::consume_budget().await;
     }
@@ -119,14 +124,14 @@ impl Run {
 
     /// Fetches the payload and records the start, where those are needed. `None` if the job must not start.
     fn prepare(mut self) -> Option<Self> {
-        let refusal = match self.task.standing {
+        let refusal = self.decide_turn().or_else(|| match self.task.standing {
             Standing::Condemned(reason) => Some(outcome::fail(&self.task.lease, None, reason)),
             Standing::MayStart { company: Company::Any, .. } => None,
             Standing::MayStart { company, .. } => {
                 self.is_in_quarantine = self.core.quarantine.enter(company);
                 (!self.is_in_quarantine).then(|| outcome::put_off(&self.task.lease))
             }
-        };
+        });
         if let Some(write) = refusal {
             self.ending = Ending::Write(write);
             return None;
@@ -143,8 +148,36 @@ impl Run {
         self.may_start().then_some(self)
     }
 
+    /// Works out which firing a timer's job stands for. If there is none to run, it returns the write that ends the job.
+    fn decide_turn(&self) -> Option<Write> {
+        let lease = &self.task.lease;
+        let timer = lease.timer.as_ref()?;
+        let series = match &timer.series {
+            Ok(series) => series,
+            Err(error) => return Some(self.judgement(Err(error.clone().into()))),
+        };
+        let (now, threshold) =
+            ((timer.clocks.0 + timer.clocks.1.elapsed()).max(lease.due_at), self.core.config.late_threshold);
+        let Some(firing) = timer.turn.get_or_init(|| series.turn(now, threshold)).firing else {
+            return Some(Write::Finish);
+        };
+        let lateness = (firing.fired_at - firing.scheduled_at).to_std().unwrap_or_default();
+        // Catching up can make thousands late in a row, so ever fewer of them are logged.
+        if lease.attempts == 0
+            && lateness > threshold
+            && (self.core.counters.late_firings.fetch_add(1, Relaxed) + 1).is_power_of_two()
+        {
+            log::warn!("timer {} ({}) fires {lateness:.0?} late", lease.ticket.id, lease.lane.job_type);
+        }
+        None
+    }
+
+    fn feed(&self) -> &Feed {
+        &self.core.feeds[self.task.lease.seat]
+    }
+
     fn fetch_payload(&self) -> Option<String> {
-        self.persist(|run| run.core.store.payload(run.task.lease.ticket)).flatten()
+        self.persist(|run| run.feed().payload(run.task.lease.ticket)).flatten()
     }
 
     /// Repeats a call that the job needs before it can start, for as long as it may start.
@@ -168,49 +201,53 @@ impl Run {
         let (lease, timeout) = (&self.task.lease, self.core.handlers[self.task.handler].timeout);
         lease.signs.timeout_at.set(timeout.map(|timeout| Instant::now() + timeout));
         lease.signs.running.store(true, Relaxed);
-        Attempt { lease: lease.clone(), alarm: self.core.alarm.clone() }
+        let is_foreign = self.feed().is_foreign && self.core.handlers[self.task.handler].database.is_some();
+        Attempt { lease: lease.clone(), is_foreign, alarm: self.core.alarm.clone() }
     }
 
     fn judge(&mut self, result: JobResult) {
-        self.ending =
-            Ending::Write(outcome::judge(&self.task.lease, &self.core.handlers[self.task.handler], result));
+        self.ending = Ending::Write(self.judgement(result));
+    }
+
+    fn judgement(&self, result: JobResult) -> Write {
+        outcome::judge(&self.task.lease, &self.core.handlers[self.task.handler], self.feed(), result)
     }
 
     fn transact(&mut self, handler: &TransactionalFn) {
         let mut payload = self.task.payload.take();
         let timeout = self.core.handlers[self.task.handler].timeout;
+        let lease = self.task.lease.clone();
+        let finish = self.feed().memory.is_none().then(|| (lease.ticket, lease.adapt(Write::Finish)));
         let ended = self.persist(|run| {
-            run.core.store.transaction(
-                timeout,
-                &|| !run.may_start(),
-                Some(run.task.lease.ticket),
-                |transaction| {
-                    // The wait for a connection may have been long. An error with no reason means "never started".
-                    if !run.may_start() {
-                        return Err(None);
-                    }
-                    let payload = payload.take().expect("a transaction that began is not repeated");
-                    shielded(|| handler(payload, transaction, run.attempt())).map_err(Some)
-                },
-            )
+            run.feed().store.transaction(timeout, &|| !run.may_start(), finish.clone(), |transaction| {
+                // The wait for a connection may have been long. An error with no reason means "never started".
+                if !run.may_start() {
+                    return Err(None);
+                }
+                let payload = payload.take().expect("a transaction that began is not repeated");
+                shielded(|| handler(payload, transaction, run.attempt())).map_err(Some)
+            })
         });
         let Some(Some(result)) = ended else { return };
-        let lease = &self.task.lease;
         let has_timed_out = lease.signs.timeout_at.has_passed(Instant::now());
         match result {
+            Ok(()) if finish.is_none() => self.judge(Ok(())),
             Ok(()) => {
                 self.core.counters.finished.fetch_add(1, Relaxed);
+                if lease.timer.is_some() {
+                    self.feed().doorbell.new_jobs();
+                }
                 self.ending = Ending::Settled;
             }
             Err(Undone::LockLost) => {
-                self.core.note_lost(lease);
+                self.core.note_lost(&lease);
                 self.ending = Ending::Settled;
             }
             Err(Undone::Work { error: None, .. }) => {}
             Err(Undone::Work { cut_off: true, .. } | Undone::Commit { cut_off: true, .. })
                 if !has_timed_out =>
             {
-                self.ending = Ending::Write(outcome::cut_off(lease, self.start_to_record()));
+                self.ending = Ending::Write(outcome::cut_off(&lease, self.start_to_record()));
             }
             Err(Undone::Work { error: Some(error), .. }) => self.judge(Err(error)),
             Err(Undone::Commit { error, .. }) => {
@@ -237,7 +274,7 @@ impl Drop for Run {
     }
 }
 
-fn shielded(handler: impl FnOnce() -> JobResult) -> JobResult {
+pub(crate) fn shielded(handler: impl FnOnce() -> JobResult) -> JobResult {
     catch_unwind(AssertUnwindSafe(handler)).unwrap_or_else(|panic| Err(panic_error(&*panic)))
 }
 

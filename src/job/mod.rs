@@ -1,23 +1,25 @@
 //! Jobs as plain data: what is enqueued, how it is retried and what a handler reports.
 
-mod duration;
 mod failure;
 mod names;
 mod new_job;
+mod new_timer;
 mod outcome;
 pub(crate) mod payload;
 mod retry;
+mod series;
 
-pub use duration::parse_duration;
-pub(crate) use duration::{LONGEST_DELAY, format_duration};
 pub use failure::Failure;
 pub(crate) use names::checked_name;
-pub use names::{InstanceId, JobId, JobType, QueueName};
+pub use names::{InstanceId, JobId, JobType, QueueName, SessionId, TaskName};
 pub use new_job::NewJob;
 pub(crate) use new_job::{Due, ValidJob};
+pub use new_timer::{NewTimer, ScheduledTask};
 pub(crate) use outcome::Setback;
 pub use outcome::{JobError, JobResult};
 pub use retry::RetryPolicy;
+pub use series::{Firing, LastRun, Missed};
+pub(crate) use series::{Placement, Series, TaskState, Turn};
 
 /// A type whose values are the payloads of one job type. They are stored as JSON.
 ///

@@ -56,8 +56,8 @@ macro_rules! name {
     ($(#[$doc:meta])* $name:ident, $what:literal) => {
         $(#[$doc])*
         ///
-        /// It has 1 to 200 bytes, no control character and no space at either end. Letter case matters.
-        #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+        /// It has 1 to 200 bytes, no control character and no space at either end.
+        #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
         pub struct $name(Cow<'static, str>);
 
         impl $name {
@@ -66,6 +66,7 @@ macro_rules! name {
             }
 
             /// A name read back from the database, which is shown whatever it holds.
+            #[allow(dead_code, reason = "some names are stored only inside JSON")]
             pub(crate) fn stored(name: String) -> Self {
                 Self(name.into())
             }
@@ -110,6 +111,16 @@ name! {
 name! {
     /// The name of the queue that a job is in.
     QueueName, "queue name"
+}
+
+name! {
+    /// The name of a scheduled task.
+    TaskName, "task name"
+}
+
+name! {
+    /// The application's name for a replicated session.
+    SessionId, "session id"
 }
 
 impl Default for QueueName {

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use chrono::{DateTime, Utc};
 
-use super::{Job, JobId, JobType, LONGEST_DELAY, QueueName, RetryPolicy, payload};
+use super::{Job, JobId, JobType, QueueName, RetryPolicy, payload};
 use crate::error::{Error, Result};
+use crate::time::LONGEST_DELAY;
 
 /// A job with its options. Any [`Job`] converts into one that runs as soon as possible.
 ///
@@ -36,6 +37,8 @@ pub(crate) struct ValidJob {
     pub due: Due,
     pub retry: Option<String>,
     pub payload: String,
+    /// A timer of the timer service has one.
+    pub series: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,6 +71,7 @@ impl NewJob {
                 due: Due::Now,
                 retry: None,
                 payload: payload?,
+                series: None,
             })
         }))
     }
@@ -113,6 +117,10 @@ impl NewJob {
             change(job);
         }
         self
+    }
+
+    pub(crate) fn into_unnumbered(self) -> Result<ValidJob> {
+        self.0
     }
 
     pub(crate) fn into_valid(self) -> Result<ValidJob> {

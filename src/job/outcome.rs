@@ -24,7 +24,7 @@ pub(crate) enum Setback {
 impl JobError {
     /// Runs the job again after `delay`, and spends no attempt.
     pub fn snooze(delay: Duration) -> Self {
-        Self(Setback::Snooze(delay.min(super::LONGEST_DELAY)))
+        Self(Setback::Snooze(delay.min(crate::time::LONGEST_DELAY)))
     }
 
     /// Makes the job a dead letter now, whatever attempts it has left.

@@ -4,8 +4,8 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-use super::{format_duration, parse_duration};
 use crate::error::{Error, Result};
+use crate::time::{format_duration, parse_duration};
 
 /// Twelve doubling delays from one second and then 23 of an hour add up to a day.
 const EXPONENTIAL_ATTEMPTS: u32 = 36;
@@ -39,6 +39,11 @@ enum Rule {
         delay: Duration,
     },
     Delays(Vec<Duration>),
+    /// For timers in memory, and never stored: the first retry is immediate.
+    Eager {
+        retries: Option<u32>,
+        delay: Duration,
+    },
 }
 
 impl RetryPolicy {
@@ -57,6 +62,10 @@ impl RetryPolicy {
         Self::fixed(1, Duration::ZERO)
     }
 
+    pub(crate) fn eager(retries: Option<u32>, delay: Duration) -> Self {
+        Self(Rule::Eager { retries, delay })
+    }
+
     /// The wait after attempt number `failed`, or `None` if that was the last. `chance` is in `0..1`.
     pub(crate) fn delay_after(&self, failed: u32, chance: f64) -> Option<Duration> {
         let earlier = failed.saturating_sub(1);
@@ -66,6 +75,9 @@ impl RetryPolicy {
                 delay.mul_f64(1.0 + JITTER * (2.0 * chance - 1.0))
             }),
             Rule::Fixed { attempts, delay } => attempts.is_none_or(|all| failed < all).then_some(*delay),
+            Rule::Eager { retries, delay } => {
+                retries.is_none_or(|all| earlier < all).then(|| *delay * earlier.min(1))
+            }
             Rule::Delays(delays) => delays.get(earlier as usize).copied(),
         }
     }
@@ -105,6 +117,7 @@ impl fmt::Display for RetryPolicy {
             Rule::Exponential => f.write_str("exponential"),
             Rule::Fixed { attempts: Some(all), delay } => write!(f, "R{all}/{}", format_duration(*delay)),
             Rule::Fixed { attempts: None, delay } => write!(f, "R/{}", format_duration(*delay)),
+            Rule::Eager { delay, .. } => write!(f, "at once, and then every {}", format_duration(*delay)),
             Rule::Delays(delays) => {
                 f.write_str(&delays.iter().copied().map(format_duration).collect::<Vec<_>>().join(","))
             }

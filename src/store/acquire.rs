@@ -5,10 +5,10 @@ use diesel::QueryResult;
 use super::session::Session;
 use super::sql::{Row, Sql, values};
 use super::{
-    Claim, ClaimRequest, ClaimedJob, DbTime, Kind, Lane, Position, Slice, State, Survey, SurveyRequest,
-    Ticket,
+    Claim, ClaimRequest, ClaimedJob, Kind, Lane, Position, Slice, State, Survey, SurveyRequest, Ticket,
 };
-use crate::job::{InstanceId, JobId, JobType, QueueName};
+use crate::job::{InstanceId, JobId, JobType, QueueName, Series};
+use crate::time::DbTime;
 
 /// Steps backwards from lane to lane in the index, so that its cost does not grow with any lane's length.
 pub(super) fn survey(session: &mut Session<'_>, request: &SurveyRequest) -> QueryResult<Survey> {
@@ -125,7 +125,7 @@ impl<'a> Pick<'a> {
             .push("?, id, seq, version, due_at, attempts, ", values![self.index])
             .push(CRASHES_AFTER_CLAIM, [])
             .push(
-                ", retry, CASE WHEN octet_length(payload) <= ? THEN payload END",
+                ", retry, CASE WHEN octet_length(payload) <= ? THEN payload END, series",
                 values![self.request.inline_bytes],
             )
     }
@@ -135,7 +135,7 @@ impl<'a> Pick<'a> {
         let ClaimRequest { kind, expired_by, .. } = *self.request;
         let sql = free_jobs(select, index, kind, &self.slice.lane, expired_by)
             .push(" AND owner <> ?", values![self.spared_owner]);
-        sql.push(if kind == Kind::Timer { " AND due_at <= {now} AND " } else { " AND " }, [])
+        sql.push(if kind != Kind::Async { " AND due_at <= {now} AND " } else { " AND " }, [])
     }
 }
 
@@ -187,5 +187,6 @@ pub(super) fn read_claimed(row: &dyn Row) -> QueryResult<ClaimedJob> {
 
         retry: row.optional_text(7),
         payload: row.optional_text(8),
+        series: row.optional_text(9).map(|json| Series::from_json(&json).into()),
     })
 }

@@ -3,9 +3,10 @@
 use diesel::QueryResult;
 
 use super::session::Session;
-use super::sql::{micros, values};
-use super::{DbTime, Kind, State};
+use super::sql::values;
+use super::{Kind, State};
 use crate::job::{Due, ValidJob};
+use crate::time::{DbTime, micros};
 
 /// Keeps a statement well inside every server's limit on one message. A single job may be larger.
 const STATEMENT_BYTES: usize = 4 << 20;
@@ -18,7 +19,9 @@ pub(super) fn runs<'a>(session: &Session<'_>, mut jobs: &'a [ValidJob]) -> Vec<&
     while !jobs.is_empty() {
         let mut bytes = 0;
         let fitting = jobs[..session.dialect.jobs_per_insert(jobs.len())].iter().take_while(|job| {
-            bytes += ROW_BYTES + job.payload.len() + job.retry.as_ref().map_or(0, String::len);
+            bytes += ROW_BYTES
+                + job.payload.len()
+                + job.retry.iter().chain(&job.series).map(String::len).sum::<usize>();
             bytes <= STATEMENT_BYTES
         });
         let (run, rest) = jobs.split_at(session.dialect.jobs_per_insert(fitting.count().max(1)));
@@ -33,21 +36,24 @@ pub(super) fn all(session: &mut Session<'_>, runs: &[&[ValidJob]]) -> QueryResul
 }
 
 pub(super) fn with_values(session: &mut Session<'_>, jobs: &[ValidJob]) -> QueryResult<()> {
-    let mut sql = session
-        .sql("INSERT INTO {jobs} (id, state, queue, job_type, priority, due_at, retry, payload) VALUES", []);
+    let mut sql = session.sql(
+        "INSERT INTO {jobs} (id, state, queue, job_type, priority, due_at, retry, series, payload) VALUES",
+        [],
+    );
     for (index, job) in jobs.iter().enumerate() {
         let due = due_time(job.due);
         sql = sql.push(if index == 0 { " " } else { ", " }, []).push(
-            "(?, ?, ?, ?, ?, ? + ? * {now}, ?, ?)",
+            "(?, ?, ?, ?, ?, ? + ? * {now}, ?, ?, ?)",
             values![
                 job.id,
-                State::from(Kind::of(job.due)),
+                State::from(Kind::of(job)),
                 job.queue.as_str(),
                 job.job_type.as_str(),
                 job.priority,
                 due.micros,
                 i64::from(due.from_now),
                 job.retry.as_deref(),
+                job.series.as_deref(),
                 job.payload.as_str(),
             ],
         );

@@ -6,15 +6,16 @@ use chrono::{DateTime, Utc};
 use diesel::QueryResult;
 use serde::Serialize;
 
-use super::instances::{self, InstanceStatus};
+use super::instances::InstanceStatus;
 use super::session::Session;
 use super::sql::{Row, values};
-use super::{State, acquire};
+use super::{Kind, State, acquire};
 use crate::job::{Failure, JobId, JobType, QueueName};
 
 /// A [`JobState`] by its number in [`JobState::ALL`]. The clock is compared once for each use of `?`.
-const VISIBLE_STATE: &str = "CASE WHEN state > 1 THEN state + 1 WHEN locked_until > ? THEN 1
-    WHEN state = 1 AND due_at > ? THEN 2 ELSE 0 END";
+const VISIBLE_STATE: &str =
+    "CASE WHEN state IN (2, 3, 4) THEN state + 1 WHEN state = 6 THEN 4 WHEN locked_until > ? THEN 1
+    WHEN state <> 0 AND due_at > ? THEN 2 ELSE 0 END";
 
 /// Where a job stands. A finished job is deleted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -29,7 +30,7 @@ pub enum JobState {
     Scheduled,
     /// Held back by other jobs.
     Waiting,
-    /// Held back by an operator.
+    /// Held back by an operator, as a disabled task is.
     Suspended,
     /// A dead letter.
     Dead,
@@ -115,13 +116,13 @@ pub struct JobInfo {
     pub failures: Vec<Failure>,
 }
 
-pub(super) fn status(session: &mut Session<'_>) -> QueryResult<Status> {
-    let mut status = Status { instances: instances::living(session)?, ..Status::default() };
+/// Adds these tables' jobs to a status that has its instances.
+pub(super) fn count(session: &mut Session<'_>, mut status: Status) -> QueryResult<Status> {
     let now = acquire::clock(session)?;
     let sql = session
         .sql("SELECT queue, job_type, ", [])
         .push(VISIBLE_STATE, values![now, now])
-        .push(", COUNT(*) FROM {jobs} GROUP BY 1, 2, 3", []);
+        .push(", COUNT(*) FROM {jobs} WHERE state <> 6 GROUP BY 1, 2, 3", []);
     session.rows(sql, |row| {
         let (job_type, state, jobs) =
             (JobType::stored(row.text(1)), JobState::read(row, 2)?, row.int(3)? as u64);
@@ -166,14 +167,22 @@ pub(super) fn dead_letters(session: &mut Session<'_>, limit: u32) -> QueryResult
     session.rows(sql, |row| row.id(0).map(JobId))
 }
 
-/// Whether any job of these types is due, locked or not. One statement, so that no job slips by as it changes state.
-pub(super) fn has_due_jobs(session: &mut Session<'_>, job_types: &[JobType]) -> QueryResult<bool> {
-    let mut sql = session.sql(
-        "SELECT 1 FROM {jobs} WHERE (state = ? OR (state = ? AND due_at <= {now})) AND job_type IN (''",
-        values![State::Async, State::Timer],
-    );
-    for job_type in job_types {
-        sql = sql.push(", ?", values![job_type.as_str()]);
+/// Whether any of these jobs is due, locked or not. The job pool's two kinds are asked about in one statement, so that
+/// no job slips by as it changes from one to the other.
+pub(super) fn has_due_jobs(
+    session: &mut Session<'_>,
+    kind: Kind,
+    job_types: &[JobType],
+    queues: Option<&[QueueName]>,
+) -> QueryResult<bool> {
+    let mut sql = session.sql("SELECT 1 FROM {jobs} WHERE ", []);
+    sql = match kind {
+        Kind::Service => sql.push("state = ? AND due_at <= {now}", values![State::Service]),
+        _ => sql.push("(state = ? OR (state = ? AND due_at <= {now}))", values![State::Async, State::Timer]),
+    };
+    sql = sql.push_in(" AND job_type", job_types.iter().map(JobType::as_str));
+    if let Some(queues) = queues {
+        sql = sql.push_in(" AND queue", queues.iter().map(QueueName::as_str));
     }
-    Ok(session.optional_row(sql.push(") LIMIT 1", []), |_| Ok(()))?.is_some())
+    Ok(session.optional_row(sql.push(" LIMIT 1", []), |_| Ok(()))?.is_some())
 }

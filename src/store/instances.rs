@@ -7,8 +7,8 @@ use diesel::QueryResult;
 use serde::Serialize;
 
 use super::session::Session;
-use super::sql::values;
-use crate::job::{InstanceId, JobType};
+use super::sql::{Row, values};
+use crate::job::{InstanceId, JobType, TaskName};
 
 /// An instance that is running jobs, as far as its heartbeats show.
 #[derive(Clone, Debug, Serialize)]
@@ -20,6 +20,8 @@ pub struct InstanceStatus {
     pub name: String,
     /// The types that it has handlers for.
     pub job_types: Vec<JobType>,
+    /// The tasks that it declares.
+    pub tasks: Vec<TaskName>,
     /// When it registered.
     pub started_at: DateTime<Utc>,
     /// Its last heartbeat.
@@ -29,6 +31,9 @@ pub struct InstanceStatus {
 pub(crate) struct Registration {
     pub name: String,
     pub job_types: Vec<JobType>,
+    pub tasks: Vec<TaskName>,
+    /// Whether it takes part in replicating sessions.
+    pub adopts: bool,
     /// How long after a heartbeat the instance counts as dead.
     pub timeout: Duration,
 }
@@ -43,10 +48,18 @@ pub(super) fn heartbeat(session: &mut Session<'_>, registration: &Registration) 
         return Ok(());
     }
     let job_types = serde_json::to_string(&registration.job_types).expect("strings");
+    let tasks = serde_json::to_string(&registration.tasks).expect("strings");
     session.execute(session.sql(
-        "INSERT INTO {instances} (id, name, job_types, started_at, seen_at, expires_at)
-         VALUES (?, ?, ?, {now}, {now}, {now} + ?)",
-        values![instance, registration.name.as_str(), job_types.as_str(), registration.timeout],
+        "INSERT INTO {instances} (id, name, job_types, tasks, adopts, started_at, seen_at, expires_at)
+         VALUES (?, ?, ?, ?, ?, {now}, {now}, {now} + ?)",
+        values![
+            instance,
+            registration.name.as_str(),
+            job_types.as_str(),
+            tasks.as_str(),
+            i64::from(registration.adopts),
+            registration.timeout
+        ],
     ))?;
     // One by one, because a range deletion on MySQL would lock the rows of the living too.
     let dead = session.sql("SELECT id FROM {instances} WHERE expires_at < {now}", []);
@@ -66,17 +79,21 @@ pub(super) fn deregister(session: &mut Session<'_>) -> QueryResult<()> {
 
 pub(super) fn living(session: &mut Session<'_>) -> QueryResult<Vec<InstanceStatus>> {
     let sql = session.sql(
-        "SELECT id, name, job_types, started_at, seen_at FROM {instances} WHERE expires_at >= {now} ORDER BY started_at",
+        "SELECT id, name, job_types, started_at, seen_at, tasks FROM {instances} WHERE expires_at >= {now} ORDER BY started_at",
         [],
     );
     session.rows(sql, |row| {
-        let job_types: Vec<String> = serde_json::from_str(&row.text(2)).unwrap_or_default();
         Ok(InstanceStatus {
             id: InstanceId(row.id(0)?),
             name: row.text(1),
-            job_types: job_types.into_iter().map(JobType::stored).collect(),
+            job_types: names(row, 2),
+            tasks: names(row, 5),
             started_at: row.time(3)?.to_utc(),
             seen_at: row.time(4)?.to_utc(),
         })
     })
+}
+
+pub(super) fn names<T: serde::de::DeserializeOwned>(row: &dyn Row, column: usize) -> Vec<T> {
+    serde_json::from_str(&row.text(column)).unwrap_or_default()
 }

@@ -16,7 +16,9 @@ mod model_test;
 mod owned;
 mod schema;
 mod session;
+mod sessions;
 mod sql;
+mod timers;
 mod transaction;
 
 use std::sync::Arc;
@@ -34,10 +36,13 @@ pub(crate) use self::instances::Registration;
 pub(crate) use self::model::*;
 pub use self::schema::Migration;
 use self::session::{Scope, Session};
+pub(crate) use self::sessions::{Peer, Replica, SessionChange, SessionRecord};
+pub(crate) use self::timers::{TimerQuery, TimerRow};
 pub(crate) use self::transaction::{Transaction, Undone};
 use crate::config::{DataSourceConfig, DatabaseKind};
 use crate::error::{Error, Result};
-use crate::job::{InstanceId, JobId, JobType, ValidJob};
+use crate::job::{InstanceId, JobId, JobType, QueueName, ValidJob};
+use crate::time::DbTime;
 
 /// An unreachable server is reported within this time, whatever the timeout for later calls.
 const FIRST_CONTACT: Duration = Duration::from_secs(8);
@@ -48,7 +53,15 @@ pub(crate) struct Store {
     connections: Connections,
     dialect: &'static dyn Dialect,
     kind: DatabaseKind,
-    place: String,
+    /// Its name, for people.
+    database: String,
+}
+
+/// Whose connection a call runs on.
+pub(crate) enum Via<'a> {
+    /// One of the engine's, and it commits by itself.
+    Engine,
+    Caller(&'a mut dyn AsConnection),
 }
 
 impl Store {
@@ -57,14 +70,14 @@ impl Store {
         config: &DataSourceConfig,
         pool: Option<ApplicationPool>,
         lock_time: Duration,
+        instance: InstanceId,
     ) -> Result<Self> {
         let (kind, database) = match &pool {
             Some(pool) => (pool.kind, format!("the application's {} database", pool.kind)),
             None => (config.url.kind(), config.url.to_string()),
         };
         let dialect = dialect::of(kind)?;
-        let scope =
-            Scope { prefix: config.table_prefix.clone(), instance: InstanceId::generate(), lock_time };
+        let scope = Scope { prefix: config.table_prefix.clone(), instance, lock_time };
         let connections = Connections::new(dialect, config.clone(), pool, scope)?;
         let limit = FIRST_CONTACT.min(config.timeout);
         match connections
@@ -75,18 +88,22 @@ impl Store {
             }
             result => result?,
         }
-        Ok(Self {
-            connections,
-            dialect,
-            kind,
-            place: format!("with the prefix {} in {database}", config.table_prefix),
-        })
+        Ok(Self { connections, dialect, kind, database })
+    }
+
+    /// Other tables on the same connections.
+    pub fn with_prefix(&self, prefix: &str) -> Self {
+        Self { connections: self.connections.with_prefix(prefix), database: self.database.clone(), ..*self }
+    }
+
+    fn place(&self) -> String {
+        format!("with the prefix {} in {}", self.connections.scope.prefix, self.database)
     }
 
     /// Checks the tables, after creating or upgrading them if the settings allow it.
     pub fn prepare_tables(&self) -> Result<Migration> {
         let DataSourceConfig { create_tables, timeout, .. } = self.connections.config;
-        let (place, is_applications) = (self.place.clone(), self.connections.is_applications);
+        let (place, is_applications) = (self.place(), self.connections.is_applications);
         let migration =
             self.connections.call(Caller::Client, Access::Write, timeout * 10, move |session| {
                 let migration = schema::ensure(session, create_tables, &place)?;
@@ -96,7 +113,7 @@ impl Store {
                 Ok(migration)
             })?;
         if migration != Migration::UpToDate {
-            log::info!("set up the tables {}", self.place);
+            log::info!("set up the tables {}", self.place());
         }
         Ok(migration)
     }
@@ -198,7 +215,7 @@ impl Store {
         self.call(Caller::Client, Access::Read, move |session| owned::payload(session, ticket))
     }
 
-    pub fn locked_here(&self, kind: Kind) -> Result<Vec<(Ticket, Write)>> {
+    pub fn locked_here(&self, kind: Kind) -> Result<Vec<(QueueName, Ticket, Write)>> {
         self.call(Caller::Engine, Access::Read, move |session| owned::locked_here(session, kind))
     }
 
@@ -230,8 +247,16 @@ impl Store {
         })
     }
 
-    pub fn status(&self) -> Result<Status> {
-        self.call(Caller::Client, Access::Read, inspect::status)
+    pub fn instances(&self) -> Result<Vec<InstanceStatus>> {
+        self.call(Caller::Client, Access::Read, instances::living)
+    }
+
+    pub fn count_into(&self, status: Status) -> Result<Status> {
+        self.call(Caller::Client, Access::Read, move |session| inspect::count(session, status.clone()))
+    }
+
+    pub fn clock(&self, via: &mut Via<'_>) -> Result<DbTime> {
+        self.run(via, Access::Read, acquire::clock)
     }
 
     pub fn job(&self, id: JobId) -> Result<Option<JobInfo>> {
@@ -242,8 +267,32 @@ impl Store {
         self.call(Caller::Client, Access::Read, move |session| inspect::dead_letters(session, limit))
     }
 
-    pub fn has_due_jobs(&self, job_types: Arc<[JobType]>) -> Result<bool> {
-        self.call(Caller::Client, Access::Read, move |session| inspect::has_due_jobs(session, &job_types))
+    pub fn has_due_jobs(
+        &self,
+        kind: Kind,
+        job_types: Arc<[JobType]>,
+        queues: Option<Arc<[QueueName]>>,
+    ) -> Result<bool> {
+        self.call(Caller::Client, Access::Read, move |session| {
+            inspect::has_due_jobs(session, kind, &job_types, queues.as_deref())
+        })
+    }
+
+    /// Runs statements on either kind of connection. Those that write are all or nothing.
+    fn run<T: Send + 'static>(
+        &self,
+        via: &mut Via<'_>,
+        access: Access,
+        work: impl Fn(&mut Session<'_>) -> QueryResult<T> + Send + 'static,
+    ) -> Result<T> {
+        let Via::Caller(connection) = via else {
+            return self.call(Caller::Client, access, move |session| {
+                if access == Access::Write { session.transaction(&work) } else { work(session) }
+            });
+        };
+        let session = &mut Session::new(connection.driver().0, &self.connections.scope);
+        self.check_kind(session.driver.kind())?;
+        Ok(if access == Access::Write { session.atomically(work) } else { work(session) }?)
     }
 
     fn call_urgently<T: Send + 'static>(

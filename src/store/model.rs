@@ -3,48 +3,35 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use chrono::{DateTime, Utc};
-
-use crate::job::{Due, Failure, InstanceId, JobId, JobType, QueueName};
-
-/// A reading of the database's clock, in microseconds since 1970.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct DbTime(pub i64);
-
-impl DbTime {
-    /// Rounds up, so that no timer is early.
-    pub fn at_or_after(time: DateTime<Utc>) -> Self {
-        Self(time.timestamp_micros() + i64::from(!time.timestamp_subsec_nanos().is_multiple_of(1000)))
-    }
-
-    pub fn to_utc(self) -> DateTime<Utc> {
-        DateTime::from_timestamp_micros(self.0).unwrap_or(DateTime::<Utc>::MAX_UTC)
-    }
-
-    /// Zero if `self` is not the later one.
-    pub fn since(self, earlier: Self) -> Duration {
-        Duration::from_micros(self.0.saturating_sub(earlier.0).try_into().unwrap_or(0))
-    }
-}
+use crate::error::Result;
+use crate::job::{Due, Failure, InstanceId, JobId, JobType, QueueName, Series, Turn, ValidJob};
+use crate::time::DbTime;
 
 /// Which acquisition thread takes a job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
     Async,
     Timer,
+    /// The timer service's. Their queue names their scheduler.
+    Service,
 }
 
 impl Kind {
-    pub const ALL: [Self; 2] = [Self::Async, Self::Timer];
+    pub const ALL: [Self; 3] = [Self::Async, Self::Timer, Self::Service];
 
-    pub fn of(due: Due) -> Self {
-        if due == Due::Now { Self::Async } else { Self::Timer }
+    pub fn of(job: &ValidJob) -> Self {
+        match job.due {
+            _ if job.series.is_some() => Self::Service,
+            Due::Now => Self::Async,
+            _ => Self::Timer,
+        }
     }
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Async => "async",
             Self::Timer => "timer",
+            Self::Service => "scheduler",
         }
     }
 }
@@ -54,7 +41,11 @@ impl Kind {
 pub(crate) enum State {
     Async = 0,
     Timer = 1,
+    Suspended = 3,
     Dead = 4,
+    Service = 5,
+    /// A task with no firing left.
+    Spent = 6,
 }
 
 impl From<Kind> for State {
@@ -62,6 +53,7 @@ impl From<Kind> for State {
         match kind {
             Kind::Async => Self::Async,
             Kind::Timer => Self::Timer,
+            Kind::Service => Self::Service,
         }
     }
 }
@@ -147,6 +139,7 @@ pub(crate) struct ClaimedJob {
     pub crashes: u32,
     pub retry: Option<String>,
     pub payload: Option<String>,
+    pub series: Option<Box<Result<Series>>>,
 }
 
 /// Proof of a lock. Every write by the owner names one.
@@ -169,6 +162,15 @@ pub(crate) enum Write {
         crashes: u32,
     },
     Unlock(Box<Unlock>),
+    Fired(Box<Fired>),
+}
+
+/// Ends a turn of a timer, which then moves on or waits for a retry.
+#[derive(Clone, Debug)]
+pub(crate) struct Fired {
+    pub turn: Turn,
+    /// What a plain job would have written, unless it finished.
+    pub setback: Option<Unlock>,
 }
 
 /// Ends a lock, and leaves the job in the table.
@@ -179,6 +181,16 @@ pub(crate) struct Unlock {
     pub attempts: u32,
     pub crashes: u32,
     pub failure: Option<Failure>,
+}
+
+impl Unlock {
+    pub fn is_dead(&self) -> bool {
+        matches!(self.next, Some((State::Dead, _)))
+    }
+
+    pub fn again_in(&self) -> Option<Duration> {
+        self.next.filter(|_| !self.is_dead()).map(|(_, delay)| delay)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -19,6 +19,7 @@ use fastrand::Rng;
 use self::support::server::{Flavor, Server};
 use super::*;
 use crate::job::{Failure, NewJob};
+use crate::time::DbTime;
 use crate::{JobState, Settings};
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -64,8 +65,9 @@ fn the_store_agrees_with_the_model() {
             let settings = Settings::builder().file("/dev/null").set("fusee.dataSource.url", &url);
             let settings =
                 settings.set("fusee.dataSource.tablePrefix", format!("seed{seed}_")).build().unwrap();
-            let stores =
-                std::array::from_fn(|_| Store::connect(&settings.config.data_source, None, HOUR).unwrap());
+            let stores = std::array::from_fn(|_| {
+                Store::connect(&settings.config.data_source, None, HOUR, InstanceId::generate()).unwrap()
+            });
             stores[0].prepare_tables().unwrap();
             Run {
                 stores,
@@ -110,7 +112,7 @@ impl Run {
             let job = delay.into_iter().fold(job, |job, hours| job.after(HOUR * hours)).into_valid().unwrap();
             let row = Row {
                 lane: Lane { queue: job.queue.clone(), job_type: job.job_type.clone(), priority },
-                state: Kind::of(job.due).into(),
+                state: Kind::of(&job).into(),
                 due: self.hour + delay.unwrap_or(0),
                 lock: None,
                 version: 0,
@@ -241,6 +243,7 @@ impl Run {
         match write {
             Write::Finish => drop(self.rows.remove(&ticket.id)),
             Write::Renew(lock_time) => row.lock = Some((owner, hour_after(lock_time))),
+            Write::Fired(_) => unreachable!("the model has no timers of the timer service"),
             Write::Start { crashes } => row.crashes = crashes,
             Write::Unlock(unlock) => {
                 (row.lock, row.version, row.attempts, row.crashes) =
@@ -256,7 +259,8 @@ impl Run {
 
     fn finish_in_transaction(&mut self) {
         let Some((owner, ticket)) = self.some_ticket() else { return };
-        let ended = self.stores[owner].transaction(None, &|| false, Some(ticket), |_| Ok::<_, ()>(()));
+        let ended = self.stores[owner]
+            .transaction(None, &|| false, Some((ticket, Write::Finish)), |_| Ok::<_, ()>(()));
         let is_finished = ended.unwrap().unwrap().is_ok();
         assert_eq!(is_finished, self.is_current(owner, ticket));
         if is_finished {
@@ -272,7 +276,10 @@ impl Run {
     }
 
     fn compare(&self) {
-        assert_eq!(self.stores[0].status().unwrap().jobs.total(), self.rows.len() as u64);
+        assert_eq!(
+            self.stores[0].count_into(Status::default()).unwrap().jobs.total(),
+            self.rows.len() as u64
+        );
         for (&id, row) in &self.rows {
             let state = match row.lock {
                 _ if row.state == State::Dead => JobState::Dead,

@@ -8,9 +8,10 @@ use serde::Serialize;
 
 use super::acquire::read_ticket;
 use super::session::Session;
-use super::sql::{micros, values};
-use super::{Kind, State, Ticket, Unlock, Verdict, Write};
-use crate::job::{Failure, JobId};
+use super::sql::values;
+use super::{Kind, State, Ticket, Unlock, Verdict, Write, timers};
+use crate::job::{Failure, JobId, QueueName};
+use crate::time::{DbTime, micros};
 
 /// A bound on the errors in one statement, before JSON escapes make them up to six times longer.
 const ERROR_BYTES_PER_STATEMENT: usize = 1 << 20;
@@ -96,7 +97,7 @@ fn apply<'a>(
     session: &mut Session<'_>,
     writes: impl Iterator<Item = &'a (Ticket, Write)>,
 ) -> QueryResult<()> {
-    let (mut finished, mut unlocked) = (Vec::new(), Vec::new());
+    let (mut finished, mut unlocked, mut fired) = (Vec::new(), Vec::new(), Vec::new());
     let mut renewed = BTreeMap::<Duration, Vec<_>>::new();
     let mut started = BTreeMap::<u32, Vec<_>>::new();
     for (ticket, write) in writes {
@@ -104,6 +105,7 @@ fn apply<'a>(
             Write::Finish => finished.push(*ticket),
             Write::Renew(lock_time) => renewed.entry(*lock_time).or_default().push(*ticket),
             Write::Start { crashes } => started.entry(*crashes).or_default().push(*ticket),
+            Write::Fired(firing) => fired.push((*ticket, &**firing)),
             Write::Unlock(unlock) => unlocked.push(Change::new(ticket, unlock)),
         }
     }
@@ -116,17 +118,26 @@ fn apply<'a>(
         let start = "UPDATE {jobs} {by_key} SET crashes = ? WHERE ";
         session.execute_on(&tickets, |session| session.sql(start, values![crashes]))?;
     }
+    if !fired.is_empty() {
+        timers::advance(session, &fired)?;
+    }
+    unlock(session, &unlocked)
+}
+
+pub(super) fn unlock(session: &mut Session<'_>, changes: &[Change]) -> QueryResult<()> {
     let mut bytes = 0;
     let is_last_of_statement = |change: &Change| {
-        bytes = bytes % ERROR_BYTES_PER_STATEMENT + change.new_error.as_ref().map_or(0, String::len) + 30;
+        bytes = bytes % ERROR_BYTES_PER_STATEMENT
+            + change.new_error.iter().chain(&change.new_series).map(String::len).sum::<usize>()
+            + 30;
         bytes >= ERROR_BYTES_PER_STATEMENT
     };
-    unlocked.split_inclusive(is_last_of_statement).try_for_each(|changes| unlock(session, changes))
+    changes.split_inclusive(is_last_of_statement).try_for_each(|changes| unlock_at_once(session, changes))
 }
 
 /// One row of the JSON table that carries each job's own new values. All three databases can join on one.
 #[derive(Serialize)]
-struct Change {
+pub(super) struct Change {
     id: JobId,
     seq: i64,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -137,10 +148,14 @@ struct Change {
     new_crashes: u32,
     #[serde(skip_serializing_if = "Option::is_none")]
     new_error: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    new_due_at: Option<DbTime>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    new_series: Option<String>,
 }
 
 impl Change {
-    fn new(ticket: &Ticket, unlock: &Unlock) -> Self {
+    pub fn new(ticket: &Ticket, unlock: &Unlock) -> Self {
         Self {
             id: ticket.id,
             seq: ticket.seq,
@@ -149,17 +164,27 @@ impl Change {
             new_attempts: unlock.attempts.min(i32::MAX as u32),
             new_crashes: unlock.crashes,
             new_error: unlock.failure.as_ref().map(Failure::to_entry),
+            new_due_at: None,
+            new_series: None,
         }
+    }
+
+    pub fn placed(self, (state, due_at): (State, DbTime)) -> Self {
+        Self { new_state: Some(state as i64), new_due_at: Some(due_at), ..self }
+    }
+
+    pub fn with_series(self, series: String) -> Self {
+        Self { new_series: Some(series), ..self }
     }
 }
 
-fn unlock(session: &mut Session<'_>, changes: &[Change]) -> QueryResult<()> {
+fn unlock_at_once(session: &mut Session<'_>, changes: &[Change]) -> QueryResult<()> {
     let changes = serde_json::to_string(changes).expect("numbers and strings");
     // The one bound value lands in whichever fragment holds the dialect's JSON table.
     let template = format!(
         "{{update_changed}} SET owner = {{nobody}}, locked_until = 0, version = version + 1,
-            state = COALESCE(new_state, state), due_at = COALESCE({{now}} + delay, due_at),
-            attempts = new_attempts, crashes = new_crashes,
+            state = COALESCE(new_state, state), due_at = COALESCE(new_due_at, {{now}} + delay, due_at),
+            attempts = new_attempts, crashes = new_crashes, series = COALESCE(new_series, series),
             errors = CASE WHEN new_error IS NULL THEN errors
                 ELSE SUBSTR(CONCAT(new_error, COALESCE(errors, '')), 1, {}) END
          {{from_changes}}",
@@ -168,8 +193,19 @@ fn unlock(session: &mut Session<'_>, changes: &[Change]) -> QueryResult<()> {
     session.execute(session.sql(&template, values![changes.as_str()])).map(drop)
 }
 
-/// Deletes a job as the last statement of its handler's transaction. False if the lock is lost.
-pub(super) fn finish_in_transaction(session: &mut Session<'_>, ticket: Ticket) -> QueryResult<bool> {
+/// Ends a job's lock as the last statements of its handler's transaction. False if the lock is lost.
+pub(super) fn finish_in_transaction(
+    session: &mut Session<'_>,
+    (ticket, write): (Ticket, Write),
+) -> QueryResult<bool> {
+    if !matches!(write, Write::Finish) {
+        let is_owned = still_owned(session, &[ticket], " {for_update}")?.contains(&ticket);
+        return if is_owned {
+            apply(session, [&(ticket, write)].into_iter()).map(|()| true)
+        } else {
+            Ok(false)
+        };
+    }
     let deleted = session.execute_on(&[ticket], |session| {
         session.sql(
             "{delete_jobs} WHERE id = ? AND version = ? AND owner = ? AND ",
@@ -189,13 +225,16 @@ pub(super) fn payload(session: &mut Session<'_>, ticket: Ticket) -> QueryResult<
 }
 
 /// Every job of a kind that carries this instance's id, with the write that would free it unchanged.
-pub(super) fn locked_here(session: &mut Session<'_>, kind: Kind) -> QueryResult<Vec<(Ticket, Write)>> {
+pub(super) fn locked_here(
+    session: &mut Session<'_>,
+    kind: Kind,
+) -> QueryResult<Vec<(QueueName, Ticket, Write)>> {
     let sql = session.sql(
-        "SELECT id, seq, version, attempts, crashes FROM {jobs} WHERE state = ? AND owner = ?",
+        "SELECT id, seq, version, attempts, crashes, queue FROM {jobs} WHERE state = ? AND owner = ?",
         values![State::from(kind), session.scope.instance],
     );
     session.rows(sql, |row| {
         let unlock = Unlock { next: None, attempts: row.count(3)?, crashes: row.count(4)?, failure: None };
-        Ok((read_ticket(row, 0)?, Write::Unlock(unlock.into())))
+        Ok((QueueName::stored(row.text(5)), read_ticket(row, 0)?, Write::Unlock(unlock.into())))
     })
 }

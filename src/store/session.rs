@@ -105,7 +105,11 @@ impl<'a> Session<'a> {
 
     /// All or nothing, inside or outside a transaction of the caller's.
     pub fn atomically<T>(&mut self, work: impl FnOnce(&mut Self) -> QueryResult<T>) -> QueryResult<T> {
-        self.driver.begin(None)?;
+        // SQLite must take its write lock before it reads, or it fails if another has written meanwhile.
+        match self.dialect.is_embedded() && !self.driver.is_unfinished() {
+            true => self.begin(Purpose::Engine, self.scope.lock_time)?,
+            false => self.driver.begin(None)?,
+        }
         let result = work(self);
         self.end(result)
     }

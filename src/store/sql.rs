@@ -13,9 +13,10 @@ use diesel::sql_types::Untyped;
 use diesel::{QueryResult, deserialize};
 use uuid::Uuid;
 
+use super::State;
 use super::dialect::{Dialect, Fragment};
-use super::{DbTime, State};
 use crate::job::{InstanceId, JobId};
+use crate::time::{DbTime, micros};
 
 pub(crate) enum Value<'a> {
     Int(i64),
@@ -47,11 +48,6 @@ value_from! {
     Option<&'a str> => |value| Self::Text(value);
     JobId => |value| Self::Id(value.0);
     InstanceId => |value| Self::Id(value.0);
-}
-
-/// Rounds up, so that no delay is cut short.
-pub(super) fn micros(duration: Duration) -> i64 {
-    duration.min(crate::job::LONGEST_DELAY).as_nanos().div_ceil(1000) as i64
 }
 
 /// The values for a template's question marks.
@@ -89,6 +85,14 @@ impl<'a> Sql<'a> {
         self.push(template, values)
     }
 
+    /// Appends a test of whether a column holds one of these names, none of which is empty.
+    #[must_use]
+    pub fn push_in(self, column: &str, names: impl Iterator<Item = &'a str>) -> Self {
+        let list =
+            names.fold(self.push(column, []).push(" IN (''", []), |sql, name| sql.push(", ?", [name.into()]));
+        list.push_varying(")", [])
+    }
+
     /// The text of a statement that binds nothing.
     pub fn into_text(self) -> String {
         debug_assert!(self.values.is_empty());
@@ -107,7 +111,7 @@ impl<'a> Sql<'a> {
             match self.dialect.fragment(name) {
                 Some(Fragment::Text(fragment)) => self.expand(fragment, values),
                 Some(Fragment::LocalClock) => {
-                    self.values.push((self.text.len(), Value::Int(chrono::Utc::now().timestamp_micros())));
+                    self.values.push((self.text.len(), Value::Int(DbTime::now().0)));
                 }
                 None => self.text.extend([self.prefix, name]),
             }

@@ -10,7 +10,7 @@ use diesel::QueryResult;
 use super::dialect::{EMPTY_WRITE, Purpose};
 use super::driver::Driver;
 use super::session::Session;
-use super::{Connection, Store, Ticket, owned};
+use super::{Connection, Store, Ticket, Write, owned};
 use crate::error::{Error, Result};
 
 /// For code with no timeout of its own. Without any limit, a frozen process would hold its rows for ever.
@@ -37,14 +37,14 @@ pub(crate) enum Undone<E> {
 }
 
 impl Store {
-    /// Runs `work` in a transaction, whose last statement deletes the ticket's job.
+    /// Runs `work` in a transaction, which ends with the given write to its job.
     ///
     /// The outer error means that `work` never ran, and `None` that `give_up` said so before a connection was free.
     pub fn transaction<T, E>(
         &self,
         timeout: Option<Duration>,
         give_up: &dyn Fn() -> bool,
-        finish: Option<Ticket>,
+        finish: Option<(Ticket, Write)>,
         work: impl FnOnce(&mut Transaction<'_>) -> Result<T, E>,
     ) -> Result<Option<Result<T, Undone<E>>>> {
         let limit = self.connections.config.timeout;
@@ -93,12 +93,12 @@ impl Store {
 }
 
 /// False, with the transaction still open, if the job's lock is lost.
-fn commit(session: &mut Session<'_>, finish: Option<Ticket>) -> QueryResult<bool> {
+fn commit(session: &mut Session<'_>, finish: Option<(Ticket, Write)>) -> QueryResult<bool> {
     if let Some(script) = session.dialect.before_commit(session.scope.lock_time) {
         session.run_script(&script)?;
     }
-    if let Some(ticket) = finish
-        && !owned::finish_in_transaction(session, ticket)?
+    if let Some(ending) = finish
+        && !owned::finish_in_transaction(session, ending)?
     {
         return Ok(false);
     }

@@ -29,7 +29,7 @@ crate::tests! {
 }
 
 #[track_caller]
-fn exits_with(code: i32, command: &mut Command) -> (String, String) {
+pub fn exits_with(code: i32, command: &mut Command) -> (String, String) {
     let Output { status, stdout, stderr } = command.output().unwrap();
     let [stdout, stderr] = [stdout, stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     assert_eq!(status.code(), Some(code), "{command:?}\n{stdout}\n{stderr}");
@@ -37,7 +37,7 @@ fn exits_with(code: i32, command: &mut Command) -> (String, String) {
 }
 
 #[track_caller]
-fn json_of(command: &mut Command) -> Value {
+pub fn json_of(command: &mut Command) -> Value {
     serde_json::from_str(&exits_with(0, command.arg("--json")).0).unwrap()
 }
 
@@ -105,6 +105,17 @@ fn each_load_test_accounts_for_its_jobs_and_removes_its_tables(db: &Db) {
         assert_eq!(report["shares"].as_array().unwrap().iter().filter_map(Value::as_u64).sum::<u64>(), jobs);
         assert!(report["jobs_per_s"].as_f64().or(report["min_ms"].as_f64()).unwrap() >= 0.0, "{report}");
     }
+    let own = [
+        ("fusee.timerService.tablePrefix", "kept_"),
+        ("fusee.task.t.schedule", "PT0S"),
+        ("fusee.handler.t.command", "touch ran"),
+    ];
+    exits_with(0, fusee(db, &own).arg("migrate"));
+    exits_with(0, fusee(db, &own).args(["load-test", "drain", "--jobs=50", "--future-timers=20"]));
+    assert_eq!(
+        (db.numbers("SELECT count(*) AS n FROM kept_jobs"), db.folder().join("ran").exists()),
+        (vec![0], false)
+    );
     let catalogue = if db.flavor.sqlite() {
         "sqlite_schema WHERE name"
     } else {

@@ -6,8 +6,11 @@ mod cli;
 mod embedding;
 mod faults;
 mod jobs;
+mod replication;
 mod settings;
 mod support;
+mod tasks;
+mod timers;
 
 use libtest_mimic::{Arguments, Trial};
 
@@ -34,10 +37,18 @@ macro_rules! tests {
 
 fn main() {
     process::serve_if_instance();
-    let tests = [jobs::TESTS, embedding::TESTS, settings::TESTS, cli::TESTS]
-        .into_iter()
-        .chain(faults::TESTS)
-        .flatten();
+    let tests = [
+        jobs::TESTS,
+        embedding::TESTS,
+        settings::TESTS,
+        cli::TESTS,
+        timers::TESTS,
+        tasks::TESTS,
+        replication::TESTS,
+    ]
+    .into_iter()
+    .chain(faults::TESTS)
+    .flatten();
     let trials = tests.flat_map(|test| {
         Flavor::in_this_run().into_iter().filter(|&flavor| (test.applies_to)(flavor)).map(move |flavor| {
             Trial::test(test.name.replacen("integration", flavor.name(), 1), move || {

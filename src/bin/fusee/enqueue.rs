@@ -99,6 +99,6 @@ fn read_jobs(path: &Path, options: &Options) -> anyhow::Result<Vec<NewJob>> {
     Ok(jobs)
 }
 
-fn parse_time(text: &str) -> Result<DateTime<Utc>, &'static str> {
+pub fn parse_time(text: &str) -> Result<DateTime<Utc>, &'static str> {
     text.trim().parse().map_err(|_| "give a date, a time and an offset, such as 2040-01-31T09:00:00+01:00")
 }

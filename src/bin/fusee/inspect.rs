@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use chrono::SecondsFormat;
 use fusee::{Client, Counts, Settings, Status};
 
 use crate::output::{Output, row, table};
@@ -37,7 +36,7 @@ fn instances(status: &Status) -> String {
     }
     let rows = status.instances.iter().map(|instance| {
         let job_types: Vec<_> = instance.job_types.iter().map(|job_type| job_type.as_str()).collect();
-        let started_at = instance.started_at.to_rfc3339_opts(SecondsFormat::Secs, true);
+        let started_at = crate::timers::time(Some(instance.started_at));
         row![instance.name, instance.id, started_at, job_types.join(", ")]
     });
     table([row!["INSTANCE", "ID", "STARTED", "TYPES"]].into_iter().chain(rows))

@@ -5,6 +5,7 @@ mod inspect;
 mod load_test;
 mod output;
 mod run;
+mod timers;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -37,6 +38,9 @@ struct Sources {
     /// Override one setting
     #[arg(long, global = true, value_name = "KEY=VALUE")]
     set: Vec<String>,
+    /// The starts of keys to leave out.
+    #[arg(skip)]
+    ignore: Vec<String>,
 }
 
 #[derive(Subcommand)]
@@ -55,6 +59,19 @@ enum Command {
         #[arg(long)]
         print: bool,
     },
+    /// Work with schedule expressions
+    #[command(subcommand)]
+    Schedule(timers::ScheduleCommand),
+    /// List and steer scheduled tasks
+    Tasks {
+        #[command(subcommand)]
+        command: Option<timers::TasksCommand>,
+    },
+    /// Find and cancel persistent timers
+    Timers {
+        #[command(subcommand)]
+        command: Option<timers::TimersCommand>,
+    },
     /// Measure a workload on scratch tables, and account for every job
     LoadTest(load_test::Options),
     /// One process of a load test
@@ -69,7 +86,8 @@ struct BadInput(String);
 
 impl Sources {
     fn load(&self) -> anyhow::Result<Settings> {
-        let mut builder = Settings::builder();
+        let mut builder =
+            self.ignore.iter().fold(Settings::builder(), |builder, prefix| builder.ignore(prefix));
         if let Some(file) = &self.config {
             builder = builder.file(file);
         }
@@ -123,6 +141,9 @@ fn execute(Cli { sources, json, command }: Cli) -> anyhow::Result<()> {
         Command::Status => inspect::status(&sources.load()?, output),
         Command::Config => inspect::config(&sources.load()?, output),
         Command::Migrate { print } => run::migrate(&sources.load()?, print, output),
+        Command::Schedule(command) => timers::schedule(command, output),
+        Command::Tasks { command } => timers::tasks(&sources.load()?, command, output),
+        Command::Timers { command } => timers::timers(&sources.load()?, command, output),
         Command::LoadTest(options) => load_test::run(&sources, &options, output),
         Command::LoadTestInstance => load_test::instance::serve(),
     }

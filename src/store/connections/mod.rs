@@ -20,7 +20,7 @@ use crate::error::{Error, Result};
 
 thread_local! {
     /// The connections whose one place for a writer this thread holds, for the application's code.
-    static WRITING_TO: Cell<*const Connections> = const { Cell::new(std::ptr::null()) };
+    static WRITING_TO: Cell<*const Shared> = const { Cell::new(std::ptr::null()) };
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,8 +29,21 @@ pub(super) enum Access {
     Write,
 }
 
+/// A data source's connections, as used for one set of tables.
 pub(super) struct Connections {
     pub scope: Arc<Scope>,
+    shared: Arc<Shared>,
+}
+
+impl std::ops::Deref for Connections {
+    type Target = Shared;
+
+    fn deref(&self) -> &Shared {
+        &self.shared
+    }
+}
+
+pub(super) struct Shared {
     pub config: DataSourceConfig,
     pub is_applications: bool,
     source: Arc<dyn Source>,
@@ -53,8 +66,7 @@ impl Connections {
                 "the application's pool must have room for at least 2 connections".to_owned(),
             ));
         }
-        Ok(Self {
-            scope: scope.into(),
+        let shared = Shared {
             is_applications: pool.is_some(),
             source: pool
                 .map_or_else(|| Arc::new(OwnPool::new(dialect, config.clone())) as _, |pool| pool.source),
@@ -62,7 +74,13 @@ impl Connections {
             gate: Gate::new(Limits::of_pool(size)),
             writer: dialect.is_embedded().then(|| Gate::new(Limits::ONE_AT_A_TIME)),
             couriers: Couriers::default(),
-        })
+        };
+        Ok(Self { scope: scope.into(), shared: shared.into() })
+    }
+
+    /// The same connections and budget, for other tables.
+    pub fn with_prefix(&self, prefix: &str) -> Self {
+        Self { scope: Scope { prefix: prefix.to_owned(), ..*self.scope }.into(), shared: self.shared.clone() }
     }
 
     /// Runs the store's own statements, and gives up on a server that has not answered within `limit`.
@@ -88,7 +106,7 @@ impl Connections {
         let permits = self.enter(Caller::Transaction, Access::Write, give_up)?;
         Ok(permits.map(|_permits| Turn {
             _permits,
-            outer: self.writer.is_some().then(|| WRITING_TO.replace(self)),
+            outer: self.writer.is_some().then(|| WRITING_TO.replace(&*self.shared)),
         }))
     }
 
@@ -126,7 +144,7 @@ impl Connections {
 
     /// Refuses a write that would wait for this very thread's transaction to end.
     pub fn check_not_writing(&self) -> Result<()> {
-        match std::ptr::eq(WRITING_TO.get(), self) {
+        match std::ptr::eq(WRITING_TO.get(), &*self.shared) {
             true => Err(Error::Invalid(
                 "SQLite has one writer, and that is this thread's open transaction; use `Client::within` with its \
                  connection"
@@ -171,7 +189,7 @@ impl Connections {
 pub(super) struct Turn<'a> {
     _permits: Vec<Permit<'a>>,
     /// What this thread was writing to before.
-    outer: Option<*const Connections>,
+    outer: Option<*const Shared>,
 }
 
 impl Drop for Turn<'_> {

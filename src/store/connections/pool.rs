@@ -14,8 +14,8 @@ use crate::store::dialect::Dialect;
 use crate::store::driver::{Connection, Driver};
 use crate::store::session::{Scope, Session};
 
-/// A connection that was in use this recently is not tested first.
-const TRUSTED_FOR: Duration = Duration::from_millis(500);
+/// A connection that was in use this recently is not tested first. The default polls keep one within it.
+const TRUSTED_FOR: Duration = Duration::from_millis(1200);
 /// Room for connections that are stuck in abandoned calls. The gate holds the live ones to the setting.
 const SPARE_SLOTS: u32 = 1000;
 

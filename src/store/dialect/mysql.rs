@@ -104,13 +104,16 @@ impl Dialect for MysqlDialect {
             "by_lane" => "FORCE INDEX (lane)",
             "by_key" => "FORCE INDEX (PRIMARY)",
             "skip_locked" => "FOR UPDATE SKIP LOCKED",
+            "for_update" => "FOR UPDATE",
             "nobody" => "0x00000000000000000000000000000000",
             "delete_jobs" => "DELETE {jobs} FROM {jobs} {by_key}",
             "update_changed" => {
                 "UPDATE JSON_TABLE(?, '$[*]' COLUMNS (
                     changed_seq BIGINT PATH '$.seq', new_state BIGINT PATH '$.new_state', delay BIGINT PATH '$.delay',
                     new_attempts BIGINT PATH '$.new_attempts', new_crashes BIGINT PATH '$.new_crashes',
-                    new_error MEDIUMTEXT CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.new_error'
+                    new_error MEDIUMTEXT CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.new_error',
+                    new_due_at BIGINT PATH '$.new_due_at',
+                    new_series MEDIUMTEXT CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.new_series'
                  )) AS changes STRAIGHT_JOIN {jobs} {by_key} ON seq = changed_seq"
             }
             "from_changes" => "",
@@ -124,7 +127,7 @@ impl Dialect for MysqlDialect {
             // A deadlock rolls the transaction back. With autocommit, a handler that went on would commit each write.
             Purpose::Application => (
                 "innodb_lock_wait_timeout = DEFAULT, autocommit = 0",
-                format!("; {EMPTY_WRITE}; SAVEPOINT fusee_intact"),
+                format!("; {EMPTY_WRITE}; SAVEPOINT lost_to_a_deadlock_or_ddl"),
             ),
         };
         format!(
@@ -145,7 +148,10 @@ impl Dialect for MysqlDialect {
 
     fn before_commit(&self, idle_limit: Duration) -> Option<String> {
         // A deadlock or DDL ends the transaction and takes the savepoint with it, even if the handler saw no error.
-        Some(format!("RELEASE SAVEPOINT fusee_intact; SET wait_timeout = {}", wait_timeout(idle_limit)))
+        Some(format!(
+            "RELEASE SAVEPOINT lost_to_a_deadlock_or_ddl; SET wait_timeout = {}",
+            wait_timeout(idle_limit)
+        ))
     }
 
     fn keys_per_statement(&self) -> usize {

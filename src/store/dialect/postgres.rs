@@ -87,12 +87,13 @@ impl Dialect for PostgresDialect {
             "now" => "(extract(epoch FROM statement_timestamp()) * 1000000)::bigint",
             "by_lane" | "by_key" => "",
             "skip_locked" => "FOR UPDATE SKIP LOCKED",
+            "for_update" => "FOR UPDATE",
             "nobody" => "DEFAULT",
             "delete_jobs" => "DELETE FROM {jobs}",
             "update_changed" => "UPDATE {jobs}",
             "from_changes" => {
                 "FROM json_to_recordset(?::json) AS changes (id uuid, new_state bigint, delay bigint,
-                    new_attempts bigint, new_crashes bigint, new_error text)
+                    new_attempts bigint, new_crashes bigint, new_error text, new_due_at bigint, new_series text)
                  WHERE {jobs}.id = changes.id"
             }
             _ => return None,
@@ -120,16 +121,17 @@ impl Dialect for PostgresDialect {
 
     fn insert(&self, session: &mut Session<'_>, jobs: &[ValidJob]) -> QueryResult<()> {
         let sql = session.sql(
-            "SELECT {insert_jobs}(?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            "SELECT {insert_jobs}(?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             values![
                 Value::Ids(jobs.iter().map(|job| job.id.0).collect()),
-                ints(jobs, |job| State::from(Kind::of(job.due)) as i64),
+                ints(jobs, |job| State::from(Kind::of(job)) as i64),
                 texts(jobs, |job| Some(job.queue.as_str())),
                 texts(jobs, |job| Some(job.job_type.as_str())),
                 ints(jobs, |job| job.priority.into()),
                 ints(jobs, |job| insert::due_time(job.due).micros),
                 ints(jobs, |job| insert::due_time(job.due).from_now.into()),
                 texts(jobs, |job| job.retry.as_deref()),
+                texts(jobs, |job| job.series.as_deref()),
                 texts(jobs, |job| Some(&job.payload)),
             ],
         );
@@ -171,7 +173,7 @@ impl Dialect for PostgresDialect {
                 request.lock_time,
                 request.expired_by,
                 request.spared_owner(session.scope.instance),
-                Value::Bool(request.kind == Kind::Timer),
+                Value::Bool(request.kind != Kind::Async),
                 request.most,
                 request.inline_bytes,
                 texts(slices, |slice| Some(slice.lane.queue.as_str())),
@@ -184,7 +186,7 @@ impl Dialect for PostgresDialect {
         );
         let jobs = session.rows(sql, |row| {
             let mut job = acquire::read_claimed(row)?;
-            job.ticket = Ticket { version: job.ticket.version + 1, address: row.int(9)?, ..job.ticket };
+            job.ticket = Ticket { version: job.ticket.version + 1, address: row.int(10)?, ..job.ticket };
             Ok(job)
         })?;
         Ok(Claim { jobs, conflicts: 0 })

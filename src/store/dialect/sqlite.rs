@@ -86,14 +86,15 @@ impl Dialect for SqliteDialect {
         Some(Fragment::Text(match name {
             "now" => return Some(Fragment::LocalClock),
             "by_lane" => "INDEXED BY {jobs_lane}",
-            "by_key" | "skip_locked" => "",
+            "by_key" | "skip_locked" | "for_update" => "",
             "nobody" => "zeroblob(16)",
             "delete_jobs" => "DELETE FROM {jobs}",
             "update_changed" => "UPDATE {jobs}",
             "from_changes" => {
                 "FROM (SELECT value ->> 'seq' AS changed_seq, value ->> 'new_state' AS new_state,
                     value ->> 'delay' AS delay, value ->> 'new_attempts' AS new_attempts,
-                    value ->> 'new_crashes' AS new_crashes, value ->> 'new_error' AS new_error FROM json_each(?))
+                    value ->> 'new_crashes' AS new_crashes, value ->> 'new_error' AS new_error,
+                    value ->> 'new_due_at' AS new_due_at, value ->> 'new_series' AS new_series FROM json_each(?))
                  WHERE seq = changed_seq"
             }
             _ => return None,

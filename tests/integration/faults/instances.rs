@@ -53,20 +53,6 @@ fn a_transaction_that_outlasts_its_lock_time_runs_once(db: &Db) {
     assert_eq!((db.journal.starts_of(2).len(), db.effects()), (1, vec![2]));
 }
 
-/// On SQLite, a process that is frozen inside a write would stop everyone, so that is tried again.
-fn freeze(db: &Db, instance: &Process) {
-    wait_until("a freeze outside any transaction", || {
-        instance.signal(Signal::STOP);
-        wait_until("the freeze", || instance.is_frozen());
-        let probe = "PRAGMA busy_timeout = 0; BEGIN IMMEDIATE; ROLLBACK";
-        let is_clear = db.flavor.servers() || db.connect().batch_execute(probe).is_ok();
-        if !is_clear {
-            instance.signal(Signal::CONT);
-        }
-        is_clear
-    });
-}
-
 fn a_frozen_instance_is_taken_over_and_then_refused(db: &Db) {
     let mut stale =
         Process::instance(db, "a", &with_short_locks(&[(MAX, "3"), (BATCH, "20"), (WAIT, "2000")]));
@@ -84,7 +70,7 @@ fn a_frozen_instance_is_taken_over_and_then_refused(db: &Db) {
     )));
     db.journal.await_starts(3);
     wait_until("the queue to fill", || db.counts().running == 8);
-    freeze(db, &stale);
+    stale.freeze(db);
 
     let _successor = Process::instance(db, "b", &SHORT_LOCKS);
     db.journal.await_starts(3 + 8);
@@ -107,7 +93,7 @@ fn a_frozen_transaction_does_not_hold_its_rows_for_ever(db: &Db) {
     db.sql("CREATE UNIQUE INDEX {}one_effect ON {}effects (n)");
     let frozen = Process::instance(db, "a", &with_short_locks(&[("fusee.timeout", "PT3S")]));
     db.journal.await_starts(1);
-    freeze(db, &frozen);
+    frozen.freeze(db);
     db.journal.open_gate();
     let _successor = Process::instance(db, "b", &SHORT_LOCKS);
     db.await_jobs_left(0);

@@ -1,9 +1,10 @@
 //! A test's own diesel connection, of whichever type the URL calls for.
 
 use diesel::connection::{AnsiTransactionManager, SimpleConnection, TransactionManager};
-use diesel::sql_types::BigInt;
+use diesel::query_dsl::LoadQuery;
+use diesel::sql_types::{BigInt, Text};
 use diesel::{Connection, ConnectionResult, QueryableByName, RunQueryDsl};
-use fusee::{Client, JobId, NewJob};
+use fusee::{Client, JobId, NewJob, Within};
 
 /// Evaluates an expression with a name standing for the URL's connection type.
 macro_rules! with_connection_type {
@@ -38,9 +39,15 @@ pub(crate) use with_connection_type;
 pub trait AnyConnection: SimpleConnection + Send {
     /// The values of a query's one column, which is a 64-bit integer named `n`.
     fn numbers(&mut self, sql: &str) -> Vec<i64>;
-    fn enqueue(&mut self, client: &Client, jobs: Vec<NewJob>) -> fusee::Result<Vec<JobId>>;
+    /// The first value of a query's one column, named `text`.
+    fn text(&mut self, sql: &str) -> String;
+    fn within<'a>(&'a mut self, client: &'a Client) -> Within<'a>;
     fn begin(&mut self);
     fn end(&mut self, commit: bool);
+
+    fn enqueue(&mut self, client: &Client, jobs: Vec<NewJob>) -> fusee::Result<Vec<JobId>> {
+        self.within(client).enqueue_many(jobs)
+    }
 
     #[track_caller]
     fn run(&mut self, sql: &str) {
@@ -54,17 +61,27 @@ pub struct Number {
     n: i64,
 }
 
+#[derive(QueryableByName)]
+pub struct Words {
+    #[diesel(sql_type = Text)]
+    text: String,
+}
+
 impl<C> AnyConnection for C
 where
     C: fusee::Connection<TransactionManager = AnsiTransactionManager>,
-    diesel::query_builder::SqlQuery: diesel::query_dsl::LoadQuery<'static, C, Number>,
+    diesel::query_builder::SqlQuery: LoadQuery<'static, C, Number> + LoadQuery<'static, C, Words>,
 {
     fn numbers(&mut self, sql: &str) -> Vec<i64> {
         diesel::sql_query(sql).load::<Number>(self).unwrap().iter().map(|row| row.n).collect()
     }
 
-    fn enqueue(&mut self, client: &Client, jobs: Vec<NewJob>) -> fusee::Result<Vec<JobId>> {
-        client.within(self).enqueue_many(jobs)
+    fn text(&mut self, sql: &str) -> String {
+        diesel::sql_query(sql).load::<Words>(self).unwrap().remove(0).text
+    }
+
+    fn within<'a>(&'a mut self, client: &'a Client) -> Within<'a> {
+        client.within(self)
     }
 
     fn begin(&mut self) {

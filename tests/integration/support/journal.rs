@@ -30,6 +30,8 @@ pub struct Event {
     /// By that instance's clock.
     pub at: DateTime<Utc>,
     pub scheduled_at: DateTime<Utc>,
+    pub remaining: Option<u64>,
+    pub missed: u64,
 }
 
 impl Journal {
@@ -38,14 +40,31 @@ impl Journal {
     }
 
     pub fn record(&self, event: &Event) {
+        self.append("journal", event);
+    }
+
+    pub fn record_adoption(&self, session: &str, instance: &str) {
+        self.append("adoptions", &(session, instance));
+    }
+
+    fn append(&self, file: &str, event: &impl Serialize) {
         // The folder is gone if the test is over.
-        if let Ok(mut file) = File::options().create(true).append(true).open(self.0.join("journal")) {
+        if let Ok(mut file) = File::options().create(true).append(true).open(self.0.join(file)) {
             file.write_all((serde_json::to_string(event).unwrap() + "\n").as_bytes()).unwrap();
         }
     }
 
     pub fn events(&self) -> Vec<Event> {
-        let text = std::fs::read_to_string(self.0.join("journal")).unwrap_or_default();
+        self.read("journal")
+    }
+
+    /// Each session with the instance that adopted it.
+    pub fn adoptions(&self) -> Vec<(String, String)> {
+        self.read("adoptions")
+    }
+
+    fn read<T: serde::de::DeserializeOwned>(&self, file: &str) -> Vec<T> {
+        let text = std::fs::read_to_string(self.0.join(file)).unwrap_or_default();
         text.lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
     }
 

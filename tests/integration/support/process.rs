@@ -5,16 +5,18 @@ use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::Duration;
 
-use fusee::{Engine, EngineBuilder};
+use fusee::{Engine, EngineBuilder, Schedule, Session};
 use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, setrlimit};
 
-use super::script::Stage;
-use super::{Db, Setting, db, wait_for};
+use super::script::{Stage, timer};
+use super::{Db, Setting, db, wait_for, wait_until};
 
 const ORDERS: &str = "FUSEE_TEST_INSTANCE";
+const REPLICATES: &str = "FUSEE_TEST_REPLICATES";
 
-/// If this process was started as an instance, it runs one until a line comes, and exits when its input closes.
+/// If this process was started as an instance, it runs one and answers each line of input, until that closes.
 pub fn serve_if_instance() {
     let Ok(orders) = std::env::var(ORDERS) else { return };
     let (stage, pairs): (Stage, Vec<_>) = serde_json::from_str(&orders).unwrap();
@@ -22,19 +24,33 @@ pub fn serve_if_instance() {
     env_logger::Builder::new().filter_level(log::LevelFilter::Info).init();
     // libmariadb lets the sockets of the tests' own connections through to this process.
     let inherited = connections();
-    let engine = stage
-        .handlers()
-        .into_iter()
-        .fold(Engine::builder(&db::settings(&pairs)), EngineBuilder::handler)
-        .open()
-        .unwrap();
-    let mut lines = std::io::stdin().lines();
-    if lines.next().is_some() {
-        drop(engine);
+    let mut builder =
+        stage.handlers().into_iter().fold(Engine::builder(&db::settings(&pairs)), EngineBuilder::handler);
+    if std::env::var_os(REPLICATES).is_some() {
+        builder = builder.on_adoption(stage.adoption_hook());
+    }
+    let mut engine = Some(builder.open().unwrap());
+    for line in std::io::stdin().lines() {
+        match serde_json::from_str::<(Vec<u32>, u64)>(&line.unwrap()) {
+            Ok((numbers, millis)) => arm_replicated(engine.as_ref().unwrap(), numbers, millis),
+            Err(_) => engine = None,
+        }
         println!("{}", connections().difference(&inherited).count());
-        lines.next();
     }
     std::process::exit(0);
+}
+
+/// Each timer has a session of its own, named by its number. All are armed before the delay of any begins.
+fn arm_replicated(engine: &Engine, numbers: Vec<u32>, millis: u64) {
+    let (client, after) = (engine.client(), Schedule::after);
+    let arm = |&n: &u32| {
+        let ownership = client.sessions().claim(&n.to_string()).unwrap();
+        let timer = timer("blocking", n, &[], after(Duration::from_secs(3600)));
+        client.local_timers().arm_for(Session::Replicated(Some(&ownership)), 1, timer).unwrap()
+    };
+    for id in numbers.iter().map(arm).collect::<Vec<_>>() {
+        assert!(client.local_timers().reschedule(id, after(Duration::from_millis(millis))).unwrap());
+    }
 }
 
 fn connections() -> BTreeSet<String> {
@@ -67,11 +83,36 @@ impl Process {
         Self::spawn(db, name, &mut instance_command(db, name, settings))
     }
 
+    pub fn replicating(db: &Db, name: &str, settings: &[Setting<'_>]) -> Self {
+        db.client();
+        Self::spawn(db, name, instance_command(db, name, settings).env(REPLICATES, "1"))
+    }
+
+    pub fn arm_replicated(&mut self, numbers: impl IntoIterator<Item = u32>, millis: u64) {
+        let line = serde_json::to_string(&(Vec::from_iter(numbers), millis)).unwrap();
+        writeln!(self.child.stdin.as_mut().unwrap(), "{line}").unwrap();
+        self.read_line();
+    }
+
+    /// On SQLite, a process that is frozen inside a write would stop everyone, so that is tried again.
+    pub fn freeze(&self, db: &Db) {
+        wait_until("a freeze outside any transaction", || {
+            self.signal(Signal::STOP);
+            wait_until("the freeze", || self.is_frozen());
+            let probe = "PRAGMA busy_timeout = 0; BEGIN IMMEDIATE; ROLLBACK";
+            let is_clear = db.flavor.servers() || db.connect().batch_execute(probe).is_ok();
+            if !is_clear {
+                self.signal(Signal::CONT);
+            }
+            is_clear
+        });
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
-    pub fn is_frozen(&self) -> bool {
+    fn is_frozen(&self) -> bool {
         let mut threads = std::fs::read_dir(self.proc_folder().join("task")).unwrap().flatten();
         threads.all(|thread| {
             std::fs::read_to_string(thread.path().join("stat")).is_ok_and(|stat| stat.contains(") T"))

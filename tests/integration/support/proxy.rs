@@ -5,7 +5,7 @@
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
 use parking_lot::Mutex;
 
@@ -22,6 +22,7 @@ pub struct Proxy {
 struct Shared {
     is_swallowing: AtomicBool,
     is_closed: AtomicBool,
+    messages: AtomicUsize,
     last_words: Mutex<Option<&'static str>>,
     sockets: Mutex<Vec<TcpStream>>,
 }
@@ -55,6 +56,11 @@ impl Proxy {
         *self.shared.last_words.lock() = Some(text);
     }
 
+    /// Each request and its answer is one message each way.
+    pub fn requests(&self) -> usize {
+        self.shared.messages.load(SeqCst) / 2
+    }
+
     pub fn has_fallen_silent(&self) -> bool {
         self.shared.last_words.lock().is_none()
     }
@@ -75,6 +81,7 @@ fn relay(mut from: TcpStream, mut to: TcpStream, shared: &Shared, is_silent: &At
         {
             is_silent.store(true, SeqCst);
         }
+        shared.messages.fetch_add(1, SeqCst);
         let _ = to.write_all(&buffer[..length]);
     }
     if !is_silent.load(SeqCst) {

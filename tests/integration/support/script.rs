@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use chrono::Utc;
-use fusee::{Context, Handler, Job, JobError, JobResult, NewJob};
+use fusee::{Context, Handler, Job, JobError, JobResult, NewJob, NewTimer, Ownership, Schedule};
 use serde::{Deserialize, Serialize};
 
 use super::connection::{AnyConnection, with_connection_type};
@@ -45,6 +45,8 @@ pub enum Step {
     Careless(String),
     /// Keeps an async handler busy for ever, yielding only when tokio makes it.
     Spin,
+    /// Writes the second of its scheduled time to the `effects` table.
+    Stamp,
 }
 
 /// A job that does nothing and leaves no trace.
@@ -73,6 +75,14 @@ pub fn transactional(n: u32, steps: &[Step]) -> NewJob {
 
 pub fn at_most_once(n: u32, steps: &[Step]) -> NewJob {
     Script::<3> { n, steps: steps.into() }.into()
+}
+
+pub fn timer(job_type: &'static str, n: u32, steps: &[Step], schedule: Schedule) -> NewTimer {
+    NewTimer::from_json(
+        job_type,
+        serde_json::to_string(&Script::<0> { n, steps: steps.into() }).unwrap(),
+        schedule,
+    )
 }
 
 /// Jobs with these numbers and the same steps.
@@ -121,6 +131,13 @@ impl Stage {
         ]
     }
 
+    pub fn adoption_hook(self) -> impl Fn(&Ownership) -> JobResult + Send + Sync {
+        move |ownership| {
+            self.journal.record_adoption(ownership.session().as_str(), &self.instance);
+            Ok(())
+        }
+    }
+
     fn play<const TYPE: usize>(
         &self,
         job: Script<TYPE>,
@@ -140,6 +157,11 @@ impl Stage {
                     Ok(())
                 })?,
                 (Step::Careless(sql), Some(connection)) => drop(connection.batch_execute(sql)),
+                (Step::Stamp, Some(connection)) => {
+                    let second = context.scheduled_at().timestamp();
+                    connection
+                        .batch_execute(&format!("INSERT INTO {}effects VALUES ({second})", self.prefix))?;
+                }
                 (Step::Child(n), Some(connection)) => {
                     drop(connection.enqueue(context.client(), vec![blocking(*n, &[])])?)
                 }
@@ -205,6 +227,8 @@ impl Stage {
             instance: self.instance.clone(),
             at: Utc::now(),
             scheduled_at,
+            remaining: context.firing().and_then(|firing| firing.remaining),
+            missed: context.firing().map_or(0, |firing| firing.missed),
         };
         self.journal.record(&event);
         Visit(&self.journal, event)

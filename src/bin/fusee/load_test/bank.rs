@@ -82,6 +82,21 @@ struct Number {
     n: i64,
 }
 
+impl<C: Connection> SqlBank<C> {
+    /// MySQL commits DDL by itself, and the transaction around it then reports that it was lost.
+    fn define(&self, sql: &str) -> fusee::Result<()> {
+        let mut has_run = false;
+        let result = self
+            .client
+            .transaction(|connection: &mut C| Ok(connection.batch_execute(sql).map(|()| has_run = true)?));
+        if has_run && matches!(C::KIND, DatabaseKind::Mysql | DatabaseKind::Mariadb) {
+            Ok(())
+        } else {
+            result
+        }
+    }
+}
+
 impl<C: Connection> Bank for SqlBank<C>
 where
     diesel::query_builder::SqlQuery: LoadQuery<'static, C, Number>,
@@ -100,17 +115,16 @@ where
         let prefix = &self.prefix;
         let accounts: Vec<_> = (0..ACCOUNTS).map(|id| format!("({id}, 0)")).collect();
         // `effects` has no key, so that a second effect would show instead of failing.
-        self.execute(&format!(
+        self.define(&format!(
             "CREATE TABLE {prefix}accounts (id INTEGER PRIMARY KEY, balance BIGINT NOT NULL);
              CREATE TABLE {prefix}orders (n BIGINT PRIMARY KEY);
-             CREATE TABLE {prefix}effects (n BIGINT NOT NULL);
-             INSERT INTO {prefix}accounts VALUES {}",
-            accounts.join(",")
-        ))
+             CREATE TABLE {prefix}effects (n BIGINT NOT NULL)"
+        ))?;
+        self.execute(&format!("INSERT INTO {prefix}accounts VALUES {}", accounts.join(",")))
     }
 
     fn remove(&self) -> fusee::Result<()> {
-        self.execute(
+        self.define(
             &["accounts", "orders", "effects"]
                 .map(|table| format!("DROP TABLE IF EXISTS {}{table};", self.prefix))
                 .concat(),

@@ -117,7 +117,7 @@ fn torment(
         // The database may be down: that is part of the test.
         let Ok(status) = bench.client.status() else { continue };
         faults += u64::from(is_fault_due);
-        let left = status.jobs.total() - status.jobs.dead;
+        let left = status.jobs.total() - status.jobs.dead - bench.options.future_timers;
         let done = committed.saturating_sub(left);
         if done > bar.position() {
             bar.set_position(done);

@@ -21,6 +21,16 @@ use crate::run::Interrupt;
 
 const EXAMPLE_SETTINGS: &str = include_str!("../../../../system.properties.example");
 
+/// Keys that would have a load test run the application's tasks, or use and then remove its schedulers' tables.
+const BEYOND_SCRATCH: [&str; 6] = [
+    "fusee.task.",
+    "fusee.handler.",
+    "fusee.scheduler.",
+    "fusee.timerService.scheduler",
+    "fusee.timerService.dataSource",
+    "fusee.timerService.tablePrefix",
+];
+
 #[derive(clap::Args)]
 pub struct Options {
     workload: Workload,
@@ -33,6 +43,9 @@ pub struct Options {
     /// Add the high-throughput block of system.properties.example
     #[arg(long)]
     tuned: bool,
+    /// Store this many timers for next year first, to see what they cost
+    #[arg(long, default_value_t = 0, value_name = "N")]
+    future_timers: u64,
     /// For chaos: the least number of kills and freezes
     #[arg(long, default_value_t = 10)]
     faults: u32,
@@ -89,6 +102,7 @@ pub fn run(sources: &Sources, options: &Options, output: Output) -> anyhow::Resu
         sources.set.splice(..0, chaos::SETTINGS.map(String::from));
     }
     sources.set.push(format!("fusee.dataSource.tablePrefix={prefix}"));
+    sources.ignore = BEYOND_SCRATCH.map(String::from).into();
     let settings = sources.load()?;
     let interrupt = Interrupt::watch()?;
     let tables = Tables::new(&settings);
@@ -108,6 +122,7 @@ pub fn run(sources: &Sources, options: &Options, output: Output) -> anyhow::Resu
 fn measure<'a>(settings: &Settings, bench: impl FnOnce(Client) -> Bench<'a>) -> anyhow::Result<Report> {
     let bench = bench(Client::connect(settings)?);
     let mut report = Report::new(&bench, settings);
+    workloads::store_future_timers(&bench)?;
     match bench.options.workload {
         Workload::Drain | Workload::Recovery => workloads::drain(&bench, &mut report),
         Workload::EnqueueBulk | Workload::EnqueueSingle => workloads::enqueue(&bench, &mut report),
@@ -122,10 +137,7 @@ fn tuned(sources: &Sources) -> Sources {
     let block = EXAMPLE_SETTINGS.lines().skip_while(|line| !line.contains("High throughput"));
     let pairs =
         block.filter_map(|line| line.strip_prefix('#')).filter(|line| line.starts_with(char::is_alphabetic));
-    Sources {
-        config: sources.config.clone(),
-        set: pairs.map(String::from).chain(sources.set.clone()).collect(),
-    }
+    Sources { set: pairs.map(String::from).chain(sources.set.clone()).collect(), ..sources.clone() }
 }
 
 impl Bench<'_> {

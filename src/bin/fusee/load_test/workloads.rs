@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
-use fusee::DatabaseKind;
+use fusee::{DatabaseKind, NewJob};
 use indicatif::ProgressBar;
 use tokio::task::JoinSet;
 
@@ -59,6 +59,17 @@ pub(super) fn lateness(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result
     work_off(bench, Fleet::launch(bench, bench.sources.clone(), bench.jobs)?, report).map(drop)
 }
 
+pub(super) fn store_future_timers(bench: &Bench<'_>) -> anyhow::Result<()> {
+    let timer = |n| NewJob::new(&Probe { n: u64::MAX, t: 0.0 }).after(Duration::from_secs(365 * 86_400 + n));
+    for first in (0..bench.options.future_timers).step_by(JOBS_PER_CALL as usize) {
+        bench.check_interrupt()?;
+        bench
+            .client
+            .enqueue_many((first..bench.options.future_timers.min(first + JOBS_PER_CALL)).map(timer))?;
+    }
+    Ok(())
+}
+
 fn enqueue_in_bulk(bench: &Bench<'_>, bar: &ProgressBar) -> anyhow::Result<()> {
     for first in (0..bench.jobs).step_by(JOBS_PER_CALL as usize) {
         bench.check_interrupt()?;
@@ -103,7 +114,7 @@ fn work_off(bench: &Bench<'_>, mut fleet: Fleet<'_>, report: &mut Report) -> any
         bar.set_position(fleet.finished());
         // The database is asked only when the end seems to have come, so that asking adds no load.
         let seems_over = fleet.finished() >= bench.jobs || heard_at.elapsed() >= QUIET_SPELL;
-        if seems_over && bench.client.status()?.jobs.total() == 0 {
+        if seems_over && is_drained(bench)? {
             break;
         }
         ensure!(heard_at.elapsed() < PATIENCE, "no job has run for {PATIENCE:?}, and some are left");
@@ -114,4 +125,19 @@ fn work_off(bench: &Bench<'_>, mut fleet: Fleet<'_>, report: &mut Report) -> any
     report.record_account(runs.numbers.len(), &ledger::account(0..bench.jobs, &runs.numbers));
     report.record_lateness(runs.lateness_ms);
     Ok(elapsed)
+}
+
+/// `Client::status` would count the future timers too, which takes longer than the drain that is being timed.
+fn is_drained(bench: &Bench<'_>) -> fusee::Result<bool> {
+    if bench.options.future_timers == 0 {
+        return Ok(bench.client.status()?.jobs.total() == 0);
+    }
+    let soon = (chrono::Utc::now() + Duration::from_secs(86_400)).timestamp_micros();
+    let first = |state| {
+        let lane = format!("state = {state} AND queue = 'default' AND job_type = 'noop' AND priority = 0");
+        let sql =
+            format!("SELECT due_at AS n FROM {}jobs WHERE {lane} ORDER BY due_at LIMIT 1", bench.prefix);
+        bank::open(bench.client.clone(), &bench.prefix).numbers(&sql)
+    };
+    Ok([first(0)?, first(1)?].concat().iter().all(|&due| due > soon))
 }

@@ -1,13 +1,54 @@
-//! Lengths of time as people write them.
+//! Times as they are stored, and lengths of time as people write them.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
+use chrono::{DateTime, Utc};
 use jiff::{SignedDuration, Span, SpanRelativeTo};
+use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 
 /// A thousand years: far inside what a stored time or an `Instant` can have added to it.
 pub(crate) const LONGEST_DELAY: Duration = Duration::from_secs(1000 * 365 * 24 * 3600);
+
+/// A reading of the database's clock, in microseconds since 1970.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct DbTime(pub i64);
+
+impl DbTime {
+    /// This machine's clock, which is the one that counts for SQLite and for timers in memory.
+    pub fn now() -> Self {
+        Self(SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_micros() as i64))
+    }
+
+    /// Rounds up, so that no timer is early.
+    pub fn at_or_after(time: DateTime<Utc>) -> Self {
+        Self(time.timestamp_micros() + i64::from(!time.timestamp_subsec_nanos().is_multiple_of(1000)))
+    }
+
+    pub fn to_utc(self) -> DateTime<Utc> {
+        DateTime::from_timestamp_micros(self.0).unwrap_or(DateTime::<Utc>::MAX_UTC)
+    }
+
+    /// Zero if `self` is not the later one.
+    pub fn since(self, earlier: Self) -> Duration {
+        Duration::from_micros(self.0.saturating_sub(earlier.0).try_into().unwrap_or(0))
+    }
+}
+
+impl std::ops::Add<Duration> for DbTime {
+    type Output = Self;
+
+    fn add(self, duration: Duration) -> Self {
+        Self(self.0.saturating_add(micros(duration)))
+    }
+}
+
+/// Rounds up, so that no delay is cut short.
+pub(crate) fn micros(duration: Duration) -> i64 {
+    let duration = duration.min(LONGEST_DELAY);
+    duration.as_secs() as i64 * 1_000_000 + i64::from(duration.subsec_nanos().div_ceil(1000))
+}
 
 /// Reads an ISO 8601 duration (`PT1M30S`, `P2D`) or its short form (`1m 30s`, `2d`).
 ///

@@ -1,0 +1,179 @@
+//! `fusee schedule`, `fusee tasks` and `fusee timers`.
+
+use chrono::{DateTime, SecondsFormat, Utc};
+use clap::{Args, Subcommand};
+use fusee::{Client, JobId, JobType, Schedule, Settings, TaskInfo, TaskName};
+use serde_json::json;
+
+use crate::enqueue::parse_time;
+use crate::output::{Output, row, table};
+
+#[derive(Subcommand)]
+pub enum ScheduleCommand {
+    /// Print the next times of an expression
+    Next {
+        #[command(flatten)]
+        schedule: Expression,
+        /// Start from this time [default: now]
+        #[arg(long, value_name = "TIME", value_parser = parse_time)]
+        after: Option<DateTime<Utc>>,
+        /// How many to print
+        #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+        count: u32,
+    },
+}
+
+#[derive(Args)]
+pub struct Expression {
+    /// Cron such as "0 30 9 ? * MON-FRI", "unix:30 9 * * 1-5", ISO 8601 such as R/PT5M, or "1months 2days"
+    #[arg(value_name = "EXPR")]
+    expression: String,
+    /// An IANA time zone [default: UTC, or the task's own]
+    #[arg(long)]
+    zone: Option<String>,
+}
+
+#[derive(Subcommand)]
+pub enum TasksCommand {
+    /// List the tasks with their last result and next time (the default)
+    List,
+    /// Put another schedule over the declared one
+    Schedule {
+        name: TaskName,
+        #[command(flatten)]
+        schedule: Expression,
+    },
+    /// Stop a task from firing
+    Disable { name: TaskName },
+    /// Let a task fire again
+    Enable { name: TaskName },
+    /// Fire a task once more, now
+    Run { name: TaskName },
+    /// Go back to a task's declaration
+    Reset { name: TaskName },
+    /// Remove a task that nothing declares any more
+    Remove {
+        #[arg(required_unless_present = "leftovers")]
+        name: Option<TaskName>,
+        /// Remove all such tasks
+        #[arg(long, conflicts_with = "name")]
+        leftovers: bool,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum TimersCommand {
+    /// List persistent timers, oldest first (the default)
+    List(TimerSearch),
+    /// Cancel a persistent timer
+    Cancel { id: JobId },
+}
+
+#[derive(Args, Default)]
+pub struct TimerSearch {
+    /// Only timers of this type
+    #[arg(long = "type", value_name = "TYPE")]
+    job_type: Option<JobType>,
+    /// Start after this id, the last of the page before
+    #[arg(long, value_name = "ID")]
+    after: Option<JobId>,
+    /// The most to list [default: 100]
+    #[arg(long)]
+    limit: Option<u32>,
+}
+
+impl Expression {
+    fn read(&self, default_zone: &str) -> fusee::Result<Schedule> {
+        self.expression.parse::<Schedule>()?.in_zone(self.zone.as_deref().unwrap_or(default_zone))
+    }
+}
+
+pub fn schedule(
+    ScheduleCommand::Next { schedule, after, count }: ScheduleCommand,
+    output: Output,
+) -> anyhow::Result<()> {
+    let schedule = schedule.read("UTC")?;
+    let times = schedule.occurrences(after.unwrap_or_else(Utc::now)).take(count as usize);
+    let times: Vec<_> = times.map(|time| time.to_rfc3339()).collect();
+    if times.is_empty() {
+        log::info!("it never fires again");
+    }
+    output.show(&times, || times.iter().map(|time| format!("{time}\n")).collect())
+}
+
+pub fn tasks(settings: &Settings, command: Option<TasksCommand>, output: Output) -> anyhow::Result<()> {
+    let client = Client::connect(settings)?;
+    let tasks = client.tasks();
+    let changed = match command.unwrap_or(TasksCommand::List) {
+        TasksCommand::List => return show_tasks(&tasks.list()?, output),
+        TasksCommand::Remove { name, .. } => {
+            let leftovers = tasks.list()?.into_iter().filter(|task| task.leftover).map(|task| task.name);
+            let names = name.map_or_else(|| leftovers.collect(), |name| vec![name]);
+            names.iter().try_for_each(|name| tasks.remove(name))?;
+            return output.show(&json!({ "removed": names }), || format!("{} removed\n", names.len()));
+        }
+        TasksCommand::Schedule { name, schedule } => {
+            tasks.reschedule(&name, schedule.read(tasks.get(&name)?.timer.schedule.zone())?).map(|()| name)
+        }
+        TasksCommand::Disable { name } => tasks.set_enabled(&name, false).map(|()| name),
+        TasksCommand::Enable { name } => tasks.set_enabled(&name, true).map(|()| name),
+        TasksCommand::Run { name } => tasks.run_now(&name).map(|()| name),
+        TasksCommand::Reset { name } => tasks.reset(&name).map(|()| name),
+    }?;
+    show_tasks(&[tasks.get(&changed)?], output)
+}
+
+fn show_tasks(tasks: &[TaskInfo], output: Output) -> anyhow::Result<()> {
+    let rows = tasks.iter().map(|task| {
+        let notes =
+            [(!task.enabled, "disabled"), (task.overridden, "overridden"), (task.leftover, "leftover")];
+        let notes: Vec<_> = notes.into_iter().filter_map(|(applies, note)| applies.then_some(note)).collect();
+        let last_run = task
+            .last_run
+            .as_ref()
+            .map(|run| format!("{} {}", time(Some(run.at)), run.error.as_deref().unwrap_or("ok")));
+        let schedule = &task.timer.schedule;
+        row![
+            task.name,
+            schedule,
+            schedule.zone(),
+            time(task.timer.next_at),
+            notes.join(", "),
+            last_run.unwrap_or_default()
+        ]
+    });
+    output.show(&tasks, || {
+        table([row!["TASK", "SCHEDULE", "ZONE", "NEXT", "NOTES", "LAST RUN"]].into_iter().chain(rows))
+    })
+}
+
+pub fn timers(settings: &Settings, command: Option<TimersCommand>, output: Output) -> anyhow::Result<()> {
+    let client = Client::connect(settings)?;
+    match command.unwrap_or(TimersCommand::List(TimerSearch::default())) {
+        TimersCommand::Cancel { id } => {
+            anyhow::ensure!(client.timers().cancel(id)?, "there is no timer {id}");
+            log::info!("the timer {id} was cancelled");
+            output.show(&json!({ "cancelled": id }), String::new)
+        }
+        TimersCommand::List(TimerSearch { job_type, after, limit }) => {
+            let timers = client.timers().find(job_type.as_ref(), after, limit.unwrap_or(100))?;
+            let rows = timers.iter().map(|timer| {
+                row![
+                    timer.id,
+                    timer.job_type,
+                    timer.scheduler,
+                    timer.schedule,
+                    timer.schedule.zone(),
+                    time(timer.next_at)
+                ]
+            });
+            output.show(&timers, || {
+                table([row!["ID", "TYPE", "SCHEDULER", "SCHEDULE", "ZONE", "NEXT"]].into_iter().chain(rows))
+            })
+        }
+    }
+}
+
+pub fn time(time: Option<DateTime<Utc>>) -> String {
+    time.map_or("-".to_owned(), |time| time.to_rfc3339_opts(SecondsFormat::Secs, true))
+}

@@ -1,0 +1,153 @@
+//! Reads single values, and finds the named things that keys are about.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use super::{
+    Config, DataSourceConfig, DatabaseUrl, HandlerConfig, INTERNAL, SchedulerConfig, TaskConfig, Timeout,
+};
+use crate::error::{Error, Result};
+use crate::job::checked_name;
+use crate::time::{format_duration, parse_duration};
+
+pub(super) fn handler<'a>(config: &'a mut Config, job_type: &str) -> Result<&'a mut HandlerConfig> {
+    Ok(config.handlers.entry(job_type.parse()?).or_default())
+}
+
+fn refuse<T>(value: &str, expected: impl std::fmt::Display) -> Result<T> {
+    Err(Error::Invalid(format!("{value:?} is not {expected}")))
+}
+
+pub(super) fn boolean(value: &str) -> Result<bool> {
+    either(value, "true", "false")
+}
+
+pub(super) fn number<T>(value: &str, range: RangeInclusive<T>) -> Result<T>
+where
+    T: std::str::FromStr + PartialOrd + std::fmt::Display,
+{
+    match value.parse() {
+        Ok(number) if range.contains(&number) => Ok(number),
+        _ => refuse(value, format_args!("a whole number from {} to {}", range.start(), range.end())),
+    }
+}
+
+pub(super) fn millis(value: &str, range: RangeInclusive<u64>) -> Result<Duration> {
+    number(value, range).map(Duration::from_millis)
+}
+
+pub(super) fn duration(value: &str, range: RangeInclusive<Duration>) -> Result<Duration> {
+    match parse_duration(value)? {
+        duration if range.contains(&duration) => Ok(duration),
+        _ => refuse(
+            value,
+            format!("from {} to {}", format_duration(*range.start()), format_duration(*range.end())),
+        ),
+    }
+}
+
+pub(super) fn timeout(value: &str) -> Result<Timeout> {
+    if ["off", "none", "0"].contains(&value.to_lowercase().as_str()) {
+        return Ok(None);
+    }
+    let limit =
+        parse_duration(value).map_err(|error| Error::Invalid(format!("{error}; `off` sets no limit")))?;
+    Ok(Some(limit).filter(|limit| !limit.is_zero()))
+}
+
+/// The prefix becomes part of SQL text, so it is held to plain identifier characters. It is folded to lower case
+/// because PostgreSQL folds it anyway, and one prefix must mean the same tables on every database.
+pub(super) fn table_prefix(value: &str) -> Result<String> {
+    let plain = value.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+    if plain && value.len() <= 40 && value.starts_with(|first: char| !first.is_ascii_digit()) {
+        return Ok(value.to_ascii_lowercase());
+    }
+    refuse(value, "a table prefix: use 1 to 40 letters, digits and underscores, and no digit first")
+}
+
+pub(super) fn command(value: &str) -> Result<Vec<String>> {
+    match shlex::split(value) {
+        Some(words) if !words.is_empty() => Ok(words),
+        Some(_) => Err(Error::Invalid("the command is empty".to_owned())),
+        None => Err(Error::Invalid("the command has an unclosed quote".to_owned())),
+    }
+}
+
+/// Whether it is the first of two words.
+pub(super) fn either(value: &str, first: &str, second: &str) -> Result<bool> {
+    match [first, second].map(|word| value.eq_ignore_ascii_case(word)) {
+        [false, false] => refuse(value, format_args!("{first} or {second}")),
+        [is_first, _] => Ok(is_first),
+    }
+}
+
+pub(super) fn seconds(value: &str, range: RangeInclusive<u64>) -> Result<Duration> {
+    number(value, range).map(Duration::from_secs)
+}
+
+pub(super) fn data_source<'a>(config: &'a mut Config, name: &str) -> Result<&'a mut DataSourceConfig> {
+    let unset = || Error::Invalid(format!("fusee.dataSources.{name}.url is not set"));
+    config.data_sources.get_mut(&name.to_lowercase()).ok_or_else(unset)
+}
+
+/// An empty one is the engine's own.
+pub(super) fn data_source_name(config: &mut Config, name: &str) -> Result<Option<String>> {
+    if name.is_empty() { Ok(None) } else { data_source(config, name).map(|_| Some(name.to_lowercase())) }
+}
+
+pub(super) fn scheduler<'a>(config: &'a mut Config, name: &str) -> Result<&'a mut SchedulerConfig> {
+    let name = name.to_lowercase();
+    let new = SchedulerConfig {
+        name: name.clone(),
+        data_source: None,
+        table_prefix: None,
+        poll_interval: Duration::from_secs(300),
+        threads: 1,
+    };
+    checked_name("scheduler's queue name", new.queue().as_str())?;
+    Ok(config.schedulers.entry(name).or_insert(new))
+}
+
+/// A named scheduler takes the internal one's place.
+pub(super) fn choose_scheduler(config: &mut Config, name: &str) -> Result<()> {
+    config.default_scheduler = name.to_owned();
+    if name != INTERNAL {
+        config.schedulers.remove(INTERNAL);
+    }
+    config.scheduler(None).map(drop)
+}
+
+pub(super) fn task<'a>(config: &'a mut Config, name: &str) -> Result<&'a mut TaskConfig> {
+    let found =
+        config.tasks.iter_mut().find(|(declared, _)| declared.as_str().to_lowercase() == name.to_lowercase());
+    found
+        .map(|(_, task)| task)
+        .ok_or_else(|| Error::Invalid(format!("fusee.task.{name}.schedule is not set")))
+}
+
+/// The URL with an authentication alias's user and password.
+pub(super) fn signed_in(url: &DatabaseUrl, name: &str, config: &Config) -> Result<DatabaseUrl> {
+    let refuse = |cause: String| Err(Error::Invalid(cause));
+    if name.is_empty() {
+        return Ok(url.clone());
+    }
+    let Some(alias) = config.auth_aliases.get(&name.to_lowercase()).filter(|alias| alias.user.is_some())
+    else {
+        return refuse(format!("fusee.authAlias.{name}.user is not set"));
+    };
+    let password = match (&alias.password, &alias.password_file) {
+        (Some(_), Some(_)) => return refuse(format!("alias {name} has both a password and a passwordFile")),
+        (None, Some(path)) => match std::fs::read_to_string(path) {
+            Ok(text) => Some(text.trim_end_matches(['\r', '\n']).to_owned()),
+            Err(error) => {
+                return refuse(format!("cannot read the password file {}: {error}", path.display()));
+            }
+        },
+        (password, None) => password.clone(),
+    };
+    let DatabaseUrl::Server(mut url) = url.clone() else {
+        return refuse("SQLite has no users, so it takes no alias".to_owned());
+    };
+    url.sign_in_as(alias.user.clone(), password);
+    Ok(DatabaseUrl::Server(url))
+}

@@ -1,0 +1,88 @@
+//! Decides which executors an engine has: one for jobs, one for each scheduler, and maybe one for timers in memory.
+
+use std::sync::Arc;
+
+use tokio::runtime::Handle;
+
+use super::site::{Site, Sites};
+use crate::config::{AcquisitionConfig, ExecutorConfig};
+use crate::error::Result;
+use crate::executor::{AsyncRuntime, Blueprint, Feed, Registered};
+use crate::job::{JobType, QueueName};
+use crate::store::{Kind, Registration};
+use crate::time::LONGEST_DELAY;
+use crate::timers::MemoryTimers;
+
+/// The handlers' types that can run with a site's connections.
+pub(super) fn job_types(handlers: &[Registered], site: &Site) -> Arc<[JobType]> {
+    let fitting =
+        handlers.iter().filter(|handler| handler.database.is_none_or(|kind| kind == site.store.kind()));
+    fitting.map(|handler| handler.job_type.clone()).collect()
+}
+
+/// The job pool's comes first. The first on each site keeps the instance's entry in that site's registry.
+pub(super) fn blueprints(
+    sites: &Sites,
+    handlers: &Arc<[Registered]>,
+    memory: Option<&Arc<MemoryTimers>>,
+    registration: Registration,
+) -> Result<Vec<Blueprint>> {
+    let config = &sites.config;
+    let (runtime, registration) =
+        (Arc::new(AsyncRuntime::new(Handle::try_current().ok())), Arc::new(registration));
+    let blueprint = |site: &Site, config: ExecutorConfig, feeds| Blueprint {
+        config,
+        store: site.store.clone(),
+        wakeups: site.wakeups.clone(),
+        listens: site.is_first_on_source,
+        registration: registration.clone(),
+        handlers: handlers.clone(),
+        feeds,
+        runtime: runtime.clone(),
+    };
+    let feed = |site: &Site, kind, config, queues: Option<Arc<[QueueName]>>| Feed {
+        kind,
+        config,
+        job_types: job_types(handlers, site),
+        queues,
+        store: site.store.clone(),
+        is_foreign: site.data_source.is_some(),
+        memory: None,
+        retry: None,
+        doorbell: site.wakeups.subscribe(kind),
+    };
+    let with_threads = |threads| ExecutorConfig {
+        core_threads: 1,
+        max_threads: threads,
+        max_async_handlers: threads,
+        ..config.executor.clone()
+    };
+    let ExecutorConfig { async_jobs, timer_jobs, .. } = config.executor;
+    let main = &*sites.main;
+    let jobs = vec![feed(main, Kind::Async, async_jobs, None), feed(main, Kind::Timer, timer_jobs, None)];
+    let mut blueprints = vec![blueprint(main, config.executor.clone(), jobs)];
+
+    let mut in_memory = memory.map(|memory| Feed {
+        kind: Kind::Service,
+        config: AcquisitionConfig { lock_time: LONGEST_DELAY, ..timer_jobs },
+        job_types: job_types(handlers, main),
+        queues: None,
+        store: main.store.clone(),
+        is_foreign: false,
+        memory: Some(memory.clone()),
+        retry: Some(config.in_memory.retry()),
+        doorbell: memory.doorbell.clone(),
+    });
+    if let Some(feed) = in_memory.take_if(|_| config.in_memory.has_own_pool) {
+        blueprints.push(blueprint(main, with_threads(config.in_memory.threads), vec![feed]));
+    }
+    for scheduler in config.schedulers.values().filter(|scheduler| scheduler.threads > 0) {
+        let site = sites.of(scheduler)?;
+        let acquisition =
+            AcquisitionConfig { wait_time: timer_jobs.wait_time.min(scheduler.poll_interval), ..timer_jobs };
+        let mut feeds = vec![feed(&site, Kind::Service, acquisition, Some([scheduler.queue()].into()))];
+        feeds.extend(in_memory.take_if(|_| scheduler.name == config.default_scheduler));
+        blueprints.push(blueprint(&site, with_threads(scheduler.threads), feeds));
+    }
+    Ok(blueprints)
+}

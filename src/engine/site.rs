@@ -1,0 +1,115 @@
+//! The sets of tables that one client works on: the engine's own, and those of its schedulers.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::enqueuer::Enqueuer;
+use crate::config::{Config, DataSourceConfig, SchedulerConfig};
+use crate::error::{Error, Result};
+use crate::executor::Wakeups;
+use crate::job::InstanceId;
+use crate::store::{ApplicationPool, Migration, Store};
+
+/// One prefix on one data source.
+pub(super) struct Site {
+    /// `None` is the engine's own.
+    pub data_source: Option<String>,
+    pub prefix: String,
+    /// Whether it opened its data source's connections, and so may keep one of them to listen on.
+    pub is_first_on_source: bool,
+    pub migration: Migration,
+    pub store: Arc<Store>,
+    pub wakeups: Arc<Wakeups>,
+    pub enqueuer: Enqueuer,
+}
+
+pub(super) struct Sites {
+    pub config: Arc<Config>,
+    pub main: Arc<Site>,
+    /// Overrides each data source's `createTables`.
+    create_tables: Option<bool>,
+    /// Opened when first needed, so that a producer of jobs does not depend on the schedulers' databases.
+    open: Mutex<Vec<Arc<Site>>>,
+}
+
+impl Sites {
+    pub fn open(
+        config: &Arc<Config>,
+        pool: Option<ApplicationPool>,
+        create_tables: Option<bool>,
+    ) -> Result<Self> {
+        let source = DataSourceConfig {
+            create_tables: create_tables.unwrap_or(config.data_source.create_tables),
+            ..config.data_source.clone()
+        };
+        let store =
+            Store::connect(&source, pool, config.executor.shortest_lock_time(), InstanceId::generate())?;
+        let main = Site::open(None, &source.table_prefix, true, store)?;
+        Ok(Self { config: config.clone(), open: Mutex::new(vec![main.clone()]), main, create_tables })
+    }
+
+    /// A scheduler by name, or else the default one.
+    pub fn scheduler(&self, name: Option<&str>) -> Result<&SchedulerConfig> {
+        self.config.scheduler(name)
+    }
+
+    pub fn of(&self, scheduler: &SchedulerConfig) -> Result<Arc<Site>> {
+        let source = self.config.data_source_of(scheduler);
+        let source =
+            DataSourceConfig { create_tables: self.create_tables.unwrap_or(source.create_tables), ..source };
+        let mut open = self.open.lock();
+        let mut on_source = open.iter().filter(|site| site.data_source == scheduler.data_source);
+        if let Some(site) = on_source.clone().find(|site| site.prefix == source.table_prefix) {
+            return Ok(site.clone());
+        }
+        let neighbour = on_source.next();
+        let store = match neighbour {
+            Some(neighbour) => neighbour.store.with_prefix(&source.table_prefix),
+            None => Store::connect(
+                &source,
+                None,
+                self.config.executor.shortest_lock_time(),
+                self.main.store.instance(),
+            )?,
+        };
+        let site =
+            Site::open(scheduler.data_source.clone(), &source.table_prefix, neighbour.is_none(), store)?;
+        open.push(site.clone());
+        Ok(site)
+    }
+
+    /// The engine's own first.
+    pub fn all(&self) -> Result<Vec<Arc<Site>>> {
+        self.config.schedulers.values().try_for_each(|scheduler| self.of(scheduler).map(drop))?;
+        Ok(self.open.lock().clone())
+    }
+}
+
+impl Site {
+    fn open(
+        data_source: Option<String>,
+        prefix: &str,
+        is_first_on_source: bool,
+        store: Store,
+    ) -> Result<Arc<Self>> {
+        let (migration, store, wakeups) =
+            (store.prepare_tables()?, Arc::new(store), Arc::<Wakeups>::default());
+        let enqueuer = Enqueuer::start(store.clone(), wakeups.clone())?;
+        Ok(Self {
+            data_source,
+            prefix: prefix.to_owned(),
+            is_first_on_source,
+            migration,
+            store,
+            wakeups,
+            enqueuer,
+        }
+        .into())
+    }
+
+    /// A caller's connection is to the engine's own data source.
+    pub fn check_reachable_by_caller(&self) -> Result<()> {
+        self.data_source.clone().map_or(Ok(()), |name| Err(Error::OtherDataSource(name)))
+    }
+}

@@ -1,0 +1,164 @@
+//! Scheduled tasks: declaring them, and what an operator can do to them.
+
+use serde::Serialize;
+
+use super::site::Sites;
+use super::{Client, TimerInfo};
+use crate::error::{Error, Result};
+use crate::job::{LastRun, ScheduledTask, Series, TaskName};
+use crate::schedule::Schedule;
+use crate::store::{Kind, TimerQuery, TimerRow, Via};
+use crate::time::DbTime;
+use crate::timers::task;
+
+/// The tasks of every scheduler. [`Client::tasks`] gives it.
+///
+/// Running instances follow a change at once or within the timer wait time. It outlasts restarts and changed
+/// declarations until [`Tasks::reset`]. A name that no task has gives [`Error::NotFound`].
+pub struct Tasks<'a>(pub(super) &'a Client);
+
+/// A task as it stands.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct TaskInfo {
+    /// Its name.
+    pub name: TaskName,
+    /// Its type, its schedule in force and its next time.
+    #[serde(flatten)]
+    pub timer: TimerInfo,
+    /// Whether it fires on its schedule.
+    pub enabled: bool,
+    /// Whether an operator's change stands over its declaration.
+    pub overridden: bool,
+    /// Its latest attempt.
+    pub last_run: Option<LastRun>,
+    /// Whether neither a running instance nor this client's settings declare it. It fires all the same.
+    pub leftover: bool,
+}
+
+impl Tasks<'_> {
+    /// Every task, by name.
+    pub fn list(&self) -> Result<Vec<TaskInfo>> {
+        let sites = self.0.sites();
+        let running = sites.main.store.instances()?.into_iter().flat_map(|instance| instance.tasks);
+        let in_settings = sites.config.tasks.keys().cloned();
+        let declared: Vec<_> = running.chain(in_settings).map(|name| task::id_of(&name)).collect();
+        let mut tasks = Vec::new();
+        for site in sites.all()? {
+            let query = TimerQuery { tasks: true, limit: u32::MAX, ..TimerQuery::default() };
+            tasks.extend(site.store.find_timers(&mut Via::Engine, query)?.into_iter().filter_map(|row| {
+                let state = *row.series.task.clone()?;
+                Some(TaskInfo {
+                    name: state.name,
+                    enabled: row.series.is_enabled(),
+                    overridden: state.is_rescheduled || state.enabled.is_some(),
+                    last_run: state.last_run,
+                    leftover: !declared.contains(&row.id),
+                    timer: row.into(),
+                })
+            }));
+        }
+        tasks.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(tasks)
+    }
+
+    /// One task.
+    pub fn get(&self, name: &TaskName) -> Result<TaskInfo> {
+        self.list()?
+            .into_iter()
+            .find(|task| task.timer.id == task::id_of(name))
+            .ok_or_else(|| not_found(name))
+    }
+
+    /// Puts another schedule over the declared one.
+    pub fn reschedule(&self, name: &TaskName, schedule: Schedule) -> Result<()> {
+        self.edit(name, "rescheduled", move |series, now| task::reschedule(series, schedule.clone(), now))
+    }
+
+    /// Disables or enables it. What came due while it was disabled is not caught up.
+    pub fn set_enabled(&self, name: &TaskName, enabled: bool) -> Result<()> {
+        let action = if enabled { "enabled" } else { "disabled" };
+        self.edit(name, action, move |series, now| {
+            task::change(series, now, |task| task.enabled = Some(enabled))
+        })
+    }
+
+    /// Has it fire once more as soon as possible, even if it is disabled. Its schedule stays as it is.
+    pub fn run_now(&self, name: &TaskName) -> Result<()> {
+        self.edit(name, "asked to run now", |series, now| {
+            task::change(series, now, |task| task.run_now = Some(now))
+        })
+    }
+
+    /// Goes back to its declaration.
+    pub fn reset(&self, name: &TaskName) -> Result<()> {
+        self.edit(name, "reset", |series, now| {
+            task::change(series, now, |task| (task.is_rescheduled, task.enabled) = (false, None))
+        })
+    }
+
+    /// Removes a leftover. A task that is still declared gives [`Error::Conflict`].
+    pub fn remove(&self, name: &TaskName) -> Result<()> {
+        if !self.get(name)?.leftover {
+            return Err(Error::Conflict(format!(
+                "the task {name} is still declared; disable it, or remove its declaration first"
+            )));
+        }
+        self.0.sites().all()?.iter().try_for_each(|site| {
+            site.store.delete_timer(&mut Via::Engine, task::id_of(name), true).map(drop)
+        })?;
+        log::info!("the task {name} was removed");
+        Ok(())
+    }
+
+    fn edit(
+        &self,
+        name: &TaskName,
+        action: &str,
+        edit: impl Fn(&mut Series, DbTime) + Clone + Send + 'static,
+    ) -> Result<()> {
+        for site in self.0.sites().all()? {
+            let edit = edit.clone();
+            let edit_row = move |row: &mut TimerRow, now| {
+                edit(&mut row.series, now);
+                Ok(())
+            };
+            if site.store.edit_timer(&mut Via::Engine, task::id_of(name), edit_row)?.is_some() {
+                site.enqueuer.announce(&Via::Engine, Kind::Service);
+                log::info!("the task {name} was {action}");
+                return Ok(());
+            }
+        }
+        Err(not_found(name))
+    }
+}
+
+fn not_found(name: &TaskName) -> Error {
+    Error::NotFound(format!(
+        "there is no task named {name}; one exists once an instance that declares it has started"
+    ))
+}
+
+/// Creates a task, or updates the one of its name.
+pub(super) fn declare(sites: &Sites, ScheduledTask { name, timer, enabled }: ScheduledTask) -> Result<()> {
+    let (name, job) = (name?, timer.job.into_valid()?);
+    let scheduler = sites.scheduler(timer.scheduler.as_deref())?;
+    let (id, queue, home) = (task::id_of(&name), scheduler.queue(), sites.of(scheduler)?);
+    let as_declared = move |now| {
+        let mut series = Series::start(timer.schedule.clone(), timer.missed, now);
+        series.task = Some(task::declared(name.clone(), timer.schedule.clone(), enabled));
+        TimerRow {
+            id,
+            queue: queue.clone(),
+            job_type: job.job_type.clone(),
+            payload: job.payload.clone(),
+            retry: job.retry.clone(),
+            series,
+        }
+    };
+    home.store.declare_task(id, as_declared, task::redeclare)?;
+    home.enqueuer.announce(&Via::Engine, Kind::Service);
+    // It may have had a scheduler with other tables.
+    let mut elsewhere = sites.all()?.into_iter().filter(|site| !std::sync::Arc::ptr_eq(site, &home));
+    elsewhere.try_for_each(|site| site.store.delete_timer(&mut Via::Engine, id, true).map(drop))
+}

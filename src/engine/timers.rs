@@ -1,0 +1,163 @@
+//! Persistent timers.
+
+use std::sync::Arc;
+
+use chrono::{DateTime, Utc};
+use serde::Serialize;
+
+use super::Client;
+use super::site::Site;
+use crate::error::{Error, Result};
+use crate::job::{JobId, JobType, Missed, NewTimer, Placement, Series};
+use crate::schedule::Schedule;
+use crate::store::{Kind, TimerQuery, TimerRow, Via};
+
+/// Timers that survive restarts and fire once in the cluster, on any instance.
+///
+/// [`Client::timers`] commits each call by itself, and [`Within::timers`](crate::Within::timers) with the caller's
+/// transaction. There, a scheduler on another data source gives [`Error::OtherDataSource`].
+pub struct Timers<'a> {
+    pub(super) client: &'a Client,
+    pub(super) via: Via<'a>,
+}
+
+/// A persistent timer that has firings to come.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct TimerInfo {
+    /// Its identity, which is also each firing's job id.
+    pub id: JobId,
+    /// The scheduler that fires it.
+    pub scheduler: String,
+    /// The type of its handler.
+    pub job_type: JobType,
+    /// Its payload, as JSON text.
+    pub payload: String,
+    /// Its schedule.
+    pub schedule: Schedule,
+    /// What it does about missed firings.
+    pub missed: Missed,
+    /// The scheduled time of its next firing, or of the one under way. `None` for a disabled or spent task.
+    pub next_at: Option<DateTime<Utc>>,
+}
+
+impl From<TimerRow> for TimerInfo {
+    fn from(TimerRow { id, queue, job_type, payload, series, .. }: TimerRow) -> Self {
+        let scheduler = queue.as_str().split_once(':').unwrap_or_default().1.to_owned();
+        Self {
+            id,
+            scheduler,
+            job_type,
+            payload,
+            next_at: series.next_at(),
+            missed: series.missed,
+            schedule: series.schedule,
+        }
+    }
+}
+
+impl Timers<'_> {
+    /// Stores a timer, whose schedule starts now by the database's clock.
+    pub fn create(&mut self, timer: NewTimer) -> Result<JobId> {
+        let job = timer.job.into_valid()?;
+        let scheduler = self.client.sites().scheduler(timer.scheduler.as_deref())?;
+        let site = self.client.sites().of(scheduler)?;
+        self.check(&site)?;
+        let series = Series::start(timer.schedule, timer.missed, site.store.clock(&mut self.via)?);
+        check_fires(&series)?;
+        let row = TimerRow {
+            id: job.id,
+            queue: scheduler.queue(),
+            job_type: job.job_type,
+            payload: job.payload,
+            retry: job.retry,
+            series,
+        };
+        site.enqueuer.enqueue_via(&mut self.via, vec![row.into_job()]).map(|()| job.id)
+    }
+
+    /// False if there is no such timer. A firing under way can no longer commit, and is told to stop.
+    pub fn cancel(&mut self, id: JobId) -> Result<bool> {
+        self.on_timer(id, |site, via| Ok(site.store.delete_timer(via, id, false)?.then_some(())))
+            .map(|found| found.is_some())
+    }
+
+    /// Gives a timer a new schedule, which starts now. False if there is no such timer.
+    pub fn reschedule(&mut self, id: JobId, schedule: Schedule) -> Result<bool> {
+        let edited = self.on_timer(id, |site, via| {
+            let schedule = schedule.clone();
+            let edited = site.store.edit_timer(via, id, move |row, now| {
+                if row.series.task.is_some() {
+                    return Err(Error::Invalid(format!("{id} is a task, which is changed by its name")));
+                }
+                row.series.restart(schedule.clone(), now);
+                check_fires(&row.series)
+            })?;
+            site.enqueuer.announce(via, Kind::Service);
+            Ok(edited)
+        });
+        edited.map(|found| found.is_some())
+    }
+
+    /// A timer with its next time, or `None` once it has ended.
+    pub fn get(&mut self, id: JobId) -> Result<Option<TimerInfo>> {
+        self.on_timer(id, |site, via| Ok(site.store.find_timers(via, by_id(id))?.pop().map(TimerInfo::from)))
+    }
+
+    /// Up to `limit` timers, of one type or of all, oldest first. For the next page, pass the last one's id as `after`.
+    pub fn find(
+        &mut self,
+        job_type: Option<&JobType>,
+        after: Option<JobId>,
+        limit: u32,
+    ) -> Result<Vec<TimerInfo>> {
+        let mut rows = Vec::new();
+        for site in self.client.sites().all()? {
+            let query = TimerQuery { job_type: job_type.cloned(), after, limit, ..TimerQuery::default() };
+            let via = if site.data_source.is_none() { &mut self.via } else { &mut Via::Engine };
+            rows.extend(site.store.find_timers(via, query)?);
+        }
+        rows.sort_by_key(|row| row.id);
+        Ok(rows.into_iter().take(limit as usize).map(TimerInfo::from).collect())
+    }
+
+    /// An id does not say which scheduler has the timer, so each is asked in turn.
+    fn on_timer<T>(
+        &mut self,
+        id: JobId,
+        act: impl Fn(&Site, &mut Via<'_>) -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
+        for site in self.client.sites().all()? {
+            match self.check(&site) {
+                Ok(()) => {
+                    if let Some(found) = act(&site, &mut self.via)? {
+                        return Ok(Some(found));
+                    }
+                }
+                Err(refusal)
+                    if self.client.check_own_source().is_err()
+                        || !site.store.find_timers(&mut Via::Engine, by_id(id))?.is_empty() =>
+                {
+                    return Err(refusal);
+                }
+                Err(_) => {}
+            }
+        }
+        Ok(None)
+    }
+
+    fn check(&self, site: &Arc<Site>) -> Result<()> {
+        match self.via {
+            Via::Engine => Ok(()),
+            Via::Caller(_) => self.client.check_own_source().and(site.check_reachable_by_caller()),
+        }
+    }
+}
+
+fn by_id(id: JobId) -> TimerQuery {
+    TimerQuery { id: Some(id), limit: 1, ..TimerQuery::default() }
+}
+
+fn check_fires(series: &Series) -> Result<()> {
+    if series.placement() == Placement::Over { Err(Error::never_fires(&series.schedule)) } else { Ok(()) }
+}

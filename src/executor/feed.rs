@@ -1,0 +1,73 @@
+//! Where an acquisition thread gets its jobs: rows of one kind in a store, or timers in memory.
+
+use std::sync::Arc;
+
+use super::wakeups::Doorbell;
+use crate::config::AcquisitionConfig;
+use crate::error::Result;
+use crate::job::{JobType, QueueName, RetryPolicy};
+use crate::store::{Claim, ClaimRequest, Kind, Store, Survey, SurveyRequest, Ticket, Write};
+
+#[derive(Clone)]
+pub(crate) struct Feed {
+    pub kind: Kind,
+    pub config: AcquisitionConfig,
+    /// Sorted.
+    pub job_types: Arc<[JobType]>,
+    /// `None` is every queue.
+    pub queues: Option<Arc<[QueueName]>>,
+    /// Holds the rows, if there are any, and lends transactional handlers their connections.
+    pub store: Arc<Store>,
+    /// Whether that is on another data source than the engine's jobs.
+    pub is_foreign: bool,
+    pub memory: Option<Arc<dyn InMemory>>,
+    /// Replaces the handlers' own.
+    pub retry: Option<RetryPolicy>,
+    pub doorbell: Arc<Doorbell>,
+}
+
+/// Jobs with no rows. Their locks never expire, and their outcomes need no grouping.
+pub(crate) trait InMemory: Send + Sync {
+    fn survey(&self, request: &SurveyRequest) -> Survey;
+    fn claim(&self, request: &ClaimRequest) -> Claim;
+    /// `None` if the job must not start after all.
+    fn payload(&self, ticket: Ticket) -> Option<String>;
+    fn write(&self, ticket: Ticket, write: Write);
+}
+
+impl Feed {
+    pub(super) fn name(&self) -> &'static str {
+        if self.memory.is_some() { "memory" } else { self.kind.name() }
+    }
+
+    pub(super) fn serves(&self, queue: &QueueName) -> bool {
+        self.queues.as_ref().is_none_or(|queues| queues.contains(queue))
+    }
+
+    pub(super) fn survey(&self, request: SurveyRequest) -> Result<Survey> {
+        match &self.memory {
+            Some(memory) => Ok(memory.survey(&request)),
+            None => self.store.survey(request),
+        }
+    }
+
+    pub(super) fn claim(&self, request: ClaimRequest) -> Result<Claim> {
+        match &self.memory {
+            Some(memory) => Ok(memory.claim(&request)),
+            None => self.store.claim(request),
+        }
+    }
+
+    pub(super) fn payload(&self, ticket: Ticket) -> Result<Option<String>> {
+        match &self.memory {
+            Some(memory) => Ok(memory.payload(ticket)),
+            None => self.store.payload(ticket),
+        }
+    }
+
+    /// Whether any of its rows is due, locked or not.
+    pub(super) fn has_due_jobs(&self) -> Result<bool> {
+        Ok(self.memory.is_none()
+            && self.store.has_due_jobs(self.kind, self.job_types.clone(), self.queues.clone())?)
+    }
+}

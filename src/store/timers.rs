@@ -1,0 +1,222 @@
+//! Persistent timers and tasks. Each is one row of the jobs table, which moves to its next firing instead of ending.
+
+use diesel::QueryResult;
+
+use super::owned::{self, Change};
+use super::session::Session;
+use super::sql::{Row, values};
+use super::{Access, Caller, Fired, State, Store, Ticket, Unlock, Via, acquire, insert};
+use crate::error::Result;
+use crate::job::{JobId, JobType, Placement, QueueName, Series, ValidJob};
+use crate::time::DbTime;
+
+const COLUMNS: &str = "SELECT id, queue, job_type, payload, retry, series FROM {jobs} WHERE state IN (3, 5, 6) AND series IS NOT NULL";
+
+#[derive(Clone, PartialEq)]
+pub(crate) struct TimerRow {
+    pub id: JobId,
+    /// The scheduler's.
+    pub queue: QueueName,
+    pub job_type: JobType,
+    pub payload: String,
+    pub retry: Option<String>,
+    pub series: Series,
+}
+
+/// Which timers to list, in the order of their ids.
+#[derive(Clone, Default)]
+pub(crate) struct TimerQuery {
+    pub tasks: bool,
+    pub id: Option<JobId>,
+    pub job_type: Option<JobType>,
+    pub after: Option<JobId>,
+    pub limit: u32,
+}
+
+impl Store {
+    pub fn find_timers(&self, via: &mut Via<'_>, query: TimerQuery) -> Result<Vec<TimerRow>> {
+        self.run(via, Access::Read, move |session| find(session, &query))
+    }
+
+    /// Returns the timer as `change` left it, or `None` if there is none.
+    pub fn edit_timer(
+        &self,
+        via: &mut Via<'_>,
+        id: JobId,
+        change: impl Fn(&mut TimerRow, DbTime) -> Result<()> + Send + 'static,
+    ) -> Result<Option<TimerRow>> {
+        self.run(via, Access::Write, move |session| edit(session, id, &change))?.transpose()
+    }
+
+    pub fn delete_timer(&self, via: &mut Via<'_>, id: JobId, is_task: bool) -> Result<bool> {
+        self.run(via, Access::Write, move |session| {
+            let delete = "DELETE FROM {jobs} WHERE id = ? AND state IN (3, 5, 6) AND series IS NOT NULL AND priority = ?";
+            Ok(session.execute(session.sql(delete, values![id, priority(is_task)]))? > 0)
+        })
+    }
+
+    /// Inserts the task as declared, or else merges that into the stored one. Instances take turns at it.
+    pub fn declare_task(
+        &self,
+        id: JobId,
+        declared: impl Fn(DbTime) -> TimerRow + Send + 'static,
+        merge: fn(&mut TimerRow, TimerRow, DbTime),
+    ) -> Result<()> {
+        self.call(Caller::Client, Access::Write, move |session| {
+            session.dialect.with_schema_lock(session, &mut |session| {
+                let update = |stored: &mut TimerRow, now| {
+                    merge(stored, declared(now), now);
+                    Ok(())
+                };
+                if edit(session, id, &update)?.is_some() {
+                    return Ok(());
+                }
+                let row = declared(acquire::clock(session)?);
+                let (state, _) = place(row.series.placement());
+                insert::all(session, &[&[row.into_job()]])?;
+                session
+                    .execute(session.sql("UPDATE {jobs} SET state = ? WHERE id = ?", values![state, id]))
+                    .map(drop)
+            })
+        })
+    }
+}
+
+/// Tasks have a lane of their own, so that listing them reads no other timer's row.
+fn priority(is_task: bool) -> i32 {
+    is_task.into()
+}
+
+fn find(session: &mut Session<'_>, query: &TimerQuery) -> QueryResult<Vec<TimerRow>> {
+    let mut sql = session.sql(COLUMNS, []).push(" AND priority = ?", values![priority(query.tasks)]);
+    for (condition, id) in [(" AND id = ?", query.id), (" AND id > ?", query.after)] {
+        sql = id.into_iter().fold(sql, |sql, id| sql.push(condition, values![id]));
+    }
+    if let Some(job_type) = &query.job_type {
+        sql = sql.push(" AND job_type = ?", values![job_type.as_str()]);
+    }
+    session.rows(sql.push(" ORDER BY id LIMIT ?", values![query.limit]), read)
+}
+
+fn read(row: &dyn Row) -> QueryResult<TimerRow> {
+    Ok(TimerRow {
+        id: JobId(row.id(0)?),
+        queue: QueueName::stored(row.text(1)),
+        job_type: JobType::stored(row.text(2)),
+        payload: row.text(3),
+        retry: row.optional_text(4),
+        series: Series::from_json(&row.text(5))
+            .map_err(|error| diesel::result::Error::DeserializationError(error.into()))?,
+    })
+}
+
+/// Changes a timer, in a transaction. Its lock and version stay, so a firing under way ends before the next begins.
+fn edit(
+    session: &mut Session<'_>,
+    id: JobId,
+    edit: &dyn Fn(&mut TimerRow, DbTime) -> Result<()>,
+) -> QueryResult<Option<Result<TimerRow>>> {
+    let sql = session.sql(COLUMNS, []).push(" AND id = ? {for_update}", values![id]);
+    let Some(before) = session.optional_row(sql, read)? else { return Ok(None) };
+    let mut row = before.clone();
+    if let Err(refusal) = edit(&mut row, acquire::clock(session)?) {
+        return Ok(Some(Err(refusal)));
+    }
+    if row != before {
+        let series = row.series.to_json();
+        let mut sql = session.sql(
+            "UPDATE {jobs} SET queue = ?, job_type = ?, payload = ?, retry = ?, series = ?",
+            values![
+                row.queue.as_str(),
+                row.job_type.as_str(),
+                row.payload.as_str(),
+                row.retry.as_deref(),
+                series.as_str()
+            ],
+        );
+        if row.series.placement() != before.series.placement() {
+            let (state, due_at) = place(row.series.placement());
+            sql = sql.push(", state = ?, due_at = ?, attempts = 0", values![state, due_at]);
+        }
+        session.execute(sql.push(" WHERE id = ?", values![id]))?;
+    }
+    Ok(Some(Ok(row)))
+}
+
+impl TimerRow {
+    pub fn into_job(self) -> ValidJob {
+        let Self { id, queue, job_type, payload, retry, series } = self;
+        let due = crate::job::Due::At(place(series.placement()).1.to_utc());
+        ValidJob {
+            id,
+            job_type,
+            queue,
+            priority: priority(series.task.is_some()),
+            due,
+            retry,
+            payload,
+            series: Some(series.to_json()),
+        }
+    }
+}
+
+fn place(placement: Placement) -> (State, DbTime) {
+    match placement {
+        Placement::Due(time) => (State::Service, time),
+        Placement::Retry(_) => (State::Service, DbTime::default()),
+        Placement::Disabled => (State::Suspended, DbTime::default()),
+        Placement::Spent | Placement::Over => (State::Spent, DbTime::default()),
+    }
+}
+
+/// Moves timers on from the firings that have ended. Their rows are fenced and held.
+pub(super) fn advance(session: &mut Session<'_>, firings: &[(Ticket, &Fired)]) -> QueryResult<()> {
+    let tickets: Vec<_> = firings.iter().map(|(ticket, _)| *ticket).collect();
+    let mut stored = std::collections::HashMap::new();
+    for chunk in tickets.chunks(session.dialect.keys_per_statement()) {
+        let select = session.sql("SELECT id, series, errors IS NOT NULL FROM {jobs} {by_key} WHERE ", []);
+        let sql = session.dialect.push_keys(select, chunk);
+        stored.extend(session.rows(sql, |row| Ok((JobId(row.id(0)?), (row.text(1), row.int(2)? != 0))))?);
+    }
+    let (mut changes, mut over, mut dead, mut cleared) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    for &(ticket, Fired { turn, setback }) in firings {
+        let (series, has_errors) = &stored[&ticket.id];
+        let fresh = Unlock { next: None, attempts: 0, crashes: 0, failure: None };
+        // Edited meanwhile by a later release, which will have to move it on too.
+        let Ok(mut series) = Series::from_json(series) else {
+            changes.push(Change::new(&ticket, &fresh));
+            continue;
+        };
+        let is_dead = setback.as_ref().is_some_and(Unlock::is_dead);
+        let failure = setback.as_ref().and_then(|setback| setback.failure.clone());
+        let placement = series.conclude(turn, setback.as_ref().and_then(Unlock::again_in), failure.as_ref());
+        let change = match (placement, setback) {
+            (Placement::Over, Some(setback)) if is_dead => Change::new(&ticket, setback),
+            (Placement::Over, _) => {
+                over.push(ticket);
+                continue;
+            }
+            (Placement::Retry(delay), Some(setback)) => {
+                Change::new(&ticket, &Unlock { next: Some((State::Service, delay)), ..setback.clone() })
+            }
+            _ => {
+                dead.extend(setback.as_ref().filter(|_| is_dead).map(|setback| (ticket, setback.attempts)));
+                cleared.extend((*has_errors || failure.is_some()).then_some(ticket));
+                Change::new(&ticket, &Unlock { failure, ..fresh }).placed(place(placement))
+            }
+        };
+        changes.push(change.with_series(series.to_json()));
+    }
+    owned::unlock(session, &changes)?;
+    // A firing that is out of attempts becomes a dead letter of its own, and the series goes on.
+    for (ticket, attempts) in dead {
+        session.execute(session.sql(
+            "INSERT INTO {jobs} (id, state, queue, job_type, priority, due_at, attempts, retry, payload, errors)
+             SELECT ?, ?, 'default', job_type, 0, {now}, ?, retry, payload, errors FROM {jobs} timer WHERE timer.id = ?",
+            values![JobId::generate(), State::Dead, attempts, ticket.id],
+        ))?;
+    }
+    session
+        .execute_on(&cleared, |session| session.sql("UPDATE {jobs} {by_key} SET errors = NULL WHERE ", []))?;
+    session.execute_on(&over, |session| session.sql("{delete_jobs} WHERE ", [])).map(drop)
+}

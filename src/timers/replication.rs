@@ -1,0 +1,299 @@
+//! Keeps each replicated session with a live owner and a live backup, and its timers in the owner's memory.
+//!
+//! A backup holds no timers itself: they are in the database, under its name, until it adopts the session.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Mutex, RwLock};
+
+use super::memory::{MemoryTimers, ReplicaOf, first_due};
+use crate::error::{Error, Result};
+use crate::executor::{Activity, Latch};
+use crate::job::{InstanceId, JobId, JobResult, JobType, Series, SessionId};
+use crate::store::{Peer, Replica, SessionChange, SessionRecord, Store};
+
+const LONGEST_TICK: Duration = Duration::from_secs(1);
+/// A session that has had neither owner nor backup for this many instance timeouts is removed.
+const TIMEOUTS_PER_SWEEP: u32 = 20;
+
+pub(crate) type AdoptionHook = Box<dyn Fn(&Ownership) -> JobResult + Send + Sync>;
+
+/// A session's ownership record, as it was when it was read. A change succeeds only while it is still so.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Ownership(SessionRecord);
+
+impl Ownership {
+    /// The session.
+    pub fn session(&self) -> &SessionId {
+        &self.0.id
+    }
+
+    /// The instance on which the session's timers fire.
+    pub fn owner(&self) -> Option<InstanceId> {
+        self.0.owner
+    }
+
+    /// The instance that adopts the session if the owner is gone.
+    pub fn backup(&self) -> Option<InstanceId> {
+        self.0.backup
+    }
+
+    fn check(&self, current: Option<&SessionRecord>) -> Result<SessionRecord> {
+        let refuse = || {
+            Error::Conflict(format!("the session {} has moved or ended since its record was read", self.0.id))
+        };
+        current.filter(|current| current.epoch == self.0.epoch).cloned().ok_or_else(refuse)
+    }
+}
+
+pub(crate) struct Replication {
+    store: Arc<Store>,
+    memory: Arc<MemoryTimers>,
+    hook: AdoptionHook,
+    instance_timeout: Duration,
+    /// The epoch of each session whose state and timers are here.
+    loaded: Mutex<HashMap<SessionId, i64>>,
+    /// Written while the database is compared with memory, and read by calls that change both.
+    in_step: RwLock<()>,
+}
+
+impl Replication {
+    pub fn new(
+        store: Arc<Store>,
+        memory: Arc<MemoryTimers>,
+        hook: AdoptionHook,
+        instance_timeout: Duration,
+    ) -> Self {
+        Self { store, memory, hook, instance_timeout, loaded: Mutex::default(), in_step: RwLock::default() }
+    }
+
+    pub fn get(&self, id: SessionId) -> Result<Option<Ownership>> {
+        Ok(self.store.session(id)?.map(Ownership))
+    }
+
+    pub fn claim(&self, id: SessionId) -> Result<Ownership> {
+        let (me, epoch, _in_step) = (self.store.instance(), fastrand::i64(..), self.in_step.read());
+        let new = SessionRecord { id: id.clone(), owner: Some(me), backup: None, epoch };
+        let record = self.store.change_session(id.clone(), move |current, peers| {
+            let (record, forget_timers) = match current {
+                Some(current) if current.owner == Some(me) => (current.clone(), false),
+                Some(SessionRecord { id, owner: Some(owner), .. }) if is_live(Some(*owner), peers) => {
+                    return Err(Error::Conflict(format!(
+                        "the session {id} is owned by the instance {owner}"
+                    )));
+                }
+                Some(current) if is_live(current.backup, peers) => (handed_to(Some(me), current), false),
+                // Its timers went with its instances.
+                _ => (new.clone(), true),
+            };
+            Ok(SessionChange { record: Some(with_backup(record, peers)), forget_timers, add_timer: None })
+        })?;
+        let record = record.expect("it was just written");
+        if record.epoch == epoch {
+            self.loaded.lock().insert(id, epoch);
+        }
+        Ok(Ownership(record))
+    }
+
+    pub fn transfer(&self, ownership: &Ownership, to: Option<InstanceId>) -> Result<Ownership> {
+        let expected = ownership.clone();
+        let record = self.store.change_session(ownership.0.id.clone(), move |current, peers| {
+            if let Some(to) = to.filter(|&to| !is_live(Some(to), peers)) {
+                return Err(Error::Conflict(format!(
+                    "the instance {to} is not running, or has no adoption hook"
+                )));
+            }
+            let current = expected.check(current)?;
+            let mut record = with_backup(handed_to(to, &current), peers);
+            record.backup = record.backup.or(current.owner.filter(|_| to.is_none()));
+            Ok(SessionChange { record: Some(record), ..SessionChange::default() })
+        })?;
+        self.forget(ownership);
+        Ok(Ownership(record.expect("it was just written")))
+    }
+
+    pub fn end(&self, ownership: &Ownership) -> Result<()> {
+        let expected = ownership.clone();
+        self.store.change_session(ownership.0.id.clone(), move |current, _| {
+            expected.check(current).map(|_| SessionChange::default())
+        })?;
+        self.forget(ownership);
+        Ok(())
+    }
+
+    pub fn arm(
+        &self,
+        ownership: &Ownership,
+        job_type: &JobType,
+        payload: String,
+        series: Series,
+    ) -> Result<JobId> {
+        let SessionRecord { id: session, owner, epoch, .. } = ownership.0.clone();
+        if owner != Some(self.store.instance()) {
+            return Err(Error::Conflict(format!(
+                "only the owner of the session {session} can arm its timers"
+            )));
+        }
+        self.memory.heap_of(job_type).and(first_due(&series))?;
+        let (id, expected, _in_step) = (JobId::generate(), ownership.clone(), self.in_step.read());
+        let replica =
+            Replica { id, job_type: job_type.clone(), payload: payload.clone(), series: series.to_json() };
+        self.store.change_session(session.clone(), move |current, peers| {
+            let record = Some(with_backup(expected.check(current)?, peers));
+            Ok(SessionChange { record, forget_timers: false, add_timer: Some(replica.clone()) })
+        })?;
+        self.memory.arm_replica(job_type, payload, series, Some(ReplicaOf { id, session, epoch }))
+    }
+
+    /// Its timers here are dropped at the next reconciliation, or when they come due and find that they are not owned.
+    fn forget(&self, ownership: &Ownership) {
+        let mut loaded = self.loaded.lock();
+        if loaded.get(&ownership.0.id) == Some(&ownership.0.epoch) {
+            loaded.remove(&ownership.0.id);
+        }
+    }
+
+    /// Reads the registry once a tick, and the sessions only when that shows a change.
+    pub fn watch(&self, activity: &Activity, stopping: &Latch) {
+        let (me, patience) = (self.store.instance(), self.instance_timeout / 2);
+        let (mut settled, mut orphans) = (None, Vec::new());
+        let (mut looked_at, mut wary_until, mut swept_at) = (Instant::now(), Instant::now(), Instant::now());
+        while !stopping.wait(LONGEST_TICK.min(self.instance_timeout / 6)) {
+            let _ = activity.attempt(|| {
+                let peers = self.store.peers()?;
+                let own = peers.iter().find(|peer| peer.id == me).filter(|own| own.silent_for < patience);
+                // What kept this instance from the database may have kept the others too, and they may well be alive.
+                if own.is_none() || looked_at.elapsed() > patience {
+                    wary_until = Instant::now() + patience;
+                }
+                let result = self.memory.save_progress().and_then(|()| {
+                    let view =
+                        Some((own.map(|own| own.mail), peers.iter().map(|peer| peer.id).collect::<Vec<_>>()));
+                    if Instant::now() >= wary_until && view != settled && self.reconcile(&peers, stopping)? {
+                        settled = view;
+                    }
+                    if Instant::now() >= wary_until
+                        && swept_at.elapsed() > self.instance_timeout * TIMEOUTS_PER_SWEEP
+                    {
+                        (orphans, swept_at) = (self.sweep(&orphans)?, Instant::now());
+                    }
+                    Ok(())
+                });
+                looked_at = Instant::now();
+                result
+            });
+        }
+    }
+
+    /// False if something is left for the next tick.
+    fn reconcile(&self, peers: &[Peer], stopping: &Latch) -> Result<bool> {
+        let me = Some(self.store.instance());
+        let records = {
+            let _in_step = self.in_step.write();
+            let records = self.store.own_sessions()?;
+            let owned: HashMap<_, _> = records
+                .iter()
+                .filter(|record| record.owner == me)
+                .map(|record| (&record.id, record.epoch))
+                .collect();
+            self.loaded.lock().retain(|id, epoch| owned.get(id) == Some(epoch));
+            self.memory.retain_replicas(|replica| owned.get(&replica.session) == Some(&replica.epoch));
+            records
+        };
+        let mut is_complete = true;
+        for mut record in records.into_iter().take_while(|_| !stopping.is_open()) {
+            if mended(&record, me, peers) != record {
+                let mend = move |current: Option<&SessionRecord>, peers: &[Peer]| {
+                    Ok(SessionChange {
+                        record: current.map(|current| mended(current, me, peers)),
+                        ..SessionChange::default()
+                    })
+                };
+                let Some(current) = self.store.change_session(record.id.clone(), mend)? else { continue };
+                record = current;
+            }
+            if record.owner == me && self.loaded.lock().get(&record.id) != Some(&record.epoch) {
+                is_complete &= self.load(record)?;
+            }
+        }
+        Ok(is_complete)
+    }
+
+    /// Has the application load a session's state, and then arms its timers.
+    fn load(&self, record: SessionRecord) -> Result<bool> {
+        let SessionRecord { id: session, epoch, .. } = record.clone();
+        if let Err(error) = crate::executor::shielded(|| (self.hook)(&Ownership(record))) {
+            log::warn!(
+                "the adoption hook failed for the session {session}, and will be called again: {:?}",
+                error.0
+            );
+            return Ok(false);
+        }
+        for Replica { id, job_type, payload, series } in self.store.replicas(session.clone())? {
+            let replica = Some(ReplicaOf { id, session: session.clone(), epoch });
+            if let Err(error) = Series::from_json(&series)
+                .and_then(|series| self.memory.arm_replica(&job_type, payload, series, replica))
+            {
+                log::error!("the timer {id} of the adopted session {session} cannot be armed here: {error}");
+            }
+        }
+        self.loaded.lock().insert(session, epoch);
+        Ok(true)
+    }
+
+    /// Removes the sessions that were orphans at the last sweep too, and returns the others.
+    fn sweep(&self, earlier: &[SessionRecord]) -> Result<Vec<SessionRecord>> {
+        let epochs: HashMap<_, _> = earlier.iter().map(|record| (&record.id, record.epoch)).collect();
+        let (gone, new): (Vec<_>, _) = self
+            .store
+            .orphaned_sessions()?
+            .into_iter()
+            .partition(|record| epochs.get(&record.id) == Some(&record.epoch));
+        for record in gone {
+            match self.end(&Ownership(record)) {
+                Err(Error::Conflict(_)) => {}
+                result => result?,
+            }
+        }
+        Ok(new)
+    }
+}
+
+fn is_live(instance: Option<InstanceId>, peers: &[Peer]) -> bool {
+    peers.iter().any(|peer| Some(peer.id) == instance)
+}
+
+fn handed_to(owner: Option<InstanceId>, record: &SessionRecord) -> SessionRecord {
+    SessionRecord { owner, epoch: record.epoch.wrapping_add(1), ..record.clone() }
+}
+
+/// The record after this instance has done its part: adopting it as the backup, or finding a backup as the owner.
+fn mended(record: &SessionRecord, me: Option<InstanceId>, peers: &[Peer]) -> SessionRecord {
+    if record.backup == me && !is_live(record.owner, peers) {
+        with_backup(handed_to(me, record), peers)
+    } else if record.owner == me {
+        with_backup(record.clone(), peers)
+    } else {
+        record.clone()
+    }
+}
+
+/// Keeps a backup that is alive. Otherwise it picks one at random, if possible with all of the owner's handlers.
+fn with_backup(record: SessionRecord, peers: &[Peer]) -> SessionRecord {
+    if record.backup != record.owner && is_live(record.backup, peers) {
+        return record;
+    }
+    let (owner, others): (Vec<_>, Vec<_>) = peers.iter().partition(|peer| Some(peer.id) == record.owner);
+    let needed = owner.first().map_or(&[][..], |owner| &owner.job_types);
+    let able: Vec<_> = others
+        .iter()
+        .copied()
+        .filter(|peer| needed.iter().all(|job_type| peer.job_types.contains(job_type)))
+        .collect();
+    SessionRecord {
+        backup: fastrand::choice(if able.is_empty() { others } else { able }).map(|peer| peer.id),
+        ..record
+    }
+}
