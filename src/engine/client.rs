@@ -7,6 +7,7 @@ use super::site::Sites;
 use super::{LocalTimers, Sessions, Tasks, Timers};
 use crate::config::{DatabaseKind, Settings};
 use crate::error::{Error, Result};
+use crate::executor::OwnTransaction;
 use crate::job::{JobId, NewJob, ValidJob};
 use crate::store::{AsConnection, Connection, JobInfo, Status, Store, Via};
 
@@ -16,8 +17,8 @@ use crate::store::{AsConnection, Connection, JobInfo, Status, Store, Via};
 #[derive(Clone)]
 pub struct Client {
     shared: Arc<Shared>,
-    /// A handler's own client knows when its transaction is on another data source.
-    is_foreign: bool,
+    /// Set in the client that a transactional handler gets.
+    transaction: Option<OwnTransaction>,
 }
 
 struct Shared {
@@ -33,7 +34,7 @@ impl Client {
     }
 
     pub(super) fn new(sites: Sites) -> Self {
-        Self { shared: Shared { sites, local: OnceLock::new() }.into(), is_foreign: false }
+        Self { shared: Shared { sites, local: OnceLock::new() }.into(), transaction: None }
     }
 
     /// Stores a job, and returns its id once that has committed. Concurrent calls share commits.
@@ -136,12 +137,17 @@ impl Client {
         &self.shared.local
     }
 
-    pub(super) fn for_handler(&self, is_foreign: bool) -> Self {
-        Self { shared: self.shared.clone(), is_foreign }
+    pub(super) fn for_handler(&self, transaction: Option<OwnTransaction>) -> Self {
+        Self { shared: self.shared.clone(), transaction }
+    }
+
+    /// The job whose handler's transaction this is, if it is one.
+    pub(super) fn own_job(&self, via: &Via<'_>) -> Option<JobId> {
+        self.transaction.filter(|_| matches!(via, Via::Caller(_))).map(|transaction| transaction.job)
     }
 
     pub(super) fn check_own_source(&self) -> Result<()> {
-        if self.is_foreign {
+        if self.transaction.is_some_and(|transaction| transaction.is_foreign) {
             Err(Error::OtherDataSource("of this timer's scheduler".to_owned()))
         } else {
             Ok(())

@@ -17,7 +17,7 @@ pub struct Context {
 
 impl Context {
     pub(super) fn new(attempt: Attempt, client: &Client) -> Self {
-        Self { client: client.for_handler(attempt.is_foreign), attempt }
+        Self { client: client.for_handler(attempt.transaction), attempt }
     }
 
     /// The job's id. It is the same in every attempt, which makes it a good idempotency key.

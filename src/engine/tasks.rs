@@ -156,9 +156,25 @@ pub(super) fn declare(sites: &Sites, ScheduledTask { name, timer, enabled }: Sch
             series,
         }
     };
-    home.store.declare_task(id, as_declared, task::redeclare)?;
+    // It may have had a scheduler with other tables. The queue tells those from the same tables under another name.
+    let former_homes = || -> Result<Vec<_>> {
+        let mut found = Vec::new();
+        for site in sites.all()?.into_iter().filter(|site| !std::sync::Arc::ptr_eq(site, &home)) {
+            let query = TimerQuery { tasks: true, id: Some(id), limit: 1, ..TimerQuery::default() };
+            let rows = site.store.find_timers(&mut Via::Engine, query)?.into_iter();
+            found.extend(rows.filter(|row| row.queue != scheduler.queue()).map(|row| (site.clone(), row)));
+        }
+        Ok(found)
+    };
+    let former = former_homes()?.pop().map(|(_, row)| row);
+    let with_its_past = move |now| {
+        let mut row = former.clone().unwrap_or_else(|| as_declared(now));
+        task::redeclare(&mut row, as_declared(now), now);
+        row
+    };
+    home.store.declare_task(id, with_its_past, task::redeclare)?;
     home.enqueuer.announce(&Via::Engine, Kind::Service);
-    // It may have had a scheduler with other tables.
-    let mut elsewhere = sites.all()?.into_iter().filter(|site| !std::sync::Arc::ptr_eq(site, &home));
-    elsewhere.try_for_each(|site| site.store.delete_timer(&mut Via::Engine, id, true).map(drop))
+    former_homes()?
+        .iter()
+        .try_for_each(|(site, _)| site.store.delete_timer(&mut Via::Engine, id, true).map(drop))
 }

@@ -76,13 +76,24 @@ impl Timers<'_> {
         site.enqueuer.enqueue_via(&mut self.via, vec![row.into_job()]).map(|()| job.id)
     }
 
-    /// False if there is no such timer. A firing under way can no longer commit, and is told to stop.
+    /// False if there is no such timer. A firing that an instance has taken can no longer commit, and is told to stop,
+    /// unless it is the one whose transaction cancels the timer.
     pub fn cancel(&mut self, id: JobId) -> Result<bool> {
+        if self.client.own_job(&self.via) == Some(id) {
+            let end = |row: &mut TimerRow, _| {
+                row.series.end();
+                Ok(())
+            };
+            return self
+                .on_timer(id, |site, via| site.store.edit_timer(via, id, end))
+                .map(|found| found.is_some());
+        }
         self.on_timer(id, |site, via| Ok(site.store.delete_timer(via, id, false)?.then_some(())))
             .map(|found| found.is_some())
     }
 
-    /// Gives a timer a new schedule, which starts now. False if there is no such timer.
+    /// Gives a timer a new schedule, which starts now. A firing that an instance has taken still runs.
+    /// False if there is no such timer.
     pub fn reschedule(&mut self, id: JobId, schedule: Schedule) -> Result<bool> {
         let edited = self.on_timer(id, |site, via| {
             let schedule = schedule.clone();

@@ -9,6 +9,7 @@ use tokio::sync::Notify;
 use tokio::task::coop::unconstrained;
 
 use super::lease::Lease;
+use crate::job::JobId;
 use crate::time::LONGEST_DELAY;
 
 /// How often a lapsed lock is looked at again, in case it has been renewed or lost.
@@ -79,11 +80,19 @@ impl Alarm {
     }
 }
 
+/// The transaction of a transactional handler.
+#[derive(Clone, Copy)]
+pub(crate) struct OwnTransaction {
+    /// Its last statement is fenced on this job's row, so nothing before that may take the row away.
+    pub job: JobId,
+    /// Whether it is on another data source than the engine's jobs.
+    pub is_foreign: bool,
+}
+
 #[derive(Clone)]
 pub(crate) struct Attempt {
     pub lease: Arc<Lease>,
-    /// Whether a transactional handler's connection is to another data source than the engine's jobs.
-    pub is_foreign: bool,
+    pub transaction: Option<OwnTransaction>,
     pub(super) alarm: Arc<Alarm>,
 }
 

@@ -34,8 +34,8 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 
 use self::acquisition::Acquisition;
-pub(crate) use self::attempt::Attempt;
 pub use self::attempt::StopReason;
+pub(crate) use self::attempt::{Attempt, OwnTransaction};
 use self::core::{Core, Counters};
 pub(crate) use self::feed::{Feed, InMemory};
 use self::handler::Crew;

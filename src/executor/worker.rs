@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::task::Poll;
 use std::time::Instant;
 
-use super::attempt::Attempt;
+use super::attempt::{Attempt, OwnTransaction};
 use super::core::Core;
 use super::feed::Feed;
 use super::handler::{Crew, JobFuture, Runner, TransactionalFn};
@@ -158,7 +158,11 @@ impl Run {
         };
         let (now, threshold) =
             ((timer.clocks.0 + timer.clocks.1.elapsed()).max(lease.due_at), self.core.config.late_threshold);
-        let Some(firing) = timer.turn.get_or_init(|| series.turn(now, threshold)).firing else {
+        let turn = timer.turn.get_or_init(|| match self.task.standing {
+            Standing::Condemned(_) => series.interrupted_turn(now),
+            Standing::MayStart { .. } => series.turn(now, threshold),
+        });
+        let Some(firing) = turn.firing else {
             return Some(Write::Finish);
         };
         let lateness = (firing.fired_at - firing.scheduled_at).to_std().unwrap_or_default();
@@ -201,8 +205,10 @@ impl Run {
         let (lease, timeout) = (&self.task.lease, self.core.handlers[self.task.handler].timeout);
         lease.signs.timeout_at.set(timeout.map(|timeout| Instant::now() + timeout));
         lease.signs.running.store(true, Relaxed);
-        let is_foreign = self.feed().is_foreign && self.core.handlers[self.task.handler].database.is_some();
-        Attempt { lease: lease.clone(), is_foreign, alarm: self.core.alarm.clone() }
+        let is_transactional = self.core.handlers[self.task.handler].database.is_some();
+        let transaction = is_transactional
+            .then(|| OwnTransaction { job: lease.ticket.id, is_foreign: self.feed().is_foreign });
+        Attempt { lease: lease.clone(), transaction, alarm: self.core.alarm.clone() }
     }
 
     fn judge(&mut self, result: JobResult) {
@@ -229,6 +235,7 @@ impl Run {
             })
         });
         let Some(Some(result)) = ended else { return };
+        let counts_crashes = finish.is_some();
         let has_timed_out = lease.signs.timeout_at.has_passed(Instant::now());
         match result {
             Ok(()) if finish.is_none() => self.judge(Ok(())),
@@ -245,7 +252,7 @@ impl Run {
             }
             Err(Undone::Work { error: None, .. }) => {}
             Err(Undone::Work { cut_off: true, .. } | Undone::Commit { cut_off: true, .. })
-                if !has_timed_out =>
+                if counts_crashes && !has_timed_out =>
             {
                 self.ending = Ending::Write(outcome::cut_off(&lease, self.start_to_record()));
             }

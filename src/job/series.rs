@@ -132,6 +132,20 @@ impl Series {
         };
     }
 
+    /// Leaves it no firing after the one under way.
+    pub fn end(&mut self) {
+        (self.next, self.edition) = (None, self.edition.wrapping_add(1));
+    }
+
+    pub fn edition(&self) -> u32 {
+        self.edition
+    }
+
+    /// The turn that was under way when its process died, however late that is by now.
+    pub fn interrupted_turn(&self, now: DbTime) -> Turn {
+        Self { is_retrying: true, ..self.clone() }.turn(now, Duration::MAX)
+    }
+
     /// Forgets what came due while it was disabled, and keeps its grid.
     pub fn skip_to(&mut self, now: DbTime) {
         if self.next.is_some_and(|next| next <= now) {

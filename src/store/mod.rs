@@ -278,6 +278,20 @@ impl Store {
         })
     }
 
+    /// False if there is surely no such job, where looking for it with a lock would hold up every enqueue.
+    fn may_exist(&self, via: &mut Via<'_>, id: JobId) -> Result<bool> {
+        let look = move |session: &mut Session<'_>| {
+            session.row(session.sql("SELECT COUNT(*) FROM {jobs} WHERE id = ?", [id.into()]), |row| {
+                Ok(row.int(0)? > 0)
+            })
+        };
+        // The caller's snapshot may be too old to show it, and nobody else sees what the caller has just enqueued.
+        Ok(matches!(via, Via::Engine)
+            || !self.dialect.locks_gaps()
+            || self.run(&mut Via::Engine, Access::Read, look)?
+            || self.run(via, Access::Read, look)?)
+    }
+
     /// Runs statements on either kind of connection. Those that write are all or nothing.
     fn run<T: Send + 'static>(
         &self,

@@ -45,10 +45,16 @@ impl Store {
         id: JobId,
         change: impl Fn(&mut TimerRow, DbTime) -> Result<()> + Send + 'static,
     ) -> Result<Option<TimerRow>> {
+        if !self.may_exist(via, id)? {
+            return Ok(None);
+        }
         self.run(via, Access::Write, move |session| edit(session, id, &change))?.transpose()
     }
 
     pub fn delete_timer(&self, via: &mut Via<'_>, id: JobId, is_task: bool) -> Result<bool> {
+        if !self.may_exist(via, id)? {
+            return Ok(false);
+        }
         self.run(via, Access::Write, move |session| {
             let delete = "DELETE FROM {jobs} WHERE id = ? AND state IN (3, 5, 6) AND series IS NOT NULL AND priority = ?";
             Ok(session.execute(session.sql(delete, values![id, priority(is_task)]))? > 0)

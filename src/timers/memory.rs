@@ -33,6 +33,8 @@ pub(crate) struct MemoryTimers {
     store: Arc<Store>,
     /// Replicas' progress that has not reached the database, with their epochs.
     unsaved: Mutex<HashMap<JobId, (i64, Option<String>)>>,
+    /// Keeps an older progress from being written after a newer one.
+    saving: Mutex<()>,
 }
 
 #[derive(Default)]
@@ -70,6 +72,7 @@ impl MemoryTimers {
             doorbell: Arc::default(),
             store,
             unsaved: Mutex::default(),
+            saving: Mutex::default(),
         }
     }
 
@@ -101,7 +104,8 @@ impl MemoryTimers {
         let timer = Timer {
             due,
             series,
-            payload: payload.into(),
+            // A copy, because shrinking in place leaves gaps that the next payload does not fit.
+            payload: payload.as_str().into(),
             heap: heap as u32,
             attempts: 0,
             replica: replica.map(Box::new),
@@ -172,6 +176,7 @@ impl MemoryTimers {
 
     /// Writes what is unsaved. After a failure, the rest waits for the next call.
     pub(super) fn save_progress(&self) -> Result<()> {
+        let _in_order = self.saving.lock();
         let pending = self.unsaved.lock().clone();
         for (id, progress) in pending {
             self.store.save_replica(id, progress.0, progress.1.clone())?;
@@ -263,12 +268,17 @@ impl InMemory for MemoryTimers {
                 let id = timer.replica.as_ref().map_or_else(|| self.local_id(key), |replica| replica.id);
                 jobs.push(ClaimedJob {
                     slice: index,
-                    ticket: Ticket { id, seq: 0, version: 0, address: key.data().as_ffi().cast_signed() },
+                    ticket: Ticket {
+                        id,
+                        seq: 0,
+                        version: timer.series.edition().into(),
+                        address: key.data().as_ffi().cast_signed(),
+                    },
                     due_at,
                     attempts: timer.attempts,
                     crashes: 0,
                     retry: None,
-                    // Asked for at the last moment, so that a timer cancelled in the queue does not fire.
+                    // Asked for at the last moment, so that a timer cancelled or moved in the queue does not fire.
                     payload: None,
                     series: Some(Box::new(Ok(timer.series.clone()))),
                 });
@@ -281,7 +291,8 @@ impl InMemory for MemoryTimers {
         let key = key_in(ticket);
         let (payload, epoch) = {
             let table = self.table.lock();
-            let timer = table.timers.get(key)?;
+            let timer =
+                table.timers.get(key).filter(|timer| i64::from(timer.series.edition()) == ticket.version)?;
             (timer.payload.to_string(), timer.replica.as_ref().map(|replica| replica.epoch))
         };
         match epoch.map_or(Ok(true), |epoch| self.store.owns_replica(ticket.id, epoch)) {

@@ -57,6 +57,8 @@ pub(crate) struct Replication {
     loaded: Mutex<HashMap<SessionId, i64>>,
     /// Written while the database is compared with memory, and read by calls that change both.
     in_step: RwLock<()>,
+    /// When the registry was last read, and until when the deaths that it shows are in doubt.
+    outlook: Mutex<(Instant, Instant)>,
 }
 
 impl Replication {
@@ -66,7 +68,15 @@ impl Replication {
         hook: AdoptionHook,
         instance_timeout: Duration,
     ) -> Self {
-        Self { store, memory, hook, instance_timeout, loaded: Mutex::default(), in_step: RwLock::default() }
+        Self {
+            store,
+            memory,
+            hook,
+            instance_timeout,
+            loaded: Mutex::default(),
+            in_step: RwLock::default(),
+            outlook: Mutex::new((Instant::now(), Instant::now())),
+        }
     }
 
     pub fn get(&self, id: SessionId) -> Result<Option<Ownership>> {
@@ -75,6 +85,7 @@ impl Replication {
 
     pub fn claim(&self, id: SessionId) -> Result<Ownership> {
         let (me, epoch, _in_step) = (self.store.instance(), fastrand::i64(..), self.in_step.read());
+        let (is_wary, patience) = (self.is_wary(), self.instance_timeout / 2);
         let new = SessionRecord { id: id.clone(), owner: Some(me), backup: None, epoch };
         let record = self.store.change_session(id.clone(), move |current, peers| {
             let (record, forget_timers) = match current {
@@ -83,6 +94,9 @@ impl Replication {
                     return Err(Error::Conflict(format!(
                         "the session {id} is owned by the instance {owner}"
                     )));
+                }
+                Some(SessionRecord { id, owner: Some(_), .. }) if is_wary || in_touch(me, peers, patience).is_none() => {
+                    return Err(Error::Conflict(format!("after an outage, it is too soon to tell whether the owner of the session {id} is gone")));
                 }
                 Some(current) if is_live(current.backup, peers) => (handed_to(Some(me), current), false),
                 // Its timers went with its instances.
@@ -159,32 +173,36 @@ impl Replication {
     pub fn watch(&self, activity: &Activity, stopping: &Latch) {
         let (me, patience) = (self.store.instance(), self.instance_timeout / 2);
         let (mut settled, mut orphans) = (None, Vec::new());
-        let (mut looked_at, mut wary_until, mut swept_at) = (Instant::now(), Instant::now(), Instant::now());
+        let mut swept_at = Instant::now();
         while !stopping.wait(LONGEST_TICK.min(self.instance_timeout / 6)) {
             let _ = activity.attempt(|| {
                 let peers = self.store.peers()?;
-                let own = peers.iter().find(|peer| peer.id == me).filter(|own| own.silent_for < patience);
+                let own = in_touch(me, &peers, patience);
                 // What kept this instance from the database may have kept the others too, and they may well be alive.
-                if own.is_none() || looked_at.elapsed() > patience {
-                    wary_until = Instant::now() + patience;
+                if own.is_none() || self.outlook.lock().0.elapsed() > patience {
+                    self.outlook.lock().1 = Instant::now() + patience;
+                    settled = None;
                 }
                 let result = self.memory.save_progress().and_then(|()| {
                     let view =
                         Some((own.map(|own| own.mail), peers.iter().map(|peer| peer.id).collect::<Vec<_>>()));
-                    if Instant::now() >= wary_until && view != settled && self.reconcile(&peers, stopping)? {
+                    if !self.is_wary() && view != settled && self.reconcile(&peers, stopping)? {
                         settled = view;
                     }
-                    if Instant::now() >= wary_until
-                        && swept_at.elapsed() > self.instance_timeout * TIMEOUTS_PER_SWEEP
-                    {
+                    if !self.is_wary() && swept_at.elapsed() > self.instance_timeout * TIMEOUTS_PER_SWEEP {
                         (orphans, swept_at) = (self.sweep(&orphans)?, Instant::now());
                     }
                     Ok(())
                 });
-                looked_at = Instant::now();
+                self.outlook.lock().0 = Instant::now();
                 result
             });
         }
+    }
+
+    fn is_wary(&self) -> bool {
+        let (looked_at, wary_until) = *self.outlook.lock();
+        looked_at.elapsed() > self.instance_timeout / 2 || Instant::now() < wary_until
     }
 
     /// False if something is left for the next tick.
@@ -259,6 +277,11 @@ impl Replication {
         }
         Ok(new)
     }
+}
+
+/// An instance's own entry, if its heartbeats are getting through.
+fn in_touch(me: InstanceId, peers: &[Peer], patience: Duration) -> Option<&Peer> {
+    peers.iter().find(|peer| peer.id == me && peer.silent_for < patience)
 }
 
 fn is_live(instance: Option<InstanceId>, peers: &[Peer]) -> bool {

@@ -22,6 +22,7 @@ crate::tests! {
         a_weekly_task_fires_on_day_seven_despite_daily_restarts,
         an_operators_changes_outlast_restarts_until_a_reset,
         a_changed_declaration_takes_effect_and_a_spent_task_stays_spent,
+        a_task_keeps_its_overrides_when_it_moves_to_other_tables,
     ],
     sqlite: [fusee_run_is_a_cron_whose_tasks_the_command_line_steers, schedule_next_previews_and_timers_are_found_and_cancelled],
 }
@@ -113,6 +114,27 @@ fn a_changed_declaration_takes_effect_and_a_spent_task_stays_spent(db: &Db) {
     declare(3, "PT0S", true);
     declare(4, "2020-01-01T00:00:00Z", false);
     assert_eq!((db.journal.order(), db.client().tasks().list().unwrap().len()), (vec![2], 1));
+}
+
+fn a_task_keeps_its_overrides_when_it_moves_to_other_tables(db: &Db) {
+    let prefix = db.expand("{}other_");
+    // `twin` is the engine's own tables under another name.
+    let schedulers = [
+        ("fusee.scheduler.other.tablePrefix", &*prefix),
+        ("fusee.dataSources.again.url", &db.url),
+        ("fusee.scheduler.twin.dataSource", "again"),
+    ];
+    for scheduler in ["internal", "other", "twin"] {
+        let engine = db.engine(
+            &[&declaring("PT1H")[..], &schedulers, &[("fusee.task.report.scheduler", scheduler)]].concat(),
+        );
+        let (tasks, name) = (engine.client().tasks(), "report".parse().unwrap());
+        if scheduler == "internal" {
+            tasks.set_enabled(&name, false).unwrap();
+        }
+        assert!(tasks.list().unwrap().iter().all(|task| task.timer.scheduler == scheduler));
+        assert!(!tasks.get(&name).unwrap().enabled);
+    }
 }
 
 fn fusee_run_is_a_cron_whose_tasks_the_command_line_steers(db: &Db) {

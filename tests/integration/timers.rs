@@ -17,6 +17,7 @@ crate::tests! {
         a_timer_fires_once_in_the_cluster_on_its_grid,
         a_timer_is_created_and_cancelled_with_the_callers_transaction,
         a_timer_that_is_rescheduled_while_it_fires_does_not_overlap_itself,
+        a_firing_can_cancel_its_own_timer,
         a_dead_firing_does_not_end_the_series,
         fourteen_days_of_missed_firings_follow_the_policy,
         a_process_that_dies_in_a_firing_costs_the_series_nothing,
@@ -83,7 +84,14 @@ fn a_timer_is_created_and_cancelled_with_the_callers_transaction(db: &Db) {
         |timers: &mut fusee::Timers<'_>| timers.cancel(created.id).unwrap().then_some(created.id).unwrap();
     assert!(in_transaction(false, &cancel).is_some());
     assert!(in_transaction(true, &cancel).is_none());
-    assert!(!client.timers().cancel(created.id).unwrap());
+
+    // Looking for it again must lock nothing that an enqueue needs.
+    connection.begin();
+    assert!(!connection.within(client).timers().cancel(created.id).unwrap());
+    if db.flavor.servers() {
+        db.enqueue(Blank);
+    }
+    connection.end(true);
 }
 
 fn a_timer_that_is_rescheduled_while_it_fires_does_not_overlap_itself(db: &Db) {
@@ -100,6 +108,17 @@ fn a_timer_that_is_rescheduled_while_it_fires_does_not_overlap_itself(db: &Db) {
     db.journal.open_gate();
     db.await_jobs_left(0);
     assert_eq!(db.journal.starts_of(0).iter().map(|start| start.missed).collect::<Vec<_>>(), [0, 1]);
+}
+
+fn a_firing_can_cancel_its_own_timer(db: &Db) {
+    let engine = db.engine(&[]);
+    engine
+        .client()
+        .timers()
+        .create(timer("transactional", 4, &[Step::CancelItself], schedule("R/PT0.05S")))
+        .unwrap();
+    db.await_jobs_left(0);
+    assert_eq!(db.effects(), [4]);
 }
 
 fn a_dead_firing_does_not_end_the_series(db: &Db) {

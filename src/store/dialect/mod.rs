@@ -100,6 +100,11 @@ pub(crate) trait Dialect: Sync {
         Ok(())
     }
 
+    /// Whether locking a row that does not exist, in a caller's transaction, would keep others from inserting.
+    fn locks_gaps(&self) -> bool {
+        false
+    }
+
     /// Whether one of the engine's transactions gave up waiting for a lock.
     fn is_lock_timeout(&self, _error: &diesel::result::Error) -> bool {
         false

@@ -141,6 +141,10 @@ impl Dialect for MysqlDialect {
         session.execute(session.sql("SET autocommit = 1", [])).map(drop)
     }
 
+    fn locks_gaps(&self) -> bool {
+        true
+    }
+
     fn is_lock_timeout(&self, error: &diesel::result::Error) -> bool {
         // diesel does not pass on the error's number, 1205.
         error.to_string().starts_with("Lock wait timeout")

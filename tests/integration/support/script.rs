@@ -47,6 +47,8 @@ pub enum Step {
     Spin,
     /// Writes the second of its scheduled time to the `effects` table.
     Stamp,
+    /// Cancels its own timer, in its transaction.
+    CancelItself,
 }
 
 /// A job that does nothing and leaves no trace.
@@ -157,6 +159,9 @@ impl Stage {
                     Ok(())
                 })?,
                 (Step::Careless(sql), Some(connection)) => drop(connection.batch_execute(sql)),
+                (Step::CancelItself, Some(connection)) => {
+                    assert!(connection.within(context.client()).timers().cancel(context.id())?)
+                }
                 (Step::Stamp, Some(connection)) => {
                     let second = context.scheduled_at().timestamp();
                     connection
