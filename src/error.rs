@@ -22,6 +22,14 @@ pub enum Error {
     /// The call does not fit the state that things are in. Nothing was changed.
     #[error("{0}")]
     Conflict(String),
+    /// The action does not fit the job's state. Nothing was changed.
+    #[error("the job {id} is {state}, which that action does not fit")]
+    WrongState {
+        /// The job.
+        id: crate::JobId,
+        /// Its state.
+        state: crate::JobState,
+    },
     /// A transaction cannot span data sources. It holds the name of the one that is not the engine's.
     #[error("a transaction cannot span the engine's data source and the data source {0}")]
     OtherDataSource(String),

@@ -36,6 +36,9 @@
 //! | Set a due time, priority or queue | [`NewJob`] |
 //! | Fail, snooze or give up | [`JobError`], [`RetryPolicy`] |
 //! | Fire on a [`Schedule`] | [`Timers`], [`LocalTimers`], [`ScheduledTask`] |
+//! | Order, deduplicate or join jobs | [`NewJob::exclusive`], [`NewJob::unique`], [`NewJob::after_all`] |
+//! | Find, cancel, suspend or revive jobs | [`Jobs`] |
+//! | Throttle a queue, or publish to a topic | [`ListenerPort`], [`Topics`] |
 //! | See what is going on | [`Client::status`], [`Engine::health`], [`Engine::stats`] |
 //!
 //! The features `sqlite` (default), `postgres` and `mysql` choose the databases. `cli` (default) builds the `fusee`
@@ -59,18 +62,20 @@ mod timers;
 
 pub use self::config::{DatabaseKind, Origin, Setting, Settings, SettingsBuilder};
 pub use self::engine::{
-    Client, Context, Engine, EngineBuilder, Handler, LocalTimers, Session, Sessions, Tables, TaskInfo, Tasks,
-    TimerInfo, Timers, Within,
+    Advice, Client, Context, Engine, EngineBuilder, Handler, Jobs, LocalTimers, Ports, Session, Sessions,
+    Tables, TaskInfo, Tasks, TimerInfo, Timers, Topics, Within,
 };
 pub use self::error::{Error, Result};
 pub use self::executor::{Health, LastError, Progress, RunningJob, ShutdownReport, Stats, StopReason};
 pub use self::job::{
-    Failure, Firing, InstanceId, Job, JobError, JobId, JobResult, JobType, LastRun, Missed, NewJob, NewTimer,
-    QueueName, RetryPolicy, ScheduledTask, SessionId, TaskName,
+    Failure, Firing, InstanceId, Job, JobError, JobId, JobKey, JobResult, JobType, LastRun, ListenerPort,
+    Missed, NewJob, NewTimer, PortLimits, PortName, QueueName, Rate, RetryPolicy, ScheduledTask, SessionId,
+    Subscription, SubscriptionName, TaskName, TopicName,
 };
 pub use self::schedule::Schedule;
 pub use self::store::{
-    AsConnection, Connection, Counts, InstanceStatus, JobInfo, JobState, Migration, Status,
+    Action, AsConnection, Connection, Counts, InstanceStatus, JobFilter, JobInfo, JobState, Migration,
+    PortInfo, PortState, Status,
 };
 pub use self::time::parse_duration;
 pub use self::timers::Ownership;

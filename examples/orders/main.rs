@@ -1,8 +1,9 @@
 //! A small shop whose orders go through a workflow, run by three instances on one SQLite file.
 //!
 //! ```text
-//! placed ─ reserve stock ─► awaiting payment ─ payment ─► paid ─ book carrier (flaky) ─ ship ─► shipped
-//!                                  └───── payment deadline (a timer) ─► cancelled
+//! placed ─ reserve stock ─► awaiting payment ─ payment ─► paid ─┬─ book carrier (flaky) ─┬─ ship ─► shipped
+//!                                  │                            └─ pack ─────────────────┘
+//!                                  └─ payment deadline (a timer, which the payment cancels) ─► cancelled
 //! ```
 //!
 //! Run it with `cargo run --example orders`. The instances share a process here, and would behave the same in three.

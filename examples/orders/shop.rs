@@ -9,7 +9,6 @@ diesel::table! {
     orders (id) {
         id -> Integer,
         stage -> Integer,
-        booking_attempts -> Integer,
     }
 }
 
@@ -27,13 +26,14 @@ pub enum Stage {
     Placed,
     AwaitingPayment,
     Paid,
+    Packed,
     Shipped,
     Cancelled,
 }
 
 pub fn create_tables(db: &mut SqliteConnection) -> QueryResult<()> {
     db.batch_execute(
-        "CREATE TABLE orders (id INTEGER PRIMARY KEY, stage INTEGER NOT NULL, booking_attempts INTEGER NOT NULL DEFAULT 0);
+        "CREATE TABLE orders (id INTEGER PRIMARY KEY, stage INTEGER NOT NULL);
          CREATE TABLE movements (order_id INTEGER NOT NULL, units INTEGER NOT NULL)",
     )
 }
@@ -45,14 +45,11 @@ pub fn add_order(db: &mut SqliteConnection, order: i32) -> QueryResult<()> {
         .map(drop)
 }
 
-/// False if the order was not at `from`, which is how a payment and its deadline find out who came first.
-pub fn advance(db: &mut SqliteConnection, order: i32, from: Stage, to: Stage) -> QueryResult<bool> {
+/// Fails if the order is not at `from`, so a step that ran out of turn would end as a dead letter.
+pub fn advance(db: &mut SqliteConnection, order: i32, from: Stage, to: Stage) -> QueryResult<()> {
     let at_stage = orders::table.find(order).filter(orders::stage.eq(from as i32));
-    Ok(diesel::update(at_stage).set(orders::stage.eq(to as i32)).execute(db)? == 1)
-}
-
-pub fn note_booking(db: &mut SqliteConnection, order: i32, attempts: i32) -> QueryResult<()> {
-    diesel::update(orders::table.find(order)).set(orders::booking_attempts.eq(attempts)).execute(db).map(drop)
+    let changed = diesel::update(at_stage).set(orders::stage.eq(to as i32)).execute(db)?;
+    (changed == 1).then_some(()).ok_or(diesel::NotFound)
 }
 
 pub fn move_stock(db: &mut SqliteConnection, order: i32, units: i32) -> QueryResult<()> {

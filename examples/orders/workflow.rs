@@ -1,14 +1,17 @@
 //! The steps of an order, each a job with its handler.
 
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
 use diesel::SqliteConnection;
-use fusee::{Client, Context, Handler, Job, JobResult, NewJob, RetryPolicy};
+use fusee::{Action, Client, Context, Error, Handler, Job, JobId, JobResult, NewJob, RetryPolicy};
 use serde::{Deserialize, Serialize};
 
 use crate::shop::{self, Stage};
 
 const TIME_TO_PAY: Duration = Duration::from_secs(3);
+
+pub static RETRIES: AtomicU32 = AtomicU32::new(0);
 
 macro_rules! jobs {
     ($($name:ident $fields:tt = $job_type:literal;)*) => {$(
@@ -23,18 +26,20 @@ macro_rules! jobs {
 
 jobs! {
     ReserveStock { order: i32 } = "reserve-stock";
-    Payment { order: i32 } = "payment";
+    Payment { order: i32, deadline: JobId } = "payment";
     PaymentDeadline { order: i32 } = "payment-deadline";
     BookCarrier { order: i32 } = "book-carrier";
-    Ship { order: i32, booking_attempts: u32 } = "ship";
+    Pack { order: i32 } = "pack";
+    Ship { order: i32 } = "ship";
 }
 
-pub fn handlers() -> [Handler; 5] {
+pub fn handlers() -> [Handler; 6] {
     [
         Handler::transactional(reserve_stock),
         Handler::transactional(take_payment),
-        Handler::transactional(cancel_if_unpaid),
+        Handler::transactional(cancel_unpaid),
         Handler::asynchronous(book_carrier).retry(RetryPolicy::fixed(5, Duration::from_millis(100))),
+        Handler::transactional(pack),
         Handler::transactional(ship),
     ]
 }
@@ -43,11 +48,16 @@ pub fn never_pays(order: i32) -> bool {
     order % 10 == 0
 }
 
+/// Steps that change an order take turns on it, and can be found by its number.
+fn step(order: i32, job: impl Into<NewJob>) -> NewJob {
+    job.into().exclusive(format!("order {order}")).business_key(order.to_string())
+}
+
 /// The order and its first job commit together, so neither can exist without the other.
 pub fn place_order(client: &Client, order: i32) -> fusee::Result<()> {
     client.transaction(|db| {
         shop::add_order(db, order)?;
-        client.within(db).enqueue(ReserveStock { order }).map(drop)
+        client.within(db).enqueue(step(order, ReserveStock { order })).map(drop)
     })
 }
 
@@ -59,30 +69,39 @@ fn reserve_stock(
     shop::move_stock(db, order, -1)?;
     shop::advance(db, order, Stage::Placed, Stage::AwaitingPayment)?;
     let mut jobs = context.client().within(db);
-    jobs.enqueue(NewJob::new(&PaymentDeadline { order }).after(TIME_TO_PAY))?;
+    let deadline = jobs.enqueue(step(order, PaymentDeadline { order }).after(TIME_TO_PAY))?;
     // In a real shop, the payment provider's webhook would enqueue this.
     if !never_pays(order) {
-        jobs.enqueue(NewJob::new(&Payment { order }).after(Duration::from_millis(200)).priority(1))?;
+        jobs.enqueue(step(order, Payment { order, deadline }).after(Duration::from_millis(200)).priority(1))?;
     }
     Ok(())
 }
 
-fn take_payment(Payment { order }: Payment, db: &mut SqliteConnection, context: &Context) -> JobResult {
-    if shop::advance(db, order, Stage::AwaitingPayment, Stage::Paid)? {
-        context.client().within(db).enqueue(BookCarrier { order })?;
+/// One commit cancels the deadline, records the payment and starts the next steps.
+fn take_payment(
+    Payment { order, deadline }: Payment,
+    db: &mut SqliteConnection,
+    context: &Context,
+) -> JobResult {
+    match context.client().within(db).jobs().apply(deadline, Action::Cancel) {
+        // The deadline came first, so a real shop would give the money back.
+        Err(Error::NotFound(_)) => return Ok(()),
+        result => result?,
     }
+    shop::advance(db, order, Stage::AwaitingPayment, Stage::Paid)?;
+    let mut jobs = context.client().within(db);
+    let branches = jobs.enqueue_many([NewJob::new(&BookCarrier { order }), step(order, Pack { order })])?;
+    jobs.enqueue(step(order, Ship { order }).after_all(branches))?;
     Ok(())
 }
 
-fn cancel_if_unpaid(
+fn cancel_unpaid(
     PaymentDeadline { order }: PaymentDeadline,
     db: &mut SqliteConnection,
     _: &Context,
 ) -> JobResult {
-    if shop::advance(db, order, Stage::AwaitingPayment, Stage::Cancelled)? {
-        shop::move_stock(db, order, 1)?;
-    }
-    Ok(())
+    shop::advance(db, order, Stage::AwaitingPayment, Stage::Cancelled)?;
+    Ok(shop::move_stock(db, order, 1)?)
 }
 
 /// Stands for a call to an outside service. It holds no thread and no transaction while it waits.
@@ -91,14 +110,14 @@ async fn book_carrier(BookCarrier { order }: BookCarrier, context: Context) -> J
     if context.attempt() <= order.cast_unsigned() % 3 {
         return Err("the carrier's service is unavailable".into());
     }
-    context.client().enqueue_async(Ship { order, booking_attempts: context.attempt() }).await?;
+    RETRIES.fetch_add(context.attempt() - 1, Relaxed);
     Ok(())
 }
 
-/// `book_carrier` runs at least once, so it might enqueue this twice. The stage makes a second one harmless.
-fn ship(Ship { order, booking_attempts }: Ship, db: &mut SqliteConnection, _: &Context) -> JobResult {
-    if shop::advance(db, order, Stage::Paid, Stage::Shipped)? {
-        shop::note_booking(db, order, booking_attempts.try_into()?)?;
-    }
-    Ok(())
+fn pack(Pack { order }: Pack, db: &mut SqliteConnection, _: &Context) -> JobResult {
+    Ok(shop::advance(db, order, Stage::Paid, Stage::Packed)?)
+}
+
+fn ship(Ship { order }: Ship, db: &mut SqliteConnection, _: &Context) -> JobResult {
+    Ok(shop::advance(db, order, Stage::Packed, Stage::Shipped)?)
 }

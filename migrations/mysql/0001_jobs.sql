@@ -3,23 +3,27 @@
 
 -- Names are binary so that they compare exactly: text collations ignore letter case or trailing spaces.
 CREATE TABLE IF NOT EXISTS {jobs} (
-    seq          BIGINT         NOT NULL AUTO_INCREMENT PRIMARY KEY,
-    id           BINARY(16)     NOT NULL UNIQUE,
-    state        TINYINT        NOT NULL,
-    queue        VARBINARY(200) NOT NULL,
-    job_type     VARBINARY(200) NOT NULL,
-    priority     INT            NOT NULL,
-    due_at       BIGINT         NOT NULL,
-    version      BIGINT         NOT NULL DEFAULT 0,
-    owner        BINARY(16)     NOT NULL DEFAULT 0x00000000000000000000000000000000,
-    locked_until BIGINT         NOT NULL DEFAULT 0,
-    attempts     INT            NOT NULL DEFAULT 0,
-    crashes      SMALLINT       NOT NULL DEFAULT 0,
-    retry        TEXT,
-    series       MEDIUMTEXT,
-    payload      MEDIUMTEXT     NOT NULL,
-    errors       MEDIUMTEXT,
-    INDEX lane (state, queue, job_type, priority, due_at, seq)
+    seq           BIGINT         NOT NULL AUTO_INCREMENT PRIMARY KEY,
+    id            BINARY(16)     NOT NULL UNIQUE,
+    state         TINYINT        NOT NULL,
+    queue         VARBINARY(200) NOT NULL,
+    job_type      VARBINARY(200) NOT NULL,
+    priority      INT            NOT NULL,
+    due_at        BIGINT         NOT NULL,
+    version       BIGINT         NOT NULL DEFAULT 0,
+    owner         BINARY(16)     NOT NULL DEFAULT 0x00000000000000000000000000000000,
+    locked_until  BIGINT         NOT NULL DEFAULT 0,
+    attempts      INT            NOT NULL DEFAULT 0,
+    crashes       SMALLINT       NOT NULL DEFAULT 0,
+    flags         SMALLINT       NOT NULL DEFAULT 0,
+    retry         TEXT,
+    series        MEDIUMTEXT,
+    exclusive_key VARBINARY(200),
+    links         MEDIUMTEXT,
+    payload       MEDIUMTEXT     NOT NULL,
+    errors        MEDIUMTEXT,
+    INDEX lane (state, queue, job_type, priority, due_at, seq),
+    INDEX turn (exclusive_key, state, priority DESC, seq)
 ) ENGINE = InnoDB ROW_FORMAT = DYNAMIC CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
 
 CREATE TABLE IF NOT EXISTS {instances} (
@@ -50,4 +54,54 @@ CREATE TABLE IF NOT EXISTS {replicas} (
     payload    MEDIUMTEXT     NOT NULL,
     series     MEDIUMTEXT     NOT NULL,
     INDEX (session_id)
+) ENGINE = InnoDB CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
+
+-- Unique keys, business keys and joins' members. The slot is nil for a unique key, and else the job's id.
+-- Locking statements name the unindexed column, here and in the slots, which keeps MariaDB from scanning a small table.
+CREATE TABLE IF NOT EXISTS {keys} (
+    kind   BIGINT NOT NULL,
+    name   VARBINARY(200) NOT NULL,
+    slot   BINARY(16) NOT NULL,
+    job_id BINARY(16) NOT NULL,
+    unindexed TINYINT NOT NULL DEFAULT 0,
+    PRIMARY KEY (kind, name, slot),
+    INDEX (job_id)
+) ENGINE = InnoDB CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
+
+CREATE TABLE IF NOT EXISTS {nudges} (
+    seq    BIGINT AUTO_INCREMENT PRIMARY KEY,
+    kind   BIGINT NOT NULL,
+    name   VARBINARY(200) NOT NULL,
+    due_at BIGINT NOT NULL,
+    note   MEDIUMTEXT,
+    INDEX (due_at)
+) ENGINE = InnoDB CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
+
+-- Row 1 is held by whichever instance acts on the nudges. Row 2 is for timing a commit.
+CREATE TABLE IF NOT EXISTS {locks} (
+    id         BIGINT PRIMARY KEY,
+    touched_at BIGINT NOT NULL
+) ENGINE = InnoDB CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
+INSERT IGNORE INTO {locks} VALUES (1, 0), (2, 0);
+
+CREATE TABLE IF NOT EXISTS {ports} (
+    queue      VARBINARY(200) PRIMARY KEY,
+    name       VARBINARY(200) NOT NULL,
+    is_stopped BIGINT NOT NULL,
+    limits     MEDIUMTEXT NOT NULL,
+    throttle   MEDIUMTEXT NOT NULL
+) ENGINE = InnoDB CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
+
+CREATE TABLE IF NOT EXISTS {slots} (
+    queue  VARBINARY(200) NOT NULL,
+    job_id BINARY(16) NOT NULL,
+    unindexed TINYINT NOT NULL DEFAULT 0,
+    PRIMARY KEY (queue, job_id)
+) ENGINE = InnoDB CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
+
+CREATE TABLE IF NOT EXISTS {subscriptions} (
+    name     VARBINARY(200) PRIMARY KEY,
+    topic    VARBINARY(200) NOT NULL,
+    queue    VARBINARY(200) NOT NULL,
+    job_type VARBINARY(200) NOT NULL
 ) ENGINE = InnoDB CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;

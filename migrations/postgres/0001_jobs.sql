@@ -3,22 +3,25 @@
 -- No index holds a lock column, and each page keeps room for a second copy of its rows,
 -- so a claim is a heap-only update.
 CREATE TABLE {jobs} (
-    id           uuid     PRIMARY KEY,
-    seq          bigint   GENERATED ALWAYS AS IDENTITY,
-    due_at       bigint   NOT NULL,
-    locked_until bigint   NOT NULL DEFAULT 0,
-    version      bigint   NOT NULL DEFAULT 0,
-    priority     integer  NOT NULL,
-    attempts     integer  NOT NULL DEFAULT 0,
-    crashes      smallint NOT NULL DEFAULT 0,
-    state        smallint NOT NULL,
-    owner        uuid     NOT NULL DEFAULT '00000000-0000-0000-0000-000000000000',
-    queue        text     NOT NULL COLLATE "C",
-    job_type     text     NOT NULL COLLATE "C",
-    retry        text,
-    series       text,
-    payload      text     NOT NULL,
-    errors       text
+    id            uuid     PRIMARY KEY,
+    seq           bigint   GENERATED ALWAYS AS IDENTITY,
+    due_at        bigint   NOT NULL,
+    locked_until  bigint   NOT NULL DEFAULT 0,
+    version       bigint   NOT NULL DEFAULT 0,
+    priority      integer  NOT NULL,
+    attempts      integer  NOT NULL DEFAULT 0,
+    crashes       smallint NOT NULL DEFAULT 0,
+    flags         smallint NOT NULL DEFAULT 0,
+    state         smallint NOT NULL,
+    owner         uuid     NOT NULL DEFAULT '00000000-0000-0000-0000-000000000000',
+    queue         text     NOT NULL COLLATE "C",
+    job_type      text     NOT NULL COLLATE "C",
+    retry         text,
+    series        text,
+    exclusive_key text COLLATE "C",
+    links         text,
+    payload       text     NOT NULL,
+    errors        text
 ) WITH (
     fillfactor = 45,
     autovacuum_vacuum_scale_factor = 0.02,
@@ -29,6 +32,7 @@ CREATE TABLE {jobs} (
 );
 
 CREATE INDEX {jobs_lane} ON {jobs} (state, queue, job_type, priority, due_at, seq);
+CREATE INDEX {jobs_turn} ON {jobs} (exclusive_key, state, priority DESC, seq) WHERE exclusive_key IS NOT NULL;
 
 CREATE TABLE {instances} (
     id         uuid   PRIMARY KEY,
@@ -60,27 +64,76 @@ CREATE TABLE {replicas} (
 );
 CREATE INDEX {replicas_session_id} ON {replicas} (session_id);
 
+-- Unique keys, business keys and joins' members. The slot is nil for a unique key, and else the job's id.
+CREATE TABLE {keys} (
+    kind   bigint NOT NULL,
+    name   text COLLATE "C" NOT NULL,
+    slot   uuid NOT NULL,
+    job_id uuid NOT NULL,
+    PRIMARY KEY (kind, name, slot)
+);
+CREATE INDEX {keys_job_id} ON {keys} (job_id);
+
+CREATE TABLE {nudges} (
+    seq    bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    kind   bigint NOT NULL,
+    name   text COLLATE "C" NOT NULL,
+    due_at bigint NOT NULL,
+    note   text
+);
+CREATE INDEX {nudges_due_at} ON {nudges} (due_at);
+
+-- Row 1 is held by whichever instance acts on the nudges. Row 2 is for timing a commit.
+CREATE TABLE {locks} (
+    id         bigint PRIMARY KEY,
+    touched_at bigint NOT NULL
+);
+INSERT INTO {locks} VALUES (1, 0), (2, 0);
+
+CREATE TABLE {ports} (
+    queue      text COLLATE "C" PRIMARY KEY,
+    name       text COLLATE "C" NOT NULL,
+    is_stopped bigint NOT NULL,
+    limits     text NOT NULL,
+    throttle   text NOT NULL
+);
+
+CREATE TABLE {slots} (
+    queue  text COLLATE "C" NOT NULL,
+    job_id uuid NOT NULL,
+    PRIMARY KEY (queue, job_id)
+);
+
+CREATE TABLE {subscriptions} (
+    name     text COLLATE "C" PRIMARY KEY,
+    topic    text COLLATE "C" NOT NULL,
+    queue    text COLLATE "C" NOT NULL,
+    job_type text COLLATE "C" NOT NULL
+);
+
 -- The hot statements are functions for their SET clauses. Those pin the plans, whatever the statistics
 -- say, and leave the session as it was. Each is one round trip, and keeps its plan behind a pooler.
 
 CREATE FUNCTION {insert_jobs}(
     ids uuid[], states bigint[], queues text[], job_types text[], priorities bigint[],
-    due_times bigint[], from_now bigint[], retries text[], serieses text[], payloads text[]
+    due_times bigint[], from_now bigint[], retries text[], serieses text[],
+    exclusive_keys text[], all_links text[], payloads text[]
 ) RETURNS void
 LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan
 AS $$
 DECLARE
     clock bigint := {now};
 BEGIN
-    INSERT INTO {jobs} (id, state, queue, job_type, priority, due_at, retry, series, payload)
+    INSERT INTO {jobs} (id, state, queue, job_type, priority, due_at, retry, series, exclusive_key, links, payload)
     SELECT unnest(ids), unnest(states), unnest(queues), unnest(job_types), unnest(priorities),
-           unnest(due_times) + clock * unnest(from_now), unnest(retries), unnest(serieses), unnest(payloads);
+           unnest(due_times) + clock * unnest(from_now), unnest(retries), unnest(serieses),
+           unnest(exclusive_keys), unnest(all_links), unnest(payloads);
 END $$;
 
 -- Steps backwards from lane to lane in the index, and returns the first free job of each.
 -- The first row carries the clock alone.
 CREATE FUNCTION {survey}(wanted_state bigint, job_types text[], take_expired boolean, depth bigint)
-RETURNS TABLE (due_at bigint, seq bigint, queue text, job_type text, priority integer)
+RETURNS TABLE (due_at bigint, seq bigint, queue text, job_type text, priority integer, port bigint)
 LANGUAGE plpgsql STABLE
 SET plan_cache_mode = force_generic_plan SET jit = off
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
@@ -111,6 +164,7 @@ BEGIN
               AND j.priority = lane.priority AND j.locked_until <= expired_by
             ORDER BY j.due_at, j.seq LIMIT 1;
             IF FOUND THEN
+                port := (SELECT 1 + p.is_stopped FROM {ports} p WHERE p.queue = lane.queue);
                 RETURN NEXT;
                 found_in_type := found_in_type + (due_at <= clock)::integer;
             END IF;
@@ -134,7 +188,7 @@ CREATE FUNCTION {claim}(
     from_due_times bigint[], from_seqs bigint[], limits bigint[]
 ) RETURNS TABLE (
     slice integer, id uuid, seq bigint, version bigint, due_at bigint, attempts integer, crashes smallint,
-    retry text, payload text, series text, address tid
+    retry text, payload text, series text, cancelled integer, address tid
 )
 LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET jit = off
@@ -162,13 +216,14 @@ BEGIN
             crashes = CASE WHEN j.locked_until > 0 AND j.crashes < 2 THEN j.crashes + 1 ELSE j.crashes END
         WHERE j.ctid = ANY (picked)
         RETURNING slice, j.id, j.seq, nullif(j.version - 1, 0), j.due_at, nullif(j.attempts, 0), nullif(j.crashes, 0),
-            j.retry, CASE WHEN octet_length(j.payload) <= inline_bytes THEN j.payload END, j.series, j.ctid;
+            j.retry, CASE WHEN octet_length(j.payload) <= inline_bytes THEN j.payload END, j.series,
+            nullif(j.flags & 1, 0), j.ctid;
         most := most - cardinality(picked);
         EXIT WHEN most = 0;
     END LOOP;
 END $$;
 
--- Deletes finished jobs by their row addresses, and returns the places of those it did not find there.
+-- Deletes plain finished jobs by their row addresses, and returns the places of those it did not find there.
 CREATE FUNCTION {finish}(claimant uuid, addresses tid[], ids uuid[], versions bigint[])
 RETURNS SETOF bigint
 LANGUAGE plpgsql
@@ -183,6 +238,7 @@ BEGIN
         DELETE FROM {jobs} j
         USING (SELECT unnest(ids) AS id, unnest(versions) AS version, generate_series(0, cardinality(ids) - 1) AS n) t
         WHERE j.ctid = ANY (addresses) AND j.id = t.id AND j.version = t.version AND j.owner = claimant
+          AND j.flags = 0 AND j.links IS NULL
         RETURNING t.n
     )
     SELECT array_agg(n) INTO deleted FROM gone;

@@ -2,25 +2,29 @@
 
 -- A new row's lock columns are as wide as a locked row's, so a claim overwrites it in place.
 CREATE TABLE {jobs} (
-    seq          INTEGER PRIMARY KEY AUTOINCREMENT,
-    id           BLOB    NOT NULL UNIQUE,
-    state        INTEGER NOT NULL,
-    queue        TEXT    NOT NULL,
-    job_type     TEXT    NOT NULL,
-    priority     INTEGER NOT NULL,
-    due_at       INTEGER NOT NULL,
-    version      INTEGER NOT NULL DEFAULT 0,
-    owner        BLOB    NOT NULL DEFAULT x'00000000000000000000000000000000',
-    locked_until INTEGER NOT NULL DEFAULT -9000000000000000000,
-    attempts     INTEGER NOT NULL DEFAULT 0,
-    crashes      INTEGER NOT NULL DEFAULT 0,
-    retry        TEXT,
-    series       TEXT,
-    payload      TEXT    NOT NULL,
-    errors       TEXT
+    seq           INTEGER PRIMARY KEY AUTOINCREMENT,
+    id            BLOB    NOT NULL UNIQUE,
+    state         INTEGER NOT NULL,
+    queue         TEXT    NOT NULL,
+    job_type      TEXT    NOT NULL,
+    priority      INTEGER NOT NULL,
+    due_at        INTEGER NOT NULL,
+    version       INTEGER NOT NULL DEFAULT 0,
+    owner         BLOB    NOT NULL DEFAULT x'00000000000000000000000000000000',
+    locked_until  INTEGER NOT NULL DEFAULT -9000000000000000000,
+    attempts      INTEGER NOT NULL DEFAULT 0,
+    crashes       INTEGER NOT NULL DEFAULT 0,
+    flags         INTEGER NOT NULL DEFAULT 0,
+    retry         TEXT,
+    series        TEXT,
+    exclusive_key TEXT,
+    links         TEXT,
+    payload       TEXT    NOT NULL,
+    errors        TEXT
 ) STRICT;
 
 CREATE INDEX {jobs_lane} ON {jobs} (state, queue, job_type, priority, due_at);
+CREATE INDEX {jobs_turn} ON {jobs} (exclusive_key, state, priority DESC) WHERE exclusive_key IS NOT NULL;
 
 CREATE TABLE {instances} (
     id         BLOB    PRIMARY KEY,
@@ -51,3 +55,50 @@ CREATE TABLE {replicas} (
     series     TEXT    NOT NULL
 ) STRICT;
 CREATE INDEX {replicas_session_id} ON {replicas} (session_id);
+
+-- Unique keys, business keys and joins' members. The slot is nil for a unique key, and else the job's id.
+CREATE TABLE {keys} (
+    kind   INTEGER NOT NULL,
+    name   TEXT NOT NULL,
+    slot   BLOB NOT NULL,
+    job_id BLOB NOT NULL,
+    PRIMARY KEY (kind, name, slot)
+) STRICT;
+CREATE INDEX {keys_job_id} ON {keys} (job_id);
+
+CREATE TABLE {nudges} (
+    seq    INTEGER PRIMARY KEY,
+    kind   INTEGER NOT NULL,
+    name   TEXT NOT NULL,
+    due_at INTEGER NOT NULL,
+    note   TEXT
+) STRICT;
+CREATE INDEX {nudges_due_at} ON {nudges} (due_at);
+
+-- Row 1 is held by whichever instance acts on the nudges. Row 2 is for timing a commit.
+CREATE TABLE {locks} (
+    id         INTEGER PRIMARY KEY,
+    touched_at INTEGER NOT NULL
+) STRICT;
+INSERT INTO {locks} VALUES (1, 0), (2, 0);
+
+CREATE TABLE {ports} (
+    queue      TEXT PRIMARY KEY,
+    name       TEXT NOT NULL,
+    is_stopped INTEGER NOT NULL,
+    limits     TEXT NOT NULL,
+    throttle   TEXT NOT NULL
+) STRICT;
+
+CREATE TABLE {slots} (
+    queue  TEXT NOT NULL,
+    job_id BLOB NOT NULL,
+    PRIMARY KEY (queue, job_id)
+) STRICT;
+
+CREATE TABLE {subscriptions} (
+    name     TEXT PRIMARY KEY,
+    topic    TEXT NOT NULL,
+    queue    TEXT NOT NULL,
+    job_type TEXT NOT NULL
+) STRICT;

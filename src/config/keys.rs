@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::readers::*;
 use super::{Config, DataSourceConfig, INTERNAL, TaskConfig};
 use crate::error::Result;
-use crate::job::{checked_name, payload};
+use crate::job::{Subscription, checked_name, payload};
 use crate::time::parse_duration;
 
 pub(super) const CORE_POOL_SIZE: &str = "asyncJobExecutor.corePoolSize";
@@ -88,6 +88,10 @@ keys! {
         |c, _, v| c.timeout = timeout(v)?;
     "fusee.shutdownWait", Text("PT60S"),
         |c, _, v| c.executor.shutdown_wait = parse_duration(v)?;
+    "fusee.history.keep", Text("PT0S"),
+        |c, _, v| c.executor.history = parse_duration(v)?;
+    "fusee.queues", Text("*"),
+        |c, _, v| c.queues = queues(v)?;
     "fusee.maxAsyncHandlers", Derived(|c| c.executor.max_threads.to_string()),
         |c, _, v| c.executor.max_async_handlers = number(v, 1..=1_000_000)?;
 
@@ -168,6 +172,27 @@ keys! {
         |c, name, v| task(c, name)?.scheduler = Some(c.scheduler(Some(&v.to_lowercase()))?.name.clone());
     "fusee.task.*.enabled", Unset,
         |c, name, v| task(c, name)?.is_disabled = !boolean(v)?;
+
+    "fusee.listenerPort.*.destination", Unset,
+        |c, name, v| add_port(c, name, v)?;
+    "fusee.listenerPort.*.maxSessions", Unset,
+        |c, name, v| port(c, name)?.limits.max_sessions = Some(number(v, 1..=1_000_000)?);
+    "fusee.listenerPort.*.lowThreshold", Unset,
+        |c, name, v| port(c, name)?.limits.low_threshold = Some(low_threshold(port(c, name)?, v)?);
+    "fusee.listenerPort.*.rateLimit", Unset,
+        |c, name, v| port(c, name)?.limits.rate_limit = Some(v.parse()?);
+    "fusee.listenerPort.*.stopAfterFailures", Unset,
+        |c, name, v| port(c, name)?.limits.stop_after_failures = Some(number(v, 1..=u32::MAX)?);
+    "fusee.listenerPort.*.trialInterval", Unset,
+        |c, name, v| port(c, name)?.limits.trial_interval = parse_duration(v)?;
+    "fusee.listenerPort.*.initialState", Unset,
+        |c, name, v| port(c, name)?.starts_stopped = either(v, "stopped", "started")?;
+    "fusee.subscription.*.topic", Unset,
+        |c, name, v| c.subscriptions.insert(name.to_lowercase(), Subscription::new(name, v, name, name)?);
+    "fusee.subscription.*.queue", Unset,
+        |c, name, v| subscription(c, name)?.queue = v.parse()?;
+    "fusee.subscription.*.type", Unset,
+        |c, name, v| subscription(c, name)?.job_type = v.parse()?;
 
     "fusee.handler.*.command", Unset,
         |c, name, v| handler(c, name)?.command = Some(command(v)?);

@@ -7,7 +7,7 @@ use super::{
     Config, DataSourceConfig, DatabaseUrl, HandlerConfig, INTERNAL, SchedulerConfig, TaskConfig, Timeout,
 };
 use crate::error::{Error, Result};
-use crate::job::checked_name;
+use crate::job::{ListenerPort, QueueName, Subscription, checked_name};
 use crate::time::{format_duration, parse_duration};
 
 pub(super) fn handler<'a>(config: &'a mut Config, job_type: &str) -> Result<&'a mut HandlerConfig> {
@@ -150,4 +150,41 @@ pub(super) fn signed_in(url: &DatabaseUrl, name: &str, config: &Config) -> Resul
     };
     url.sign_in_as(alias.user.clone(), password);
     Ok(DatabaseUrl::Server(url))
+}
+
+pub(super) fn queues(value: &str) -> Result<Option<std::sync::Arc<[QueueName]>>> {
+    (value != "*").then(|| value.split(',').map(|name| name.trim().parse()).collect()).transpose()
+}
+
+pub(super) fn add_port(config: &mut Config, name: &str, destination: &str) -> Result<()> {
+    let port = ListenerPort::new(name.to_owned(), destination.to_owned());
+    let queue = &port.check()?.1;
+    if let Some((other, _)) =
+        config.ports.values().filter_map(|port| port.check().ok()).find(|(_, governed)| governed == queue)
+    {
+        return Err(Error::Invalid(format!("the port {other} already governs that queue")));
+    }
+    config.ports.insert(name.to_lowercase(), port);
+    Ok(())
+}
+
+pub(super) fn port<'a>(config: &'a mut Config, name: &str) -> Result<&'a mut ListenerPort> {
+    config
+        .ports
+        .get_mut(&name.to_lowercase())
+        .ok_or_else(|| Error::Invalid(format!("fusee.listenerPort.{name}.destination is not set")))
+}
+
+pub(super) fn low_threshold(port: &ListenerPort, value: &str) -> Result<u32> {
+    number(
+        value,
+        0..=port.limits.max_sessions.ok_or(Error::Invalid("the port has no maxSessions".to_owned()))?,
+    )
+}
+
+pub(super) fn subscription<'a>(config: &'a mut Config, name: &str) -> Result<&'a mut Subscription> {
+    config
+        .subscriptions
+        .get_mut(&name.to_lowercase())
+        .ok_or_else(|| Error::Invalid(format!("fusee.subscription.{name}.topic is not set")))
 }

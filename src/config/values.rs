@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use super::DatabaseUrl;
 use crate::error::{Error, Result};
-use crate::job::{JobType, Missed, NewTimer, QueueName, RetryPolicy, ScheduledTask, TaskName};
+use crate::job::{
+    JobType, ListenerPort, Missed, NewTimer, QueueName, RetryPolicy, ScheduledTask, Subscription, TaskName,
+};
 use crate::schedule::Schedule;
 
 pub(super) const INTERNAL: &str = "internal";
@@ -25,6 +27,10 @@ pub(crate) struct Config {
     pub default_scheduler: String,
     pub in_memory: InMemoryConfig,
     pub tasks: BTreeMap<TaskName, TaskConfig>,
+    /// `None` is every queue.
+    pub queues: Option<std::sync::Arc<[QueueName]>>,
+    pub ports: BTreeMap<String, ListenerPort>,
+    pub subscriptions: BTreeMap<String, Subscription>,
     pub auth_aliases: BTreeMap<String, AuthAlias>,
     pub handlers: BTreeMap<JobType, HandlerConfig>,
 }
@@ -69,6 +75,8 @@ pub(crate) struct ExecutorConfig {
     pub shutdown_wait: Duration,
     pub instance_timeout: Duration,
     pub late_threshold: Duration,
+    /// How long ended jobs are kept.
+    pub history: Duration,
 }
 
 impl ExecutorConfig {

@@ -38,6 +38,7 @@ pub(super) fn blueprints(
         registration: registration.clone(),
         handlers: handlers.clone(),
         feeds,
+        gate: None,
         runtime: runtime.clone(),
     };
     let feed = |site: &Site, kind, config, queues: Option<Arc<[QueueName]>>| Feed {
@@ -59,8 +60,10 @@ pub(super) fn blueprints(
     };
     let ExecutorConfig { async_jobs, timer_jobs, .. } = config.executor;
     let main = &*sites.main;
-    let jobs = vec![feed(main, Kind::Async, async_jobs, None), feed(main, Kind::Timer, timer_jobs, None)];
-    let mut blueprints = vec![blueprint(main, config.executor.clone(), jobs)];
+    let jobs = [(Kind::Async, async_jobs), (Kind::Timer, timer_jobs)]
+        .map(|(kind, acquisition)| feed(main, kind, acquisition, config.queues.clone()));
+    let gate = Some(main.wakeups.subscribe(Kind::Nudge));
+    let mut blueprints = vec![Blueprint { gate, ..blueprint(main, config.executor.clone(), jobs.into()) }];
 
     let mut in_memory = memory.map(|memory| Feed {
         kind: Kind::Service,

@@ -6,13 +6,14 @@ use std::sync::{Arc, OnceLock};
 use diesel::r2d2::{ConnectionManager, Pool};
 use parking_lot::Mutex;
 
+use super::declarations::Declarations;
 use super::local_timers::{self, Local};
 use super::site::Sites;
 use super::{Client, Engine, Handler, assembly, off_the_runtime};
 use crate::config::{Config, HandlerConfig, Settings};
 use crate::error::{Error, Result};
 use crate::executor::Registered;
-use crate::job::{JobResult, JobType, ScheduledTask};
+use crate::job::{JobResult, JobType, ListenerPort, ScheduledTask, Subscription};
 use crate::store::{ApplicationPool, Connection, Registration};
 use crate::timers::{AdoptionHook, MemoryTimers, Ownership, Replication};
 
@@ -21,7 +22,7 @@ use crate::timers::{AdoptionHook, MemoryTimers, Ownership, Replication};
 pub struct EngineBuilder {
     settings: Settings,
     handlers: Vec<Handler>,
-    tasks: Vec<ScheduledTask>,
+    declarations: Declarations,
     adoption_hook: Option<AdoptionHook>,
     pool: Option<ApplicationPool>,
 }
@@ -31,7 +32,7 @@ impl EngineBuilder {
         Self {
             settings: settings.clone(),
             handlers: Vec::new(),
-            tasks: Vec::new(),
+            declarations: Declarations::default(),
             adoption_hook: None,
             pool: None,
         }
@@ -45,7 +46,19 @@ impl EngineBuilder {
 
     /// Declares a task, when the engine starts. One of the same name in the settings replaces it.
     pub fn task(mut self, task: ScheduledTask) -> Self {
-        self.tasks.push(task);
+        self.declarations.tasks.push(task);
+        self
+    }
+
+    /// Declares a listener port, when the engine starts. One of the same name or queue in the settings replaces it.
+    pub fn port(mut self, port: ListenerPort) -> Self {
+        self.declarations.ports.push(port);
+        self
+    }
+
+    /// Declares a durable subscription, when the engine starts. One of the same name in the settings replaces it.
+    pub fn subscription(mut self, subscription: Subscription) -> Self {
+        self.declarations.subscriptions.push(subscription);
         self
     }
 
@@ -71,7 +84,8 @@ impl EngineBuilder {
     /// Async handlers run on the tokio runtime that this is called in, or on the engine's own if there is none.
     pub fn open(self) -> Result<Engine> {
         let config = &self.settings.config;
-        let (handlers, tasks) = (by_job_type(self.handlers, config)?, by_name(self.tasks, config)?);
+        let (handlers, declarations) =
+            (by_job_type(self.handlers, config)?, self.declarations.under(config)?);
         let client = Client::new(Sites::open(config, self.pool, None)?);
         let handlers =
             handlers.into_iter().map(|(job_type, handler)| register(job_type, handler, config, &client));
@@ -96,14 +110,17 @@ impl EngineBuilder {
         let registration = Registration {
             name: config.instance_name.clone(),
             job_types: handlers.iter().map(|handler| handler.job_type.clone()).collect(),
-            tasks: tasks.iter().filter_map(|task| task.name.clone().ok()).collect(),
+            tasks: declarations.tasks.iter().filter_map(|task| task.name.clone().ok()).collect(),
             adopts: local.replication.is_some(),
             timeout: config.executor.instance_timeout,
         };
         let blueprints =
             assembly::blueprints(client.sites(), &handlers, local.memory.as_ref(), registration)?;
-        let engine =
-            Engine { client, unstarted: Mutex::new(Some((blueprints, tasks))), executors: OnceLock::new() };
+        let engine = Engine {
+            client,
+            unstarted: Mutex::new(Some((blueprints, declarations))),
+            executors: OnceLock::new(),
+        };
         if config.start_on_open {
             engine.start()?;
         }
@@ -137,15 +154,6 @@ fn by_job_type(in_code: Vec<Handler>, config: &Config) -> Result<BTreeMap<JobTyp
         );
     }
     Ok(handlers)
-}
-
-fn by_name(in_code: Vec<ScheduledTask>, config: &Config) -> Result<Vec<ScheduledTask>> {
-    let mut tasks = BTreeMap::new();
-    for task in in_code.into_iter().chain(config.tasks.iter().filter_map(|(name, task)| task.to_task(name))) {
-        task.timer.job.check().and(config.scheduler(task.timer.scheduler.as_deref()))?;
-        tasks.insert(crate::timers::task::id_of(&task.name.clone()?), task);
-    }
-    Ok(tasks.into_values().collect())
 }
 
 /// The settings win over the code, so that an operator can change an option without a release.

@@ -4,12 +4,12 @@ use std::sync::{Arc, OnceLock};
 
 use super::local_timers::Local;
 use super::site::Sites;
-use super::{LocalTimers, Sessions, Tasks, Timers};
+use super::{Jobs, LocalTimers, Ports, Sessions, Tasks, Timers, Topics, enqueuer, off_the_runtime};
 use crate::config::{DatabaseKind, Settings};
 use crate::error::{Error, Result};
 use crate::executor::OwnTransaction;
 use crate::job::{JobId, NewJob, ValidJob};
-use crate::store::{AsConnection, Connection, JobInfo, Status, Store, Via};
+use crate::store::{AsConnection, Connection, Status, Store, Via};
 
 /// A handle on the jobs in a database. Clones share its connections.
 ///
@@ -44,8 +44,7 @@ impl Client {
 
     /// Stores all of the jobs or none, and returns their ids in order.
     pub fn enqueue_many(&self, jobs: impl IntoIterator<Item: Into<NewJob>>) -> Result<Vec<JobId>> {
-        let (ids, jobs) = validate(jobs)?;
-        self.sites().main.enqueuer.enqueue_via(&mut Via::Engine, jobs).map(|()| ids)
+        self.enqueue_via(&mut Via::Engine, validate(jobs)?)
     }
 
     /// [`Client::enqueue`] for async code. Once it has been polled, dropping it does not withdraw the job.
@@ -58,8 +57,12 @@ impl Client {
         &self,
         jobs: impl IntoIterator<Item: Into<NewJob>>,
     ) -> Result<Vec<JobId>> {
-        let (ids, jobs) = validate(jobs)?;
-        self.sites().main.enqueuer.enqueue_async(jobs).await.map(|()| ids)
+        let jobs = validate(jobs)?;
+        if enqueuer::must_go_alone(&jobs) {
+            let client = self.clone();
+            return off_the_runtime(move || client.enqueue_via(&mut Via::Engine, jobs)).await;
+        }
+        self.sites().main.enqueuer.enqueue_async(jobs).await
     }
 
     /// Works on the caller's connection to the same database, so that jobs commit or roll back with its transaction.
@@ -89,20 +92,19 @@ impl Client {
         self.sites().all()?.iter().try_fold(status, |status, site| site.store.count_into(status))
     }
 
-    /// A job with its errors, or `None` if it has finished or never existed.
-    pub fn job(&self, id: JobId) -> Result<Option<JobInfo>> {
-        self.sites().all()?.iter().find_map(|site| site.store.job(id).transpose()).transpose()
+    /// Finds and changes stored jobs.
+    pub fn jobs(&self) -> Jobs<'_> {
+        Jobs { client: self, via: Via::Engine }
     }
 
-    /// The ids of the latest dead letters, newest first.
-    pub fn dead_letters(&self, limit: u32) -> Result<Vec<JobId>> {
-        let lists = self
-            .sites()
-            .all()?
-            .iter()
-            .map(|site| site.store.dead_letters(limit))
-            .collect::<Result<Vec<_>>>()?;
-        Ok(lists.into_iter().flatten().take(limit as usize).collect())
+    /// Listener ports.
+    pub fn ports(&self) -> Ports<'_> {
+        Ports(self)
+    }
+
+    /// Topics and their subscriptions.
+    pub fn topics(&self) -> Topics<'_> {
+        Topics { client: self, via: Via::Engine }
     }
 
     /// Persistent timers.
@@ -123,6 +125,13 @@ impl Client {
     /// The owners of replicated sessions.
     pub fn sessions(&self) -> Sessions<'_> {
         Sessions(self.local().get())
+    }
+
+    pub(super) fn enqueue_via(&self, via: &mut Via<'_>, jobs: Vec<ValidJob>) -> Result<Vec<JobId>> {
+        if matches!(via, Via::Caller(_)) {
+            self.check_own_source()?;
+        }
+        self.sites().main.enqueuer.enqueue_via(via, jobs)
     }
 
     pub(super) fn sites(&self) -> &Sites {
@@ -171,9 +180,17 @@ impl Within<'_> {
 
     /// Stores all of the jobs or none, and returns their ids in order.
     pub fn enqueue_many(&mut self, jobs: impl IntoIterator<Item: Into<NewJob>>) -> Result<Vec<JobId>> {
-        let (ids, jobs) = validate(jobs)?;
-        self.client.check_own_source()?;
-        self.client.sites().main.enqueuer.enqueue_via(&mut Via::Caller(self.connection), jobs).map(|()| ids)
+        self.client.enqueue_via(&mut Via::Caller(self.connection), validate(jobs)?)
+    }
+
+    /// Finds and changes jobs in the caller's transaction.
+    pub fn jobs(&mut self) -> Jobs<'_> {
+        Jobs { client: self.client, via: Via::Caller(self.connection) }
+    }
+
+    /// Publishes in the caller's transaction.
+    pub fn topics(&mut self) -> Topics<'_> {
+        Topics { client: self.client, via: Via::Caller(self.connection) }
     }
 
     /// Persistent timers, created and cancelled with the caller's transaction.
@@ -182,7 +199,6 @@ impl Within<'_> {
     }
 }
 
-fn validate(jobs: impl IntoIterator<Item: Into<NewJob>>) -> Result<(Vec<JobId>, Vec<ValidJob>)> {
-    let jobs = jobs.into_iter().map(|job| job.into().into_valid()).collect::<Result<Vec<_>>>()?;
-    Ok((jobs.iter().map(|job| job.id).collect(), jobs))
+fn validate(jobs: impl IntoIterator<Item: Into<NewJob>>) -> Result<Vec<ValidJob>> {
+    jobs.into_iter().map(|job| job.into().into_valid()).collect()
 }

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::announcer::Announcer;
 use crate::error::{Error, Result};
 use crate::executor::Wakeups;
-use crate::job::ValidJob;
+use crate::job::{JobId, ValidJob};
 use crate::store::{Kind, Store, Via};
 
 /// A group takes no further call once it has this many jobs.
@@ -49,27 +49,35 @@ impl Enqueuer {
         Ok(Self { writer, requests: Some(requests), thread: Some(thread.map_err(Error::thread)?) })
     }
 
-    fn enqueue(&self, jobs: Vec<ValidJob>) -> Result<()> {
-        self.writer.store.check_not_writing()?;
-        let (reply, answer) = crossbeam_channel::bounded(1);
-        self.send(Request::Insert(jobs, Reply::Blocking(reply)));
-        answer.recv().expect("the writer answers every request")
+    /// Returns the id that stands for each job.
+    pub fn enqueue_via(&self, via: &mut Via<'_>, jobs: Vec<ValidJob>) -> Result<Vec<JobId>> {
+        let (store, mut kinds) = (&self.writer.store, kinds_of(&jobs));
+        match via {
+            Via::Caller(connection) => {
+                kinds.retain(|&kind| {
+                    self.with_announcer(kind, |announcer| {
+                        announcer.uncommitted(Instant::now(), store.has_announcements())
+                    })
+                });
+                store.insert_on(*connection, &jobs, &kinds)
+            }
+            Via::Engine if must_go_alone(&jobs) => {
+                store.insert(jobs).inspect(|_| kinds.into_iter().for_each(|kind| self.announce(via, kind)))
+            }
+            Via::Engine => {
+                store.check_not_writing()?;
+                let (ids, (reply, answer)) = (ids_of(&jobs), crossbeam_channel::bounded(1));
+                self.send(Request::Insert(jobs, Reply::Blocking(reply)));
+                answer.recv().expect("the writer answers every request").map(|()| ids)
+            }
+        }
     }
 
-    pub async fn enqueue_async(&self, jobs: Vec<ValidJob>) -> Result<()> {
-        let (reply, answer) = tokio::sync::oneshot::channel();
+    /// For jobs that need not go alone.
+    pub async fn enqueue_async(&self, jobs: Vec<ValidJob>) -> Result<Vec<JobId>> {
+        let (ids, (reply, answer)) = (ids_of(&jobs), tokio::sync::oneshot::channel());
         self.send(Request::Insert(jobs, Reply::Async(reply)));
-        answer.await.expect("the writer answers every request")
-    }
-
-    pub fn enqueue_via(&self, via: &mut Via<'_>, jobs: Vec<ValidJob>) -> Result<()> {
-        let Via::Caller(connection) = via else { return self.enqueue(jobs) };
-        let can_ride = self.writer.store.has_announcements();
-        let mut with_commit = kinds_of(&jobs);
-        with_commit.retain(|&kind| {
-            self.with_announcer(kind, |announcer| announcer.uncommitted(Instant::now(), can_ride))
-        });
-        self.writer.store.insert_on(*connection, &jobs, &with_commit)
+        answer.await.expect("the writer answers every request").map(|()| ids)
     }
 
     /// Wakes the acquisition threads after a change that may have made jobs of this kind due.
@@ -137,7 +145,7 @@ impl Writer {
             }
         }
         let kinds = kinds_of(&group);
-        let result = if group.is_empty() { Ok(()) } else { self.store.insert(group) };
+        let result = if group.is_empty() { Ok(()) } else { self.store.insert(group).map(drop) };
         for kind in kinds.into_iter().filter(|_| result.is_ok()) {
             self.wakeups.new_jobs(kind);
             if self.store.has_announcements() {
@@ -162,5 +170,20 @@ impl Writer {
 }
 
 fn kinds_of(jobs: &[ValidJob]) -> Vec<Kind> {
-    Kind::ALL.into_iter().filter(|&kind| jobs.iter().any(|job| Kind::of(job) == kind)).collect()
+    Kind::ALL
+        .into_iter()
+        .filter(|&kind| {
+            jobs.iter()
+                .any(|job| Kind::of(job) == kind || job.links.as_ref().is_some_and(|links| links.replaces))
+        })
+        .collect()
+}
+
+fn ids_of(jobs: &[ValidJob]) -> Vec<JobId> {
+    jobs.iter().map(|job| job.id).collect()
+}
+
+/// A unique key may have to wait for someone's open transaction, which must not hold up a shared commit.
+pub(super) fn must_go_alone(jobs: &[ValidJob]) -> bool {
+    jobs.iter().any(ValidJob::has_unique_key)
 }

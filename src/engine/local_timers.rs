@@ -83,9 +83,9 @@ pub(super) fn no_thread() -> Error {
 
 fn unpack(timer: NewTimer) -> Result<(JobType, String, Series)> {
     let job = timer.job.into_unnumbered()?;
-    if timer.scheduler.is_some() || job.retry.is_some() {
+    if timer.scheduler.is_some() || job.retry.is_some() || job.links.is_some() {
         return Err(Error::Invalid(
-            "a timer in memory takes no scheduler or retry policy; the fusee.timerService.nonPersistent settings decide".to_owned(),
+            "a timer in memory takes no scheduler, retry policy or business key".to_owned(),
         ));
     }
     Ok((job.job_type, job.payload, Series::start(timer.schedule, timer.missed, DbTime::now())))

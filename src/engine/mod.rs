@@ -5,13 +5,17 @@ mod assembly;
 mod builder;
 mod client;
 mod context;
+mod declarations;
 mod enqueuer;
 mod handler;
+mod jobs;
 mod local_timers;
+mod ports;
 mod site;
 mod tables;
 mod tasks;
 mod timers;
+mod tuning;
 
 use std::sync::OnceLock;
 use std::time::Duration;
@@ -22,15 +26,19 @@ use tokio::runtime::{Handle, RuntimeFlavor};
 pub use self::builder::EngineBuilder;
 pub use self::client::{Client, Within};
 pub use self::context::Context;
+use self::declarations::Declarations;
 pub use self::handler::Handler;
+pub use self::jobs::Jobs;
 pub use self::local_timers::{LocalTimers, Session, Sessions};
+pub use self::ports::{Ports, Topics};
 pub use self::tables::Tables;
 pub use self::tasks::{TaskInfo, Tasks};
 pub use self::timers::{TimerInfo, Timers};
+pub use self::tuning::Advice;
 use crate::config::Settings;
 use crate::error::Result;
 use crate::executor::{Blueprint, Executors, Health, Progress, ShutdownReport, Stats};
-use crate::job::{InstanceId, ScheduledTask};
+use crate::job::InstanceId;
 
 /// One instance: it takes the jobs that it has handlers for, and runs them until it is shut down or dropped.
 ///
@@ -39,7 +47,7 @@ use crate::job::{InstanceId, ScheduledTask};
 pub struct Engine {
     client: Client,
     /// What [`Engine::start`] works from.
-    unstarted: Mutex<Option<(Vec<Blueprint>, Vec<ScheduledTask>)>>,
+    unstarted: Mutex<Option<(Vec<Blueprint>, Declarations)>>,
     executors: OnceLock<Executors>,
 }
 
@@ -62,8 +70,7 @@ impl Engine {
     /// Starts running jobs, if `jobExecutorStarter.startOnSystemStartup` or an earlier call has not.
     pub fn start(&self) -> Result<()> {
         let mut unstarted = self.unstarted.lock();
-        let declared = unstarted.iter().flat_map(|(_, tasks)| tasks);
-        declared.cloned().try_for_each(|task| tasks::declare(self.client.sites(), task))?;
+        unstarted.iter().try_for_each(|(_, declarations)| declarations.store(&self.client))?;
         let Some((blueprints, _)) = unstarted.take() else { return Ok(()) };
         let executors = Executors::start(blueprints)?;
         let executors = self.executors.get_or_init(|| executors);

@@ -43,8 +43,7 @@ impl Sites {
             create_tables: create_tables.unwrap_or(config.data_source.create_tables),
             ..config.data_source.clone()
         };
-        let store =
-            Store::connect(&source, pool, config.executor.shortest_lock_time(), InstanceId::generate())?;
+        let store = Store::connect(&source, pool, &config.executor, InstanceId::generate())?;
         let main = Site::open(None, &source.table_prefix, true, store)?;
         Ok(Self { config: config.clone(), open: Mutex::new(vec![main.clone()]), main, create_tables })
     }
@@ -66,12 +65,7 @@ impl Sites {
         let neighbour = on_source.next();
         let store = match neighbour {
             Some(neighbour) => neighbour.store.with_prefix(&source.table_prefix),
-            None => Store::connect(
-                &source,
-                None,
-                self.config.executor.shortest_lock_time(),
-                self.main.store.instance(),
-            )?,
+            None => Store::connect(&source, None, &self.config.executor, self.main.store.instance())?,
         };
         let site =
             Site::open(scheduler.data_source.clone(), &source.table_prefix, neighbour.is_none(), store)?;

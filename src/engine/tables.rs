@@ -40,7 +40,7 @@ impl Tables {
     pub fn remove(&self) -> Result<()> {
         self.sources().into_iter().try_for_each(|source| {
             let source = DataSourceConfig { create_tables: false, ..source };
-            Store::connect(&source, None, source.timeout, InstanceId::generate())?.remove_tables()
+            Store::connect(&source, None, &self.0.config.executor, InstanceId::generate())?.remove_tables()
         })
     }
 

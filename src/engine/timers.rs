@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::Client;
 use super::site::Site;
 use crate::error::{Error, Result};
-use crate::job::{JobId, JobType, Missed, NewTimer, Placement, Series};
+use crate::job::{JobId, JobType, Missed, NewTimer, Placement, Series, ValidJob};
 use crate::schedule::Schedule;
 use crate::store::{Kind, TimerQuery, TimerRow, Via};
 
@@ -73,7 +73,9 @@ impl Timers<'_> {
             retry: job.retry,
             series,
         };
-        site.enqueuer.enqueue_via(&mut self.via, vec![row.into_job()]).map(|()| job.id)
+        site.enqueuer
+            .enqueue_via(&mut self.via, vec![ValidJob { links: job.links, ..row.into_job() }])
+            .map(|_| job.id)
     }
 
     /// False if there is no such timer. A firing that an instance has taken can no longer commit, and is told to stop,

@@ -9,7 +9,7 @@ use super::capacity::{Room, Seat};
 use super::core::Core;
 use super::feed::Feed;
 use super::lanes::{self, Lanes, Plan, Target};
-use super::lease::{Claimant, Lease, TimerLease};
+use super::lease::{Claimant, Lease, Signs, TimerLease};
 use super::pace::Pace;
 use super::sync::AtomicInstant;
 use super::task::Task;
@@ -83,6 +83,7 @@ impl Acquisition {
             self.lanes.reopen();
         }
         let now = Instant::now();
+        let rest_ends = self.lanes.end_rests(now, self.feed.doorbell.take_free_slot());
         let due_by = self.due_by(now);
         let crews = self.lanes.crews_with_work(due_by);
         if let Some(room) = self.core.capacity.reserve(self.seat, &crews, self.feed.config.batch_size) {
@@ -93,7 +94,7 @@ impl Acquisition {
             .lanes
             .next_due_after(due_by)
             .map(|due| now + due.since(due_by).min(self.feed.config.wait_time));
-        Ok(Some(next_timer.map_or(next_survey, |timer| timer.min(next_survey))))
+        Ok([Some(next_survey), next_timer, rest_ends].into_iter().flatten().min())
     }
 
     /// Never ahead of the database's clock, which has the last word in the claim. Async jobs are always due.
@@ -101,7 +102,7 @@ impl Acquisition {
         let (database, local) = self.clocks;
         match self.feed.kind {
             Kind::Async => DbTime(i64::MAX),
-            Kind::Timer | Kind::Service => database + now.saturating_duration_since(local),
+            _ => database + now.saturating_duration_since(local),
         }
     }
 
@@ -141,7 +142,12 @@ impl Acquisition {
 
     fn claim(&mut self, room: Room, due_by: DbTime) -> Result<()> {
         let core = self.core.clone();
-        let plan = self.lanes.plan(room.crew, due_by, room.jobs);
+        let mut plan = self.lanes.plan(room.crew, due_by, room.jobs);
+        let first = plan.slices[0].lane.clone();
+        if first.has_port {
+            // Failures that should pause the port must reach it before it admits more. The claim reports an outage.
+            let _ = core.report_to_ports();
+        }
         let request = ClaimRequest {
             kind: self.feed.kind,
             slices: plan.slices.clone(),
@@ -160,6 +166,14 @@ impl Acquisition {
         core.counters.claims.fetch_add(1, Relaxed);
         core.counters.conflicts.fetch_add(claim.conflicts as u64, Relaxed);
 
+        match claim.allowance {
+            Some(Ok(allowed)) => plan.most = allowed,
+            Some(Err(wait)) => {
+                self.lanes.rest(first.queue.clone(), Instant::now() + wait);
+                return Ok(());
+            }
+            None => {}
+        }
         let position = |job: &ClaimedJob| Position { due_at: job.due_at, seq: job.ticket.seq };
         let any_dry = self.lanes.advance(&plan, claim.jobs.iter().map(|job| (job.slice, position(job))));
         self.pace.claimed(claim.jobs.len(), any_dry);
@@ -187,7 +201,7 @@ impl Acquisition {
                 TimerLease { series: *series, clocks: self.clocks, turn: Default::default() }.into()
             }),
             valid_until: AtomicInstant::new(valid_until),
-            signs: Default::default(),
+            signs: Signs { cancelled: job.is_cancelled.into(), ..Signs::default() },
         };
         let handler = plan.targets[job.slice].handler;
         // A timer in memory dies with its process, so its starts need no record.

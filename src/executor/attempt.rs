@@ -28,6 +28,9 @@ pub enum StopReason {
     /// The lock has lapsed or been taken, so another instance may be running the job. No attempt is spent.
     #[error("the job's lock is lost")]
     LockLost,
+    /// The job was cancelled. It does not run again, whatever the handler returns.
+    #[error("the job was cancelled")]
+    Cancelled,
 }
 
 /// Wakes every waiting handler when any has to stop. That is rare, and it spares each job a signal of its own.
@@ -68,7 +71,9 @@ impl Alarm {
     pub fn reason_for(&self, lease: &Lease) -> Option<StopReason> {
         let now = Instant::now();
 
-        if lease.signs.timeout_at.has_passed(now) {
+        if lease.signs.cancelled.load(SeqCst) {
+            Some(StopReason::Cancelled)
+        } else if lease.signs.timeout_at.has_passed(now) {
             Some(StopReason::TimedOut)
         } else if self.is_out_of_time() {
             Some(StopReason::Shutdown)

@@ -108,8 +108,11 @@ fn save(core: &Core, group: &mut Vec<Report>, busy: &mut Vec<Report>) -> Result<
         return Ok(());
     }
     let writes = group.iter().map(|report| (report.lease.ticket, report.write.clone())).collect();
-    let verdicts = core.completion.attempt(|| core.store.write(writes))?;
-    let (mut rescheduled, mut released) = ([false; 3], [false; 3]);
+    let (verdicts, has_nudged) = core.completion.attempt(|| core.store.write(writes))?;
+    let (mut rescheduled, mut released) = ([false; Kind::ALL.len()], [false; Kind::ALL.len()]);
+    if has_nudged {
+        core.wake_all();
+    }
     for (report, verdict) in group.drain(..).zip(verdicts) {
         let kind = core.feeds[report.lease.seat].kind;
         match (verdict, &report.write) {

@@ -1,5 +1,6 @@
 //! What an executor's threads share, and the two ways by which jobs move between them.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -19,9 +20,10 @@ use super::runtime::AsyncRuntime;
 use super::suspects::Quarantine;
 use super::sync::{Latch, Threads};
 use super::task::Task;
-use super::{Blueprint, Feed, Wakeups, worker};
+use super::{Blueprint, Doorbell, Feed, Wakeups, worker};
 use crate::config::ExecutorConfig;
-use crate::store::{Registration, Store, Write};
+use crate::job::{QueueName, Tally};
+use crate::store::{Kind, Registration, Store, Write};
 
 pub(super) struct Core {
     pub config: ExecutorConfig,
@@ -30,6 +32,7 @@ pub(super) struct Core {
     /// Sorted by job type.
     pub handlers: Arc<[Registered]>,
     pub feeds: Vec<Feed>,
+    pub gate: Option<Arc<Doorbell>>,
     /// For a follower, until its renewal thread takes it: what keeps its leader from ending.
     pub leader: Mutex<Option<Claimant>>,
     pub registration: Arc<Registration>,
@@ -52,6 +55,9 @@ pub(super) struct Core {
     pub completion: Activity,
     pub starting: Activity,
     pub hiring: Activity,
+    pub gatekeeping: Activity,
+    /// By queue, the outcomes that their ports have not heard of.
+    tallies: Mutex<HashMap<QueueName, Tally>>,
     pub counters: Counters,
 }
 
@@ -67,7 +73,8 @@ pub(super) struct Counters {
 
 impl Core {
     pub fn new(blueprint: Blueprint, leader: Option<&Self>) -> Self {
-        let Blueprint { config, store, wakeups, registration, handlers, feeds, runtime, .. } = blueprint;
+        let Blueprint { config, store, wakeups, registration, handlers, feeds, gate, runtime, .. } =
+            blueprint;
         let threads =
             Sizes { core: config.core_threads, max: config.max_threads, keep_alive: config.keep_alive };
         let tasks = Sizes { core: 0, max: config.max_async_handlers, keep_alive: Duration::ZERO };
@@ -94,11 +101,14 @@ impl Core {
             completion: Activity::new("saving outcomes", &config),
             starting: Activity::new("starting jobs", &config),
             hiring: Activity::new("growing the pool", &config),
+            gatekeeping: Activity::new("releasing waiting jobs", &config),
+            tallies: Mutex::default(),
             counters: Counters::default(),
             config,
             store,
             wakeups,
             feeds,
+            gate,
         }
     }
 
@@ -114,6 +124,10 @@ impl Core {
     /// Ends a job's stay with the workers. With no write, its row needs nothing more.
     pub fn conclude(&self, task: &Task, write: Option<Write>, run_time: Option<Duration>) {
         let crew = self.handlers[task.handler].crew();
+        let has_failed = matches!(&write, Some(Write::Unlock(unlock)) if unlock.failure.is_some());
+        if task.lease.lane.has_port && (has_failed || matches!(write, None | Some(Write::Finish))) {
+            self.tallies.lock().entry(task.lease.lane.queue.clone()).or_default().add(has_failed);
+        }
         self.budget.refund(task.charge);
         self.capacity.ended(crew);
         match (write.map(|write| task.lease.adapt(write)), &self.feeds[task.lease.seat].memory) {
@@ -141,6 +155,19 @@ impl Core {
     pub fn settle(&self, lease: &Lease) {
         self.capacity.saved();
         self.leases.settle(lease);
+        if lease.lane.has_port {
+            self.feeds.iter().for_each(|feed| feed.doorbell.slot_freed());
+        }
+    }
+
+    pub fn wake_all(&self) {
+        Kind::ALL.into_iter().for_each(|kind| self.wakeups.new_jobs(kind));
+    }
+
+    /// A tally that cannot be written is dropped: it is only statistics, and failures during an outage prove nothing.
+    pub fn report_to_ports(&self) -> crate::Result<()> {
+        let tallies = std::mem::take(&mut *self.tallies.lock());
+        tallies.into_iter().try_for_each(|(queue, tally)| self.store.report_to_port(queue, tally))
     }
 
     pub fn note_lost(&self, lease: &Lease) {

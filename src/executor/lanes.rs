@@ -2,10 +2,12 @@
 //!
 //! Each claim resumes where the last one ended, so it never walks over the index entries of finished jobs.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::handler::Crew;
+use crate::job::QueueName;
 use crate::store::{Lane, Position, Slice};
 use crate::time::DbTime;
 
@@ -13,6 +15,8 @@ use crate::time::DbTime;
 pub(super) struct Lanes {
     lanes: Vec<Cursor>,
     turn: u64,
+    /// The queues whose ports have said to wait, and until when.
+    resting: HashMap<QueueName, Instant>,
 }
 
 struct Cursor {
@@ -36,7 +40,7 @@ pub(super) struct Plan {
     pub slices: Vec<Slice>,
     pub targets: Vec<Target>,
     cursors: Vec<usize>,
-    most: usize,
+    pub most: usize,
 }
 
 /// A survey reports only the `depth` highest due priorities of each type. Below those of any one type, it would
@@ -79,6 +83,16 @@ impl Lanes {
         self.lanes.iter_mut().for_each(|cursor| cursor.is_open = true);
     }
 
+    pub fn rest(&mut self, queue: QueueName, until: Instant) {
+        self.resting.insert(queue, until);
+    }
+
+    /// Ends the rests that are over, or all of them, and returns when the next will be.
+    pub fn end_rests(&mut self, now: Instant, all: bool) -> Option<Instant> {
+        self.resting.retain(|_, until| !all && *until > now);
+        self.resting.values().copied().min()
+    }
+
     /// The crews that have due jobs, the one that has waited longer first.
     pub fn crews_with_work(&self, due_by: DbTime) -> Vec<Crew> {
         let last_turn = |crew| self.with_work(crew, due_by).map(|(_, cursor)| cursor.last_turn).max();
@@ -101,6 +115,17 @@ impl Lanes {
     /// offer alone gets all of it, and the next priority then fills what it leaves.
     pub fn plan(&self, crew: Crew, due_by: DbTime, most: usize) -> Plan {
         let mut left: Vec<_> = self.with_work(crew, due_by).collect();
+        // A port's queue is claimed by itself, when it is the one that has waited longest.
+        let port_of = |cursor: &Cursor| cursor.lane.has_port.then(|| cursor.lane.queue.clone());
+        let last_turn = |port: &Option<QueueName>| {
+            left.iter()
+                .filter(|(_, cursor)| port_of(cursor) == *port)
+                .map(|(_, cursor)| cursor.last_turn)
+                .max()
+        };
+        let ports: BTreeSet<_> = left.iter().map(|(_, cursor)| port_of(cursor)).collect();
+        let port = ports.into_iter().min_by_key(last_turn).flatten();
+        left.retain(|(_, cursor)| port_of(cursor) == port);
         let mut plan = Plan { slices: Vec::new(), targets: Vec::new(), cursors: Vec::new(), most };
         while !left.is_empty() && plan.slices.len() < most {
             left.sort_by(|(_, a), (_, b)| {
@@ -153,7 +178,10 @@ impl Lanes {
 
     fn with_work(&self, crew: Crew, due_by: DbTime) -> impl Iterator<Item = (usize, &Cursor)> {
         let has_work = move |cursor: &Cursor| {
-            cursor.is_open && cursor.target.crew == crew && cursor.from.due_at <= due_by
+            cursor.is_open
+                && cursor.target.crew == crew
+                && cursor.from.due_at <= due_by
+                && !self.resting.contains_key(&cursor.lane.queue)
         };
         self.lanes.iter().enumerate().filter(move |(_, cursor)| has_work(cursor))
     }
@@ -175,6 +203,7 @@ mod tests {
                 queue: queue.to_string().parse().unwrap(),
                 job_type: job_type.to_string().parse().unwrap(),
                 priority,
+                has_port: false,
             }
         };
         let position = |at: usize| Position { due_at: NOW, seq: at as i64 };

@@ -44,6 +44,7 @@ pub(super) struct TimerLease {
 pub(super) struct Signs {
     /// The table shows another version or owner.
     pub lost: AtomicBool,
+    pub cancelled: AtomicBool,
     /// The handler was told to stop for a reason that is not the job's fault.
     pub interrupted: AtomicBool,
     pub running: AtomicBool,

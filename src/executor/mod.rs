@@ -9,13 +9,14 @@ mod capacity;
 mod completion;
 mod core;
 mod feed;
+mod gatekeeping;
 mod handler;
 mod health;
-mod hoarding;
 mod lanes;
 mod lease;
 mod outcome;
 mod pace;
+mod patrol;
 mod pool;
 pub(crate) mod program;
 mod renewal;
@@ -65,6 +66,8 @@ pub(crate) struct Blueprint {
     pub handlers: Arc<[Registered]>,
     /// One or two. Those with rows have them in `store`.
     pub feeds: Vec<Feed>,
+    /// Only the job pool's has one, and keeps the gate.
+    pub gate: Option<Arc<Doorbell>>,
     pub runtime: Arc<AsyncRuntime>,
 }
 
@@ -137,7 +140,11 @@ impl Executors {
     pub fn shutdown(&self) -> ShutdownReport {
         for core in &self.0 {
             core.stopping.open();
-            core.feeds.iter().for_each(|feed| feed.doorbell.bell.ring());
+            core.feeds
+                .iter()
+                .map(|feed| &feed.doorbell)
+                .chain(&core.gate)
+                .for_each(|doorbell| doorbell.bell.ring());
             core.pools.iter().for_each(|pool| pool.close());
             Crew::ALL.into_iter().for_each(|crew| core.release_queued(crew));
         }
@@ -196,7 +203,8 @@ impl Executors {
     }
 
     pub fn health(&self) -> Health {
-        let acquisition: Vec<_> = self.0.iter().flat_map(|core| &core.acquisition).collect();
+        let acquisition: Vec<_> =
+            self.0.iter().flat_map(|core| core.acquisition.iter().chain([&core.gatekeeping])).collect();
         let (renewal, completion): (Vec<_>, Vec<_>) =
             self.0.iter().map(|core| (&core.renewal, &core.completion)).unzip();
         let worst = |activities: &[&Activity]| {
@@ -233,7 +241,11 @@ fn spawn_threads(core: &Arc<Core>, is_leader: bool, listens: bool) -> Result<()>
     }
     spawn("renewal", |core| renewal::run(core))?;
     spawn("complete", |core| completion::run(core))?;
-    spawn("hoarding", hoarding::run)?;
+    spawn("patrol", patrol::run)?;
+    if let Some(doorbell) = core.gate.clone() {
+        let owned = core.clone();
+        core.threads.spawn("gate", move || gatekeeping::run(&owned, &doorbell))?;
+    }
     if listens {
         spawn("listener", |core| wakeups::listen(core))?;
     }

@@ -19,6 +19,7 @@ pub(crate) struct Wakeups(RwLock<Vec<(Kind, Arc<Doorbell>)>>);
 pub(crate) struct Doorbell {
     pub(super) bell: Bell,
     has_news: AtomicBool,
+    has_free_slot: AtomicBool,
 }
 
 impl Wakeups {
@@ -44,6 +45,15 @@ impl Doorbell {
         self.bell.ring();
     }
 
+    pub(super) fn slot_freed(&self) {
+        self.has_free_slot.store(true, SeqCst);
+        self.bell.ring();
+    }
+
+    pub(super) fn take_free_slot(&self) -> bool {
+        self.has_free_slot.swap(false, SeqCst)
+    }
+
     pub(super) fn take_news(&self) -> bool {
         self.has_news.swap(false, SeqCst)
     }
@@ -57,7 +67,7 @@ pub(super) fn listen(core: &Core) {
         if std::mem::take(is_first) {
             activity.succeeded();
             // Whatever was announced while nobody listened.
-            Kind::ALL.into_iter().for_each(|kind| core.wakeups.new_jobs(kind));
+            core.wake_all();
         }
         kind.into_iter().for_each(|kind| core.wakeups.new_jobs(kind));
         !core.stopping.is_open()

@@ -119,11 +119,16 @@ impl Run {
     }
 
     fn may_start(&self) -> bool {
-        !self.core.stopping.is_open() && self.task.lease.is_valid(Instant::now())
+        let lease = &self.task.lease;
+        !self.core.stopping.is_open() && lease.is_valid(Instant::now()) && !lease.signs.cancelled.load(SeqCst)
     }
 
     /// Fetches the payload and records the start, where those are needed. `None` if the job must not start.
     fn prepare(mut self) -> Option<Self> {
+        // Its release is what ends it.
+        if self.task.lease.signs.cancelled.load(SeqCst) {
+            return None;
+        }
         let refusal = self.decide_turn().or_else(|| match self.task.standing {
             Standing::Condemned(reason) => Some(outcome::fail(&self.task.lease, None, reason)),
             Standing::MayStart { company: Company::Any, .. } => None,
@@ -238,19 +243,19 @@ impl Run {
         let counts_crashes = finish.is_some();
         let has_timed_out = lease.signs.timeout_at.has_passed(Instant::now());
         match result {
-            Ok(()) if finish.is_none() => self.judge(Ok(())),
-            Ok(()) => {
+            Ok(_) if finish.is_none() => self.judge(Ok(())),
+            Ok(committed) => {
                 self.core.counters.finished.fetch_add(1, Relaxed);
+                if committed.has_nudged {
+                    self.core.wake_all();
+                }
                 if lease.timer.is_some() {
                     self.feed().doorbell.new_jobs();
                 }
                 self.ending = Ending::Settled;
             }
-            Err(Undone::LockLost) => {
-                self.core.note_lost(&lease);
-                self.ending = Ending::Settled;
-            }
-            Err(Undone::Work { error: None, .. }) => {}
+            // The release that follows is refused too, or else ends a job that was cancelled.
+            Err(Undone::LockLost | Undone::Work { error: None, .. }) => {}
             Err(Undone::Work { cut_off: true, .. } | Undone::Commit { cut_off: true, .. })
                 if counts_crashes && !has_timed_out =>
             {

@@ -1,22 +1,29 @@
 //! Jobs as plain data: what is enqueued, how it is retried and what a handler reports.
 
 mod failure;
+mod links;
 mod names;
 mod new_job;
 mod new_timer;
 mod outcome;
 pub(crate) mod payload;
+mod port;
 mod retry;
 mod series;
 
 pub use failure::Failure;
+pub(crate) use links::Links;
 pub(crate) use names::checked_name;
-pub use names::{InstanceId, JobId, JobType, QueueName, SessionId, TaskName};
+pub use names::{
+    InstanceId, JobId, JobKey, JobType, PortName, QueueName, SessionId, SubscriptionName, TaskName, TopicName,
+};
 pub use new_job::NewJob;
 pub(crate) use new_job::{Due, ValidJob};
 pub use new_timer::{NewTimer, ScheduledTask};
 pub(crate) use outcome::Setback;
 pub use outcome::{JobError, JobResult};
+pub use port::{ListenerPort, PortLimits, Rate, Subscription};
+pub(crate) use port::{Tally, Throttle};
 pub use retry::RetryPolicy;
 pub use series::{Firing, LastRun, Missed};
 pub(crate) use series::{Placement, Series, TaskState, Turn};

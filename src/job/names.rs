@@ -123,6 +123,26 @@ name! {
     SessionId, "session id"
 }
 
+name! {
+    /// An exclusive, unique or business key.
+    JobKey, "key"
+}
+
+name! {
+    /// The name of a listener port.
+    PortName, "port name"
+}
+
+name! {
+    /// The name of a topic.
+    TopicName, "topic name"
+}
+
+name! {
+    /// The name of a subscription.
+    SubscriptionName, "subscription name"
+}
+
 impl Default for QueueName {
     fn default() -> Self {
         Self(Cow::Borrowed("default"))

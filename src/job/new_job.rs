@@ -4,10 +4,13 @@ use std::borrow::Cow;
 use std::time::Duration;
 
 use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
 
-use super::{Job, JobId, JobType, QueueName, RetryPolicy, payload};
+use super::{Job, JobId, JobKey, JobType, Links, QueueName, RetryPolicy, payload};
 use crate::error::{Error, Result};
 use crate::time::LONGEST_DELAY;
+
+const MAX_JOIN_MEMBERS: usize = 100_000;
 
 /// A job with its options. Any [`Job`] converts into one that runs as soon as possible.
 ///
@@ -27,7 +30,7 @@ use crate::time::LONGEST_DELAY;
 pub struct NewJob(Result<ValidJob>);
 
 /// A job that every database will accept.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct ValidJob {
     /// Nil until the job is enqueued, so that each clone of a [`NewJob`] is a job of its own.
     pub id: JobId,
@@ -39,9 +42,16 @@ pub(crate) struct ValidJob {
     pub payload: String,
     /// A timer of the timer service has one.
     pub series: Option<String>,
+    pub links: Option<Box<Links>>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+impl ValidJob {
+    pub fn has_unique_key(&self) -> bool {
+        self.links.as_ref().is_some_and(|links| links.unique.is_some())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Due {
     Now,
     /// Counted by the database's clock.
@@ -72,6 +82,7 @@ impl NewJob {
                 retry: None,
                 payload: payload?,
                 series: None,
+                links: None,
             })
         }))
     }
@@ -107,6 +118,63 @@ impl NewJob {
         self.change(|job| job.retry = Some(policy.to_string()))
     }
 
+    /// Jobs with one key never run at the same time, and due ones start by priority and then in the order enqueued.
+    /// A job that waits for its retry, or is dead, lets the next go.
+    pub fn exclusive(self, key: impl Into<Cow<'static, str>>) -> Self {
+        self.link(JobKey::new(key), |links, key| links.exclusive = Some(key))
+    }
+
+    /// As [`NewJob::exclusive`], but once started, this job keeps the key through its retries and as a dead letter.
+    pub fn exclusive_in_strict_order(self, key: impl Into<Cow<'static, str>>) -> Self {
+        self.exclusive(key).link(Ok(()), |links, ()| links.is_strict = true)
+    }
+
+    /// While a job with this key is unfinished and not dead, enqueueing returns that job's id and stores nothing.
+    pub fn unique(self, key: impl Into<Cow<'static, str>>) -> Self {
+        self.link(JobKey::new(key), |links, key| links.unique = Some(key))
+    }
+
+    /// As [`NewJob::unique`], but unless that job is running, it gets this one's type, queue, payload, priority, retry
+    /// policy and due time.
+    pub fn unique_replacing(self, key: impl Into<Cow<'static, str>>) -> Self {
+        self.unique(key).link(Ok(()), |links, ()| links.replaces = true)
+    }
+
+    /// A name to find it by, such as an order number.
+    pub fn business_key(self, key: impl Into<Cow<'static, str>>) -> Self {
+        self.link(JobKey::new(key), |links, key| links.business = Some(key))
+    }
+
+    /// Makes it a join: it starts once all of these jobs, up to 100,000, have finished. If one of them becomes a dead
+    /// letter or is cancelled, it becomes a dead letter that says so. A job that no longer exists counts as finished.
+    pub fn after_all(self, jobs: impl IntoIterator<Item = JobId>) -> Self {
+        let members: std::collections::BTreeSet<_> = jobs.into_iter().take(MAX_JOIN_MEMBERS + 1).collect();
+        let members = Some(members).filter(|members| members.len() <= MAX_JOIN_MEMBERS);
+        let members = members
+            .ok_or_else(|| Error::Invalid(format!("a join can wait for at most {MAX_JOIN_MEMBERS} jobs")));
+        self.link(members, |links, members| {
+            (links.is_join, links.members) = (true, members.into_iter().collect())
+        })
+    }
+
+    /// Enqueues another job in the commit that makes this one a dead letter. That one can have no unique key or join.
+    pub fn on_dead(self, follow_up: impl Into<NewJob>) -> Self {
+        let follow_up = follow_up.into().0.and_then(|job| match &job.links {
+            Some(links) if links.unique.is_some() || links.is_join => {
+                Err(Error::Invalid("a follow-up can have no unique key and no join".to_owned()))
+            }
+            _ => Ok(job),
+        });
+        self.link(follow_up, |links, job| links.follow_up = Some(job.into()))
+    }
+
+    fn link<T>(self, value: Result<T>, set: impl FnOnce(&mut Links, T)) -> Self {
+        match value {
+            Ok(value) => self.change(|job| set(job.links.get_or_insert_default(), value)),
+            Err(error) => Self(Err(error)),
+        }
+    }
+
     /// The error that enqueueing this job would give, found without a database.
     pub fn check(&self) -> Result<()> {
         self.0.as_ref().map(drop).map_err(Error::clone)
@@ -124,7 +192,16 @@ impl NewJob {
     }
 
     pub(crate) fn into_valid(self) -> Result<ValidJob> {
-        self.0.map(|job| ValidJob { id: JobId::generate(), ..job })
+        let job = self.0?;
+        // They share a row, and so one message to the server.
+        if job.links.as_ref().is_some_and(|links| {
+            links.follow_up.is_some() && job.payload.len() + links.to_json().len() > payload::MAX_BYTES
+        }) {
+            return Err(Error::Invalid(
+                "the job and its follow-up together are over the limit of 8 MiB".to_owned(),
+            ));
+        }
+        Ok(ValidJob { id: JobId::generate(), ..job })
     }
 }
 

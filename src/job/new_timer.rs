@@ -48,6 +48,11 @@ impl NewTimer {
         Self { job: self.job.retry(policy), ..self }
     }
 
+    /// A name to find or cancel a persistent timer by, with [`Jobs`](crate::Jobs).
+    pub fn business_key(self, key: impl Into<Cow<'static, str>>) -> Self {
+        Self { job: self.job.business_key(key), ..self }
+    }
+
     /// Gives a persistent timer to a scheduler other than `fusee.timerService.scheduler`.
     pub fn scheduler(self, name: &str) -> Self {
         Self { scheduler: Some(name.to_lowercase().into()), ..self }

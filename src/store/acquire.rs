@@ -20,8 +20,8 @@ pub(super) fn survey(session: &mut Session<'_>, request: &SurveyRequest) -> Quer
     while let Some(lane) = next {
         let is_wanted = request.job_types.contains(&lane.job_type);
         if is_wanted && let Some(head) = head(session, request.kind, &lane, expired_by)? {
-            found_in_type += usize::from(head.due_at <= now);
-            heads.push((lane.clone(), head));
+            found_in_type += usize::from(head.1.due_at <= now);
+            heads.push(head);
         }
         let priority = if is_wanted && found_in_type < request.depth { lane.priority } else { i32::MIN };
         next = last_lane(session, request.kind, Some((&lane, priority)))?;
@@ -60,10 +60,24 @@ fn head(
     kind: Kind,
     lane: &Lane,
     expired_by: DbTime,
-) -> QueryResult<Option<Position>> {
-    let sql = free_jobs(session.sql("SELECT due_at, seq", []), "{by_lane}", kind, lane, expired_by)
-        .push(" ORDER BY due_at, seq LIMIT 1", []);
-    session.optional_row(sql, read_position)
+) -> QueryResult<Option<(Lane, Position)>> {
+    let select = session.sql(
+        "SELECT due_at, seq, (SELECT 1 + is_stopped FROM {ports} WHERE queue = ?)",
+        values![lane.queue.as_str()],
+    );
+    let sql =
+        free_jobs(select, "{by_lane}", kind, lane, expired_by).push(" ORDER BY due_at, seq LIMIT 1", []);
+    Ok(session.optional_row(sql, |row| read_head(row, lane.clone(), 2))?.flatten())
+}
+
+/// The port's column is 0 without a port, 1 with one, and 2 if that is stopped, when the lane is left out.
+pub(super) fn read_head(
+    row: &dyn Row,
+    lane: Lane,
+    port_column: usize,
+) -> QueryResult<Option<(Lane, Position)>> {
+    let port = row.int(port_column)?;
+    Ok(Some((Lane { has_port: port > 0, ..lane }, read_position(row)?)).filter(|_| port < 2))
 }
 
 fn free_jobs<'a>(select: Sql<'a>, index: &str, kind: Kind, lane: &'a Lane, expired_by: DbTime) -> Sql<'a> {
@@ -104,9 +118,9 @@ pub(super) fn claim(session: &mut Session<'_>, request: &ClaimRequest) -> QueryR
     if conflicts > 0 {
         let tickets: Vec<_> = jobs.iter().map(|job| job.ticket).collect();
         let owned = super::owned::still_owned(session, &tickets, "")?;
-        jobs.retain(|job| owned.contains(&job.ticket));
+        jobs.retain(|job| owned.get(&job.ticket).is_some());
     }
-    Ok(Claim { jobs, conflicts })
+    Ok(Claim { jobs, conflicts, allowance: None })
 }
 
 /// The search for up to `limit` candidates in one slice of a claim.
@@ -125,7 +139,7 @@ impl<'a> Pick<'a> {
             .push("?, id, seq, version, due_at, attempts, ", values![self.index])
             .push(CRASHES_AFTER_CLAIM, [])
             .push(
-                ", retry, CASE WHEN octet_length(payload) <= ? THEN payload END, series",
+                ", retry, CASE WHEN octet_length(payload) <= ? THEN payload END, series, flags & 1",
                 values![self.request.inline_bytes],
             )
     }
@@ -165,6 +179,7 @@ pub(super) fn read_lane(row: &dyn Row, first: usize) -> QueryResult<Lane> {
         queue: QueueName::stored(row.text(first)),
         job_type: JobType::stored(row.text(first + 1)),
         priority: row.int(first + 2)? as i32,
+        has_port: false,
     })
 }
 
@@ -188,5 +203,6 @@ pub(super) fn read_claimed(row: &dyn Row) -> QueryResult<ClaimedJob> {
         retry: row.optional_text(7),
         payload: row.optional_text(8),
         series: row.optional_text(9).map(|json| Series::from_json(&json).into()),
+        is_cancelled: row.int(10)? != 0,
     })
 }

@@ -4,23 +4,28 @@ use diesel::QueryResult;
 
 use super::session::Session;
 use super::sql::values;
-use super::{Kind, State};
+use super::{State, links};
 use crate::job::{Due, ValidJob};
 use crate::time::{DbTime, micros};
 
 /// Keeps a statement well inside every server's limit on one message. A single job may be larger.
-const STATEMENT_BYTES: usize = 4 << 20;
+const STATEMENT_BYTES: usize = 6 << 20;
 /// More than a row's names and numbers can take.
-const ROW_BYTES: usize = 500;
+const ROW_BYTES: usize = 1000;
 
 /// Splits jobs into runs that one statement each can insert.
-pub(super) fn runs<'a>(session: &Session<'_>, mut jobs: &'a [ValidJob]) -> Vec<&'a [ValidJob]> {
+fn runs<'a>(session: &Session<'_>, mut jobs: &'a [ValidJob]) -> Vec<&'a [ValidJob]> {
     let mut runs = Vec::new();
     while !jobs.is_empty() {
         let mut bytes = 0;
         let fitting = jobs[..session.dialect.jobs_per_insert(jobs.len())].iter().take_while(|job| {
             bytes += ROW_BYTES
                 + job.payload.len()
+                + job
+                    .links
+                    .as_ref()
+                    .filter(|links| links.follow_up.is_some())
+                    .map_or(0, |links| links.to_json().len())
                 + job.retry.iter().chain(&job.series).map(String::len).sum::<usize>();
             bytes <= STATEMENT_BYTES
         });
@@ -31,38 +36,60 @@ pub(super) fn runs<'a>(session: &Session<'_>, mut jobs: &'a [ValidJob]) -> Vec<&
     runs
 }
 
-pub(super) fn all(session: &mut Session<'_>, runs: &[&[ValidJob]]) -> QueryResult<()> {
-    runs.iter().try_for_each(|run| session.dialect.insert(session, run))
+/// Whether [`all`] is atomic by itself.
+pub(super) fn is_one_statement(session: &Session<'_>, jobs: &[ValidJob]) -> bool {
+    jobs.iter().all(|job| job.links.is_none()) && runs(session, jobs).len() <= 1
+}
+
+pub(super) fn all(session: &mut Session<'_>, jobs: &[ValidJob]) -> QueryResult<()> {
+    runs(session, jobs).into_iter().try_for_each(|run| session.dialect.insert(session, run))?;
+    links::arrive(session, jobs)
+}
+
+pub(super) fn exclusive_key(job: &ValidJob) -> Option<&str> {
+    job.links.as_ref()?.exclusive.as_ref().map(|key| key.as_str())
+}
+
+pub(super) fn links_as_json(jobs: &[ValidJob]) -> Vec<Option<String>> {
+    jobs.iter().map(|job| job.links.as_ref().map(|links| links.to_json())).collect()
 }
 
 pub(super) fn with_values(session: &mut Session<'_>, jobs: &[ValidJob]) -> QueryResult<()> {
-    let mut sql = session.sql(
-        "INSERT INTO {jobs} (id, state, queue, job_type, priority, due_at, retry, series, payload) VALUES",
-        [],
-    );
-    for (index, job) in jobs.iter().enumerate() {
+    let links = links_as_json(jobs);
+    // Binding a value costs about as much as storing it, so the columns that few jobs use are left out if none does.
+    let is_plain = jobs.iter().all(|job| job.retry.is_none() && job.series.is_none() && job.links.is_none());
+    let mut sql =
+        session.sql("INSERT INTO {jobs} (id, state, queue, job_type, priority, due_at, payload", []);
+    sql =
+        sql.push(if is_plain { ") VALUES (" } else { ", retry, series, exclusive_key, links) VALUES (" }, []);
+    for (index, (job, links)) in jobs.iter().zip(&links).enumerate() {
         let due = due_time(job.due);
-        sql = sql.push(if index == 0 { " " } else { ", " }, []).push(
-            "(?, ?, ?, ?, ?, ? + ? * {now}, ?, ?, ?)",
+        sql = sql.push(if index == 0 { "" } else { "), (" }, []).push(
+            "?, ?, ?, ?, ?, ? + ? * {now}, ?",
             values![
                 job.id,
-                State::from(Kind::of(job)),
+                State::of(job),
                 job.queue.as_str(),
                 job.job_type.as_str(),
                 job.priority,
                 due.micros,
                 i64::from(due.from_now),
-                job.retry.as_deref(),
-                job.series.as_deref(),
-                job.payload.as_str(),
+                job.payload.as_str()
             ],
         );
+        if !is_plain {
+            sql = sql.push(
+                ", ?, ?, ?, ?",
+                values![job.retry.as_deref(), job.series.as_deref(), exclusive_key(job), links.as_deref()],
+            );
+        }
     }
-    session.execute(sql).map(drop)
+    session.execute(sql.push(")", [])).map(drop)
 }
 
 /// A due time in a form that needs no branch in SQL: `micros + from_now * now`.
-pub(super) struct DueTime {
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct DueTime {
     pub micros: i64,
     pub from_now: bool,
 }

@@ -1,6 +1,8 @@
 //! Read-only views of the jobs, for people.
 
 use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
 
 use chrono::{DateTime, Utc};
 use diesel::QueryResult;
@@ -8,16 +10,22 @@ use serde::Serialize;
 
 use super::instances::InstanceStatus;
 use super::session::Session;
-use super::sql::{Row, values};
-use super::{Kind, State, acquire};
-use crate::job::{Failure, JobId, JobType, QueueName};
+use super::sql::{Row, Sql, values};
+use super::{JobFilter, Kind, State, Ticket, acquire};
+use crate::error::{Error, Result};
+use crate::job::{Failure, JobId, JobKey, JobType, Links, QueueName};
+use crate::time::DbTime;
 
-/// A [`JobState`] by its number in [`JobState::ALL`]. The clock is compared once for each use of `?`.
-const VISIBLE_STATE: &str =
-    "CASE WHEN state IN (2, 3, 4) THEN state + 1 WHEN state = 6 THEN 4 WHEN locked_until > ? THEN 1
-    WHEN state <> 0 AND due_at > ? THEN 2 ELSE 0 END";
+/// Appends a row's [`JobState`], by its number in [`JobState::ALL`].
+pub(super) fn push_visible_state(sql: Sql<'_>, now: DbTime) -> Sql<'_> {
+    sql.push(
+        "CASE WHEN state IN (3, 6) THEN 4 WHEN state = 4 THEN 5 WHEN state = 7 THEN 3 WHEN state > 7 THEN state - 2
+            WHEN locked_until > ? THEN 1 WHEN state <> 0 AND due_at > ? THEN 2 WHEN state = 2 THEN 3 ELSE 0 END",
+        values![now, now],
+    )
+}
 
-/// Where a job stands. A finished job is deleted.
+/// Where a job stands. A job that has ended is deleted, unless `fusee.history.keep` says otherwise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
@@ -28,25 +36,62 @@ pub enum JobState {
     Running,
     /// Not due yet: a timer, a retry or a snoozed job.
     Scheduled,
-    /// Held back by other jobs.
+    /// Held back by its exclusive key or its join.
     Waiting,
     /// Held back by an operator, as a disabled task is.
     Suspended,
     /// A dead letter.
     Dead,
+    /// Done, and kept as history.
+    Finished,
+    /// Cancelled, and kept as history.
+    Cancelled,
 }
 
 impl JobState {
     /// Every state, in the order that reports show them.
-    pub const ALL: [Self; 6] =
-        [Self::Ready, Self::Running, Self::Scheduled, Self::Waiting, Self::Suspended, Self::Dead];
+    pub const ALL: [Self; 8] = [
+        Self::Ready,
+        Self::Running,
+        Self::Scheduled,
+        Self::Waiting,
+        Self::Suspended,
+        Self::Dead,
+        Self::Finished,
+        Self::Cancelled,
+    ];
 
-    fn read(row: &dyn Row, column: usize) -> QueryResult<Self> {
+    /// The values of the `state` column that can show as this.
+    pub(super) fn stored_as(self) -> &'static str {
+        ["0, 1, 5", "0, 1, 5", "1, 2, 5", "2, 7", "3", "4", "8", "9"][self as usize]
+    }
+
+    pub(super) fn read(row: &dyn Row, column: usize) -> QueryResult<Self> {
         Ok(Self::ALL.get(row.int(column)? as usize).copied().unwrap_or(Self::Waiting))
     }
 }
 
-/// How many jobs are in each [`JobState`].
+impl fmt::Display for JobState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+impl FromStr for JobState {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let refuse = || {
+            Error::Invalid(format!(
+                "{text:?} is not one of {}",
+                Self::ALL.map(|state| state.to_string()).join(", ")
+            ))
+        };
+        Self::ALL.into_iter().find(|state| state.to_string().eq_ignore_ascii_case(text)).ok_or_else(refuse)
+    }
+}
+
+/// How many unfinished jobs are in each [`JobState`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "each field is the state of its name")]
@@ -67,6 +112,7 @@ impl Counts {
 
     fn add(&mut self, state: JobState, jobs: u64) {
         *match state {
+            JobState::Finished | JobState::Cancelled => return,
             JobState::Ready => &mut self.ready,
             JobState::Running => &mut self.running,
             JobState::Scheduled => &mut self.scheduled,
@@ -106,10 +152,16 @@ pub struct JobInfo {
     pub priority: i32,
     /// Where it stands.
     pub state: JobState,
-    /// When it is or was due. For a dead letter, when it became one.
+    /// When it is or was due. For one that is dead or has ended, when that happened.
     pub due_at: DateTime<Utc>,
     /// How many attempts have failed.
     pub attempts: u32,
+    /// Its exclusive key.
+    pub exclusive_key: Option<JobKey>,
+    /// Its unique key.
+    pub unique_key: Option<JobKey>,
+    /// Its business key.
+    pub business_key: Option<JobKey>,
     /// Its payload, as JSON text.
     pub payload: String,
     /// Its errors, oldest first. Past 128 Ki characters in all, the oldest are dropped.
@@ -119,10 +171,8 @@ pub struct JobInfo {
 /// Adds these tables' jobs to a status that has its instances.
 pub(super) fn count(session: &mut Session<'_>, mut status: Status) -> QueryResult<Status> {
     let now = acquire::clock(session)?;
-    let sql = session
-        .sql("SELECT queue, job_type, ", [])
-        .push(VISIBLE_STATE, values![now, now])
-        .push(", COUNT(*) FROM {jobs} WHERE state <> 6 GROUP BY 1, 2, 3", []);
+    let sql = push_visible_state(session.sql("SELECT queue, job_type, ", []), now)
+        .push(", COUNT(*) FROM {jobs} WHERE state < 8 AND state <> 6 GROUP BY 1, 2, 3", []);
     session.rows(sql, |row| {
         let (job_type, state, jobs) =
             (JobType::stored(row.text(1)), JobState::read(row, 2)?, row.int(3)? as u64);
@@ -137,34 +187,45 @@ pub(super) fn count(session: &mut Session<'_>, mut status: Status) -> QueryResul
     Ok(status)
 }
 
-pub(super) fn job(session: &mut Session<'_>, id: JobId) -> QueryResult<Option<JobInfo>> {
+pub(super) fn jobs(
+    session: &mut Session<'_>,
+    filter: &JobFilter,
+    after: Option<JobId>,
+    limit: u32,
+) -> QueryResult<Vec<JobInfo>> {
     let now = acquire::clock(session)?;
-    let sql = session
-        .sql("SELECT queue, job_type, priority, id, due_at, attempts, payload, errors, ", [])
-        .push(VISIBLE_STATE, values![now, now])
-        .push(" FROM {jobs} WHERE id = ?", values![id]);
-    session.optional_row(sql, |row| {
-        let lane = acquire::read_lane(row, 0)?;
+    let select =
+        session.sql("SELECT queue, job_type, priority, id, due_at, attempts, payload, errors, links, ", []);
+    session.rows(filter.narrow(push_visible_state(select, now), now, after, limit), |row| {
+        let (lane, links) =
+            (acquire::read_lane(row, 0)?, Links::from_column(row.optional_text(8)).unwrap_or_default());
         Ok(JobInfo {
             id: JobId(row.id(3)?),
             job_type: lane.job_type,
             queue: lane.queue,
             priority: lane.priority,
-            state: JobState::read(row, 8)?,
+            state: JobState::read(row, 9)?,
             due_at: row.time(4)?.to_utc(),
             attempts: row.count(5)?,
+            exclusive_key: links.exclusive,
+            unique_key: links.unique,
+            business_key: links.business,
             payload: row.text(6),
             failures: Failure::parse_log(&row.text(7)),
         })
     })
 }
 
-pub(super) fn dead_letters(session: &mut Session<'_>, limit: u32) -> QueryResult<Vec<JobId>> {
-    let sql = session.sql(
-        "SELECT id FROM {jobs} WHERE state = ? ORDER BY due_at DESC LIMIT ?",
-        values![State::Dead, limit],
-    );
-    session.rows(sql, |row| row.id(0).map(JobId))
+pub(super) fn tickets(
+    session: &mut Session<'_>,
+    filter: &JobFilter,
+    after: Option<JobId>,
+    limit: u32,
+) -> QueryResult<Vec<Ticket>> {
+    let now = acquire::clock(session)?;
+    session.rows(filter.narrow(session.sql("SELECT id, seq, version", []), now, after, limit), |row| {
+        acquire::read_ticket(row, 0)
+    })
 }
 
 /// Whether any of these jobs is due, locked or not. The job pool's two kinds are asked about in one statement, so that
@@ -178,11 +239,16 @@ pub(super) fn has_due_jobs(
     let mut sql = session.sql("SELECT 1 FROM {jobs} WHERE ", []);
     sql = match kind {
         Kind::Service => sql.push("state = ? AND due_at <= {now}", values![State::Service]),
-        _ => sql.push("(state = ? OR (state = ? AND due_at <= {now}))", values![State::Async, State::Timer]),
+        _ => sql.push(
+            "(state = ? OR (state = ? AND due_at <= {now})
+                OR (state IN (2, 7) AND EXISTS (SELECT 1 FROM {nudges} n WHERE n.due_at <= {now})))
+             AND queue NOT IN (SELECT p.queue FROM {ports} p WHERE p.is_stopped = 1)",
+            values![State::Async, State::Timer],
+        ),
     };
-    sql = sql.push_in(" AND job_type", job_types.iter().map(JobType::as_str));
+    sql = sql.push_list(" AND job_type", job_types.iter().map(|name| name.as_str().into()));
     if let Some(queues) = queues {
-        sql = sql.push_in(" AND queue", queues.iter().map(QueueName::as_str));
+        sql = sql.push_list(" AND queue", queues.iter().map(|name| name.as_str().into()));
     }
     Ok(session.optional_row(sql.push(" LIMIT 1", []), |_| Ok(()))?.is_some())
 }

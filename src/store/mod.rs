@@ -7,19 +7,25 @@ mod acquire;
 mod connections;
 mod dialect;
 mod driver;
+mod filter;
+mod gatekeeper;
 mod insert;
 mod inspect;
 mod instances;
+mod links;
+mod manage;
 mod model;
 #[cfg(test)]
 mod model_test;
 mod owned;
+mod ports;
 mod schema;
 mod session;
 mod sessions;
 mod sql;
 mod timers;
 mod transaction;
+mod unique;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -30,16 +36,20 @@ pub(crate) use self::connections::ApplicationPool;
 use self::connections::{Access, Caller, Connections};
 use self::dialect::Dialect;
 pub use self::driver::{AsConnection, Connection};
+pub use self::filter::JobFilter;
 pub use self::inspect::{Counts, JobInfo, JobState, Status};
 pub use self::instances::InstanceStatus;
 pub(crate) use self::instances::Registration;
+pub use self::manage::Action;
 pub(crate) use self::model::*;
+pub(crate) use self::ports::PortRow;
+pub use self::ports::{PortInfo, PortState};
 pub use self::schema::Migration;
 use self::session::{Scope, Session};
 pub(crate) use self::sessions::{Peer, Replica, SessionChange, SessionRecord};
 pub(crate) use self::timers::{TimerQuery, TimerRow};
 pub(crate) use self::transaction::{Transaction, Undone};
-use crate::config::{DataSourceConfig, DatabaseKind};
+use crate::config::{DataSourceConfig, DatabaseKind, ExecutorConfig};
 use crate::error::{Error, Result};
 use crate::job::{InstanceId, JobId, JobType, QueueName, ValidJob};
 use crate::time::DbTime;
@@ -65,11 +75,11 @@ pub(crate) enum Via<'a> {
 }
 
 impl Store {
-    /// Connects and checks the server. `lock_time` is the shortest life that the engine gives a lock.
+    /// Connects and checks the server.
     pub fn connect(
         config: &DataSourceConfig,
         pool: Option<ApplicationPool>,
-        lock_time: Duration,
+        executor: &ExecutorConfig,
         instance: InstanceId,
     ) -> Result<Self> {
         let (kind, database) = match &pool {
@@ -77,7 +87,12 @@ impl Store {
             None => (config.url.kind(), config.url.to_string()),
         };
         let dialect = dialect::of(kind)?;
-        let scope = Scope { prefix: config.table_prefix.clone(), instance, lock_time };
+        let scope = Scope {
+            prefix: config.table_prefix.clone(),
+            instance,
+            lock_time: executor.shortest_lock_time(),
+            keeps_history: !executor.history.is_zero(),
+        };
         let connections = Connections::new(dialect, config.clone(), pool, scope)?;
         let limit = FIRST_CONTACT.min(config.timeout);
         match connections
@@ -147,39 +162,48 @@ impl Store {
         self.connections.check_not_writing()
     }
 
-    /// Inserts all of the jobs or none, in a transaction of its own.
-    pub fn insert(&self, jobs: Vec<ValidJob>) -> Result<()> {
-        let bytes: usize = jobs.iter().map(|job| job.payload.len() + 200).sum();
-        let limit = self.connections.config.timeout * (1 + bytes / BYTES_PER_TIMEOUT) as u32;
+    /// Inserts all of the jobs or none, in a transaction of its own, and returns the id that stands for each.
+    pub fn insert(&self, jobs: Vec<ValidJob>) -> Result<Vec<JobId>> {
+        let size = |job: &ValidJob| {
+            job.payload.len() + 200 * (1 + job.links.as_ref().map_or(0, |links| links.members.len()))
+        };
+        let limit = self.connections.config.timeout
+            * (1 + jobs.iter().map(size).sum::<usize>() / BYTES_PER_TIMEOUT) as u32;
         self.connections.call(Caller::Client, Access::Write, limit, move |session| {
-            let runs = insert::runs(session, &jobs);
             // SQLite reads the clock as a statement is built, which must be after any wait for the write lock.
-            let is_one_statement = runs.len() == 1 && !session.dialect.is_embedded();
-            Ok(session.retrying(|session| match is_one_statement {
-                true => insert::all(session, &runs),
-                false => session.transaction(|session| insert::all(session, &runs)),
-            })?)
+            let is_one_statement = insert::is_one_statement(session, &jobs) && !session.dialect.is_embedded();
+            let began = std::time::Instant::now();
+            loop {
+                let result = session.retrying(|session| match is_one_statement {
+                    true => insert_any(session, &jobs),
+                    false => session.transaction(|session| insert_any(session, &jobs)),
+                });
+                // Those who want one unique key wait for each other, and on MySQL deadlock if the first rolls back.
+                match result {
+                    Err(error) if session.lost_a_race(&error) && began.elapsed() < limit / 2 => {}
+                    result => return Ok(result?),
+                }
+            }
         })
     }
 
-    /// Inserts all of the jobs or none on the caller's connection, and announces these kinds with its commit.
+    /// As [`Store::insert`] on the caller's connection. It announces these kinds with the caller's commit.
     pub fn insert_on(
         &self,
         connection: &mut dyn AsConnection,
         jobs: &[ValidJob],
         announce: &[Kind],
-    ) -> Result<()> {
+    ) -> Result<Vec<JobId>> {
         let session = &mut Session::new(connection.driver().0, &self.connections.scope);
         self.check_kind(session.driver.kind())?;
-        let runs = insert::runs(session, jobs);
-        match runs.len() > 1 {
-            true => session.atomically(|session| insert::all(session, &runs))?,
-            false => insert::all(session, &runs)?,
-        }
+        let ids = match insert::is_one_statement(session, jobs) {
+            true => insert_any(session, jobs)?,
+            false => session.atomically(|session| insert_any(session, jobs))?,
+        };
         if let Some(channel) = self.dialect.channel() {
             announce.iter().try_for_each(|kind| channel.send(session, kind.name()))?;
         }
-        Ok(())
+        Ok(ids)
     }
 
     /// Refuses a connection type that is not this database's.
@@ -198,12 +222,52 @@ impl Store {
     }
 
     pub fn claim(&self, request: ClaimRequest) -> Result<Claim> {
-        self.call(Caller::Engine, Access::Write, move |session| session.dialect.claim(session, &request))
+        self.call(Caller::Engine, Access::Write, move |session| {
+            match request.slices.first().filter(|slice| slice.lane.has_port) {
+                Some(slice) => {
+                    session.transaction(|session| ports::claim(session, &slice.lane.queue, &request))
+                }
+                None => session.dialect.claim(session, &request),
+            }
+        })
     }
 
-    /// One verdict for each write, in order.
-    pub fn write(&self, writes: Vec<(Ticket, Write)>) -> Result<Vec<Verdict>> {
-        self.call(Caller::Engine, Access::Write, move |session| owned::write(session, &writes))
+    /// One verdict for each write, in order, and whether they may have let other jobs start.
+    pub fn write(&self, writes: Vec<(Ticket, Write)>) -> Result<(Vec<Verdict>, bool)> {
+        self.call(Caller::Engine, Access::Write, move |session| {
+            Ok((owned::write(session, &writes)?, session.has_nudged))
+        })
+    }
+
+    /// For each of these jobs, whether it has been cancelled under this instance's lock.
+    pub fn cancelled(&self, tickets: Vec<Ticket>) -> Result<Vec<bool>> {
+        self.call(Caller::Engine, Access::Read, move |session| {
+            let owned = owned::still_owned(session, &tickets, "")?;
+            Ok(tickets
+                .iter()
+                .map(|ticket| owned.get(ticket).is_some_and(links::Linked::is_cancelled))
+                .collect())
+        })
+    }
+
+    /// The server's limit on connections, and the median time of a small commit.
+    pub fn probe(&self) -> Result<(Option<u64>, Duration)> {
+        self.call(Caller::Client, Access::Write, |session| {
+            let limit = session
+                .dialect
+                .connection_limit()
+                .map(|sql| session.row(session.sql(sql, []), |row| row.int(0)));
+            let mut times = [Duration::ZERO; 9];
+            for time in &mut times {
+                let began = std::time::Instant::now();
+                session.execute(
+                    session.sql("UPDATE {locks} SET touched_at = touched_at + 1 WHERE id = 2", []),
+                )?;
+                *time = began.elapsed();
+            }
+            times.sort();
+            Ok((limit.transpose()?.map(i64::cast_unsigned), times[times.len() / 2]))
+        })
     }
 
     /// As [`Store::write`], but it gives up on a silent connection while there is time to try another.
@@ -259,12 +323,14 @@ impl Store {
         self.run(via, Access::Read, acquire::clock)
     }
 
-    pub fn job(&self, id: JobId) -> Result<Option<JobInfo>> {
-        self.call(Caller::Client, Access::Read, move |session| inspect::job(session, id))
-    }
-
-    pub fn dead_letters(&self, limit: u32) -> Result<Vec<JobId>> {
-        self.call(Caller::Client, Access::Read, move |session| inspect::dead_letters(session, limit))
+    pub fn find_jobs(
+        &self,
+        via: &mut Via<'_>,
+        filter: JobFilter,
+        after: Option<JobId>,
+        limit: u32,
+    ) -> Result<Vec<JobInfo>> {
+        self.run(via, Access::Read, move |session| inspect::jobs(session, &filter, after, limit))
     }
 
     pub fn has_due_jobs(
@@ -328,4 +394,11 @@ impl Store {
         self.connections
             .call(caller, access, self.connections.config.timeout, |session| Ok(session.retrying(work)?))
     }
+}
+
+fn insert_any(session: &mut Session<'_>, jobs: &[ValidJob]) -> QueryResult<Vec<JobId>> {
+    if jobs.iter().any(ValidJob::has_unique_key) {
+        return unique::insert(session, jobs);
+    }
+    insert::all(session, jobs).map(|()| jobs.iter().map(|job| job.id).collect())
 }

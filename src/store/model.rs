@@ -14,14 +14,19 @@ pub(crate) enum Kind {
     Timer,
     /// The timer service's. Their queue names their scheduler.
     Service,
+    /// No jobs, but the nudges that may release some. It only has wake-ups.
+    Nudge,
 }
 
 impl Kind {
-    pub const ALL: [Self; 3] = [Self::Async, Self::Timer, Self::Service];
+    pub const ALL: [Self; 4] = [Self::Async, Self::Timer, Self::Service, Self::Nudge];
 
     pub fn of(job: &ValidJob) -> Self {
         match job.due {
             _ if job.series.is_some() => Self::Service,
+            _ if job.links.as_ref().is_some_and(|links| links.is_join || links.exclusive.is_some()) => {
+                Self::Nudge
+            }
             Due::Now => Self::Async,
             _ => Self::Timer,
         }
@@ -32,6 +37,7 @@ impl Kind {
             Self::Async => "async",
             Self::Timer => "timer",
             Self::Service => "scheduler",
+            Self::Nudge => "nudge",
         }
     }
 }
@@ -41,11 +47,27 @@ impl Kind {
 pub(crate) enum State {
     Async = 0,
     Timer = 1,
+    /// For its exclusive key.
+    Waiting = 2,
     Suspended = 3,
     Dead = 4,
     Service = 5,
     /// A task with no firing left.
     Spent = 6,
+    /// Waiting for a join's members.
+    Joining = 7,
+    Finished = 8,
+    Cancelled = 9,
+}
+
+impl State {
+    pub fn of(job: &ValidJob) -> Self {
+        if job.links.as_ref().is_some_and(|links| links.is_join) {
+            Self::Joining
+        } else {
+            Kind::of(job).into()
+        }
+    }
 }
 
 impl From<Kind> for State {
@@ -54,6 +76,7 @@ impl From<Kind> for State {
             Kind::Async => Self::Async,
             Kind::Timer => Self::Timer,
             Kind::Service => Self::Service,
+            Kind::Nudge => Self::Waiting,
         }
     }
 }
@@ -64,6 +87,8 @@ pub(crate) struct Lane {
     pub queue: QueueName,
     pub job_type: JobType,
     pub priority: i32,
+    /// Whether a listener port governs the queue.
+    pub has_port: bool,
 }
 
 /// A place in a lane.
@@ -102,9 +127,10 @@ pub(crate) struct Slice {
     pub limit: usize,
 }
 
+#[derive(Clone)]
 pub(crate) struct ClaimRequest {
     pub kind: Kind,
-    /// Taken in order, until `most` jobs are locked.
+    /// Taken in order, until `most` jobs are locked. If one has a port, all are of its queue.
     pub slices: Vec<Slice>,
     pub most: usize,
     pub lock_time: Duration,
@@ -128,6 +154,8 @@ pub(crate) struct Claim {
     pub jobs: Vec<ClaimedJob>,
     /// Candidates whose version changed between reading and locking.
     pub conflicts: usize,
+    /// How many the queue's port allowed, or how long to leave it alone.
+    pub allowance: Option<Result<usize, Duration>>,
 }
 
 pub(crate) struct ClaimedJob {
@@ -140,6 +168,8 @@ pub(crate) struct ClaimedJob {
     pub retry: Option<String>,
     pub payload: Option<String>,
     pub series: Option<Box<Result<Series>>>,
+    /// It was cancelled while an instance that has since died was running it.
+    pub is_cancelled: bool,
 }
 
 /// Proof of a lock. Every write by the owner names one.

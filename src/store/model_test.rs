@@ -66,7 +66,13 @@ fn the_store_agrees_with_the_model() {
             let settings =
                 settings.set("fusee.dataSource.tablePrefix", format!("seed{seed}_")).build().unwrap();
             let stores = std::array::from_fn(|_| {
-                Store::connect(&settings.config.data_source, None, HOUR, InstanceId::generate()).unwrap()
+                Store::connect(
+                    &settings.config.data_source,
+                    None,
+                    &settings.config.executor,
+                    InstanceId::generate(),
+                )
+                .unwrap()
             });
             stores[0].prepare_tables().unwrap();
             Run {
@@ -111,7 +117,12 @@ impl Run {
             let job = NewJob::from_json(job_type, "0").queue(queue).priority(priority);
             let job = delay.into_iter().fold(job, |job, hours| job.after(HOUR * hours)).into_valid().unwrap();
             let row = Row {
-                lane: Lane { queue: job.queue.clone(), job_type: job.job_type.clone(), priority },
+                lane: Lane {
+                    queue: job.queue.clone(),
+                    job_type: job.job_type.clone(),
+                    priority,
+                    has_port: false,
+                },
                 state: Kind::of(&job).into(),
                 due: self.hour + delay.unwrap_or(0),
                 lock: None,
@@ -208,7 +219,7 @@ impl Run {
         let tickets: BTreeMap<_, _> =
             (0..4).filter_map(|_| self.some_ticket()).map(|(_, ticket)| (ticket.id, ticket)).collect();
         let writes: Vec<_> = tickets.into_values().map(|ticket| (ticket, self.some_write())).collect();
-        let verdicts = self.stores[owner].write(writes.clone()).unwrap();
+        let verdicts = self.stores[owner].write(writes.clone()).unwrap().0;
         for ((ticket, write), &verdict) in writes.into_iter().zip(&verdicts) {
             assert_eq!(
                 verdict,
@@ -287,7 +298,8 @@ impl Run {
                 _ if row.due > self.hour => JobState::Scheduled,
                 _ => JobState::Ready,
             };
-            let job = self.stores[0].job(id).unwrap().unwrap();
+            let job =
+                self.stores[0].find_jobs(&mut Via::Engine, JobFilter::id(id), None, 1).unwrap().remove(0);
             let errors: Vec<_> = job.failures.into_iter().map(|failure| failure.message).collect();
             assert_eq!((job.state, job.attempts, &errors), (state, row.attempts, &row.errors), "{row:?}");
         }

@@ -7,8 +7,9 @@ use diesel::QueryResult;
 use serde::Serialize;
 
 use super::acquire::read_ticket;
+use super::links::{self, Ending, Linked};
 use super::session::Session;
-use super::sql::values;
+use super::sql::{Sql, values};
 use super::{Kind, State, Ticket, Unlock, Verdict, Write, timers};
 use crate::job::{Failure, JobId, QueueName};
 use crate::time::{DbTime, micros};
@@ -18,8 +19,8 @@ const ERROR_BYTES_PER_STATEMENT: usize = 1 << 20;
 
 /// Makes a group of writes, and never waits for a row that someone else holds.
 pub(super) fn write(session: &mut Session<'_>, writes: &[(Ticket, Write)]) -> QueryResult<Vec<Verdict>> {
-    let (finished, mut left): (Vec<_>, Vec<_>) =
-        (0..writes.len()).partition(|&at| matches!(writes[at].1, Write::Finish));
+    let (finished, mut left): (Vec<_>, Vec<_>) = (0..writes.len())
+        .partition(|&at| matches!(writes[at].1, Write::Finish) && !session.scope.keeps_history);
     if !finished.is_empty() {
         let tickets: Vec<_> = finished.iter().map(|&at| writes[at].0).collect();
         left.extend(session.dialect.finish_quickly(session, &tickets)?.into_iter().map(|at| finished[at]));
@@ -42,14 +43,20 @@ fn write_carefully(
     let tickets_at = |places: &[usize]| places.iter().map(|&at| writes[at].0).collect::<Vec<_>>();
     let result = session.transaction(|session| {
         let held = still_owned(session, &tickets_at(places), " {skip_locked}")?;
-        let (granted, refused): (Vec<usize>, Vec<usize>) =
-            places.iter().partition(|&&at| held.contains(&writes[at].0));
+        let (granted, refused): (Vec<usize>, Vec<usize>) = places.iter().partition(|&&at| {
+            let is_refused = |row: &Linked| row.is_cancelled() && matches!(writes[at].1, Write::Start { .. });
+            held.get(&writes[at].0).is_some_and(|row| !is_refused(row))
+        });
         let busy = still_owned(session, &tickets_at(&refused), "")?;
         granted.iter().for_each(|&at| verdicts[at] = Verdict::Written);
         for at in refused {
-            verdicts[at] = if busy.contains(&writes[at].0) { Verdict::Busy } else { Verdict::Lost };
+            verdicts[at] = if busy.get(&writes[at].0).is_some() && held.get(&writes[at].0).is_none() {
+                Verdict::Busy
+            } else {
+                Verdict::Lost
+            };
         }
-        apply(session, granted.iter().map(|&at| &writes[at]))
+        apply(session, granted.iter().filter_map(|&at| Some((held.get(&writes[at].0)?, &writes[at].1))))
     });
     // A lock on an index entry alone does not show until the write waits for it. Halving finds whose it is.
     match (result, places) {
@@ -64,12 +71,15 @@ fn write_carefully(
     Ok(())
 }
 
-/// The id and version of rows that this instance owns, in order.
-pub(super) struct Owned(Vec<(JobId, i64)>);
+/// Rows that this instance owns, in the order of their ids.
+pub(super) struct Owned(Vec<Linked>);
 
 impl Owned {
-    pub fn contains(&self, ticket: &Ticket) -> bool {
-        self.0.binary_search(&(ticket.id, ticket.version)).is_ok()
+    pub fn get(&self, ticket: &Ticket) -> Option<&Linked> {
+        let place = self
+            .0
+            .binary_search_by_key(&(ticket.id, ticket.version), |row| (row.ticket.id, row.ticket.version));
+        place.ok().map(|place| &self.0[place])
     }
 }
 
@@ -81,35 +91,48 @@ pub(super) fn still_owned(
 ) -> QueryResult<Owned> {
     let mut owned = Vec::with_capacity(tickets.len());
     for chunk in tickets.chunks(session.dialect.keys_per_statement()) {
-        let select = session.sql(
-            "SELECT id, version FROM {jobs} {by_key} WHERE owner = ? AND ",
-            values![session.scope.instance],
-        );
-        let sql = session.dialect.push_keys(select, chunk).push(locking, []);
-        owned.extend(session.rows(sql, |row| Ok((JobId(row.id(0)?), row.int(1)?)))?);
+        let select = session
+            .sql(Linked::COLUMNS, [])
+            .push(" FROM {jobs} {by_key} WHERE owner = ? AND ", values![session.scope.instance]);
+        owned.extend(session.rows(session.dialect.push_keys(select, chunk).push(locking, []), Linked::read)?);
     }
-    owned.sort_unstable();
+    owned.sort_unstable_by_key(|row| row.ticket.id);
     Ok(Owned(owned))
 }
 
 /// Makes writes whose rows are fenced and held, with one statement for all that are alike.
 fn apply<'a>(
     session: &mut Session<'_>,
-    writes: impl Iterator<Item = &'a (Ticket, Write)>,
+    writes: impl Iterator<Item = (&'a Linked, &'a Write)>,
 ) -> QueryResult<()> {
-    let (mut finished, mut unlocked, mut fired) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut finished, mut cancelled, mut dead) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut unlocked, mut fired, mut nudges) = (Vec::new(), Vec::new(), links::Nudges::new());
     let mut renewed = BTreeMap::<Duration, Vec<_>>::new();
     let mut started = BTreeMap::<u32, Vec<_>>::new();
-    for (ticket, write) in writes {
+    for (row, write) in writes {
         match write {
-            Write::Finish => finished.push(*ticket),
-            Write::Renew(lock_time) => renewed.entry(*lock_time).or_default().push(*ticket),
-            Write::Start { crashes } => started.entry(*crashes).or_default().push(*ticket),
-            Write::Fired(firing) => fired.push((*ticket, &**firing)),
-            Write::Unlock(unlock) => unlocked.push(Change::new(ticket, unlock)),
+            Write::Renew(lock_time) => renewed.entry(*lock_time).or_default().push(row.ticket),
+            Write::Start { crashes } => started.entry(*crashes).or_default().push(row.ticket),
+            _ if row.is_cancelled() => cancelled.push(row),
+            Write::Finish => finished.push(row),
+            Write::Fired(firing) => fired.push((row, &**firing)),
+            Write::Unlock(unlock) => {
+                let is_strict = row.links.as_ref().is_some_and(|links| links.is_strict);
+                // A suspect that is only put off for a moment keeps its place too.
+                let stepping_aside =
+                    row.exclusive_key().zip(unlock.again_in()).filter(|_| !is_strict && unlock.crashes == 0);
+                let next = stepping_aside.map(|(_, delay)| (State::Waiting, delay)).or(unlock.next);
+                nudges.extend(
+                    stepping_aside.into_iter().flat_map(|(key, delay)| links::step_aside(key, delay)),
+                );
+                dead.extend(unlock.is_dead().then_some(row));
+                unlocked.push(Change {
+                    new_state: next.map(|(state, _)| state as i64),
+                    ..Change::new(&row.ticket, unlock)
+                });
+            }
         }
     }
-    session.execute_on(&finished, |session| session.sql("{delete_jobs} WHERE ", []))?;
     for (lock_time, tickets) in renewed {
         let renew = "UPDATE {jobs} {by_key} SET locked_until = {now} + ? WHERE ";
         session.execute_on(&tickets, |session| session.sql(renew, values![lock_time]))?;
@@ -118,10 +141,13 @@ fn apply<'a>(
         let start = "UPDATE {jobs} {by_key} SET crashes = ? WHERE ";
         session.execute_on(&tickets, |session| session.sql(start, values![crashes]))?;
     }
-    if !fired.is_empty() {
-        timers::advance(session, &fired)?;
+    timers::advance(session, &fired)?;
+    unlock(session, &unlocked)?;
+    for (rows, ending) in [(finished, Ending::Finished), (cancelled, Ending::Cancelled), (dead, Ending::Dead)]
+    {
+        links::end(session, &rows, ending)?;
     }
-    unlock(session, &unlocked)
+    links::nudge(session, &nudges)
 }
 
 pub(super) fn unlock(session: &mut Session<'_>, changes: &[Change]) -> QueryResult<()> {
@@ -193,26 +219,28 @@ fn unlock_at_once(session: &mut Session<'_>, changes: &[Change]) -> QueryResult<
     session.execute(session.sql(&template, values![changes.as_str()])).map(drop)
 }
 
-/// Ends a job's lock as the last statements of its handler's transaction. False if the lock is lost.
+/// Ends a job's lock as the last statements of its handler's transaction. False if the lock is lost or the job is cancelled.
 pub(super) fn finish_in_transaction(
     session: &mut Session<'_>,
     (ticket, write): (Ticket, Write),
 ) -> QueryResult<bool> {
-    if !matches!(write, Write::Finish) {
-        let is_owned = still_owned(session, &[ticket], " {for_update}")?.contains(&ticket);
-        return if is_owned {
-            apply(session, [&(ticket, write)].into_iter()).map(|()| true)
-        } else {
-            Ok(false)
-        };
+    let scope = session.scope;
+    let delete_plain = |session: &Session<'_>| {
+        let delete =
+            "{delete_jobs} WHERE id = ? AND version = ? AND owner = ? AND flags = 0 AND links IS NULL AND ";
+        Sql::new(session.dialect, &scope.prefix)
+            .push(delete, values![ticket.id, ticket.version, scope.instance])
+    };
+    if matches!(write, Write::Finish)
+        && !scope.keeps_history
+        && session.execute_on(&[ticket], delete_plain)? == 1
+    {
+        return Ok(true);
     }
-    let deleted = session.execute_on(&[ticket], |session| {
-        session.sql(
-            "{delete_jobs} WHERE id = ? AND version = ? AND owner = ? AND ",
-            values![ticket.id, ticket.version, session.scope.instance],
-        )
-    })?;
-    Ok(deleted == 1)
+    match still_owned(session, &[ticket], " {for_update}")?.get(&ticket).filter(|row| !row.is_cancelled()) {
+        Some(row) => apply(session, [(row, &write)].into_iter()).map(|()| true),
+        None => Ok(false),
+    }
 }
 
 /// The payload that a claim left behind, or `None` if the lock is lost.

@@ -18,17 +18,20 @@ pub(crate) struct Scope {
     pub instance: InstanceId,
     /// Also how long a server lets one of the engine's transactions idle, which frees the rows of a frozen process.
     pub lock_time: Duration,
+    pub keeps_history: bool,
 }
 
 pub(crate) struct Session<'a> {
     pub driver: &'a mut dyn Driver,
     pub dialect: &'static dyn Dialect,
     pub scope: &'a Scope,
+    /// Whether its statements may have let other jobs start, so that acquisition should be woken after the commit.
+    pub has_nudged: bool,
 }
 
 impl<'a> Session<'a> {
     pub fn new(driver: &'a mut dyn Driver, scope: &'a Scope) -> Self {
-        Self { dialect: driver.dialect(), driver, scope }
+        Self { dialect: driver.dialect(), driver, scope, has_nudged: false }
     }
 
     pub fn sql<'v>(&self, template: &str, values: impl IntoIterator<Item = Value<'v>>) -> Sql<'v>
@@ -50,6 +53,26 @@ impl<'a> Session<'a> {
     ) -> QueryResult<usize> {
         let chunks = tickets.chunks(self.dialect.keys_per_statement());
         chunks.map(|chunk| self.execute(self.dialect.push_keys(start(self), chunk))).sum()
+    }
+
+    /// Inserts any number of rows of one shape into a table with its columns.
+    pub fn insert_rows<'v, const N: usize>(
+        &mut self,
+        table: &str,
+        shape: &str,
+        mut rows: impl Iterator<Item = [Value<'v>; N]>,
+        suffix: &str,
+    ) -> QueryResult<()>
+    where
+        'a: 'v,
+    {
+        while let Some(first) = rows.next() {
+            let sql = self.sql("INSERT INTO ", []).push(table, []).push(" VALUES ", []).push(shape, first);
+            let sql =
+                rows.by_ref().take(999).fold(sql, |sql, row| sql.push_varying(", ", []).push(shape, row));
+            self.execute(sql.push(suffix, []))?;
+        }
+        Ok(())
     }
 
     /// Runs statements that bind nothing, in one round trip.
@@ -101,6 +124,12 @@ impl<'a> Session<'a> {
             }
             result => result,
         }
+    }
+
+    /// Whether a transaction was undone for another's sake, and may well succeed if it is repeated.
+    pub fn lost_a_race(&self, error: &diesel::result::Error) -> bool {
+        self.dialect.is_lock_timeout(error)
+            || matches!(error, DatabaseError(DatabaseErrorKind::SerializationFailure, _))
     }
 
     /// All or nothing, inside or outside a transaction of the caller's.

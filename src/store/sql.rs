@@ -85,12 +85,15 @@ impl<'a> Sql<'a> {
         self.push(template, values)
     }
 
-    /// Appends a test of whether a column holds one of these names, none of which is empty.
+    /// Appends a test of whether a column holds one of these values.
     #[must_use]
-    pub fn push_in(self, column: &str, names: impl Iterator<Item = &'a str>) -> Self {
-        let list =
-            names.fold(self.push(column, []).push(" IN (''", []), |sql, name| sql.push(", ?", [name.into()]));
-        list.push_varying(")", [])
+    pub fn push_list(self, column: &str, values: impl Iterator<Item = Value<'a>>) -> Self {
+        let list = values.enumerate().fold(self.push(column, []).push(" IN (", []), |sql, (index, value)| {
+            sql.push(if index == 0 { "?" } else { ", ?" }, [value])
+        });
+        let is_empty = list.text.ends_with('(')
+            && list.values.last().is_none_or(|(offset, _)| *offset < list.text.len());
+        list.push_varying(if is_empty { "NULL)" } else { ")" }, [])
     }
 
     /// The text of a statement that binds nothing.

@@ -2,10 +2,11 @@
 
 use diesel::QueryResult;
 
+use super::links::{self, Ending, Linked};
 use super::owned::{self, Change};
 use super::session::Session;
 use super::sql::{Row, values};
-use super::{Access, Caller, Fired, State, Store, Ticket, Unlock, Via, acquire, insert};
+use super::{Access, Caller, Fired, State, Store, Unlock, Via, acquire, insert};
 use crate::error::Result;
 use crate::job::{JobId, JobType, Placement, QueueName, Series, ValidJob};
 use crate::time::DbTime;
@@ -56,8 +57,9 @@ impl Store {
             return Ok(false);
         }
         self.run(via, Access::Write, move |session| {
-            let delete = "DELETE FROM {jobs} WHERE id = ? AND state IN (3, 5, 6) AND series IS NOT NULL AND priority = ?";
-            Ok(session.execute(session.sql(delete, values![id, priority(is_task)]))? > 0)
+            let timer = " FROM {jobs} WHERE id = ? AND state IN (3, 5, 6) AND series IS NOT NULL AND priority = ? {for_update}";
+            let row = session.optional_row(session.sql(Linked::COLUMNS, []).push(timer, values![id, priority(is_task)]), Linked::read)?;
+            links::end(session, &Vec::from_iter(&row), Ending::Discarded).map(|()| row.is_some())
         })
     }
 
@@ -79,7 +81,7 @@ impl Store {
                 }
                 let row = declared(acquire::clock(session)?);
                 let (state, _) = place(row.series.placement());
-                insert::all(session, &[&[row.into_job()]])?;
+                insert::all(session, &[row.into_job()])?;
                 session
                     .execute(session.sql("UPDATE {jobs} SET state = ? WHERE id = ?", values![state, id]))
                     .map(drop)
@@ -162,6 +164,7 @@ impl TimerRow {
             retry,
             payload,
             series: Some(series.to_json()),
+            links: None,
         }
     }
 }
@@ -176,8 +179,8 @@ fn place(placement: Placement) -> (State, DbTime) {
 }
 
 /// Moves timers on from the firings that have ended. Their rows are fenced and held.
-pub(super) fn advance(session: &mut Session<'_>, firings: &[(Ticket, &Fired)]) -> QueryResult<()> {
-    let tickets: Vec<_> = firings.iter().map(|(ticket, _)| *ticket).collect();
+pub(super) fn advance(session: &mut Session<'_>, firings: &[(&Linked, &Fired)]) -> QueryResult<()> {
+    let tickets: Vec<_> = firings.iter().map(|(row, _)| row.ticket).collect();
     let mut stored = std::collections::HashMap::new();
     for chunk in tickets.chunks(session.dialect.keys_per_statement()) {
         let select = session.sql("SELECT id, series, errors IS NOT NULL FROM {jobs} {by_key} WHERE ", []);
@@ -185,7 +188,8 @@ pub(super) fn advance(session: &mut Session<'_>, firings: &[(Ticket, &Fired)]) -
         stored.extend(session.rows(sql, |row| Ok((JobId(row.id(0)?), (row.text(1), row.int(2)? != 0))))?);
     }
     let (mut changes, mut over, mut dead, mut cleared) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-    for &(ticket, Fired { turn, setback }) in firings {
+    for &(row, Fired { turn, setback }) in firings {
+        let ticket = row.ticket;
         let (series, has_errors) = &stored[&ticket.id];
         let fresh = Unlock { next: None, attempts: 0, crashes: 0, failure: None };
         // Edited meanwhile by a later release, which will have to move it on too.
@@ -199,7 +203,7 @@ pub(super) fn advance(session: &mut Session<'_>, firings: &[(Ticket, &Fired)]) -
         let change = match (placement, setback) {
             (Placement::Over, Some(setback)) if is_dead => Change::new(&ticket, setback),
             (Placement::Over, _) => {
-                over.push(ticket);
+                over.push(row);
                 continue;
             }
             (Placement::Retry(delay), Some(setback)) => {
@@ -224,5 +228,5 @@ pub(super) fn advance(session: &mut Session<'_>, firings: &[(Ticket, &Fired)]) -
     }
     session
         .execute_on(&cleared, |session| session.sql("UPDATE {jobs} {by_key} SET errors = NULL WHERE ", []))?;
-    session.execute_on(&over, |session| session.sql("{delete_jobs} WHERE ", [])).map(drop)
+    links::end(session, &over, Ending::Finished)
 }

@@ -6,6 +6,8 @@ use std::any::Any;
 use std::time::{Duration, Instant};
 
 use diesel::QueryResult;
+use diesel::result::DatabaseErrorKind::ReadOnlyTransaction;
+use diesel::result::Error::DatabaseError;
 
 use super::dialect::{EMPTY_WRITE, Purpose};
 use super::driver::Driver;
@@ -24,6 +26,12 @@ impl Transaction<'_> {
     pub fn connection<C: Connection>(&mut self) -> &mut C {
         (self.0 as &mut dyn Any).downcast_mut().expect("the kind was checked")
     }
+}
+
+pub(crate) struct Committed<T> {
+    value: T,
+    /// Whether the job's end may have let others start.
+    pub has_nudged: bool,
 }
 
 /// Why a transaction is not known to have committed.
@@ -46,7 +54,7 @@ impl Store {
         give_up: &dyn Fn() -> bool,
         finish: Option<(Ticket, Write)>,
         work: impl FnOnce(&mut Transaction<'_>) -> Result<T, E>,
-    ) -> Result<Option<Result<T, Undone<E>>>> {
+    ) -> Result<Option<Result<Committed<T>, Undone<E>>>> {
         let limit = self.connections.config.timeout;
         let Some(_turn) = self.connections.transaction_turn(give_up)? else { return Ok(None) };
         let mut loan = self.connections.borrow(limit, move |mut loan, scope| {
@@ -61,14 +69,16 @@ impl Store {
             let session = &mut Session::new(loan.driver(), scope);
             let is_committed = if wants_commit { commit(session, finish) } else { Ok(false) };
             let is_fit = tidy_up(session, matches!(is_committed, Ok(true))).is_ok();
+            let has_nudged = session.has_nudged;
             if is_fit {
                 loan.give_back();
             }
-            Ok((is_committed.map_err(Error::from), !is_fit))
+            let cut_off = !is_fit || is_committed.as_ref().is_err_and(is_read_only);
+            Ok((is_committed.map_err(Error::from), cut_off, has_nudged))
         });
-        let (is_committed, cut_off) = ending.unwrap_or_else(|error| (Err(error), true));
+        let (is_committed, cut_off, has_nudged) = ending.unwrap_or_else(|error| (Err(error), true, false));
         Ok(Some(match (result, is_committed) {
-            (Ok(value), Ok(true)) => Ok(value),
+            (Ok(value), Ok(true)) => Ok(Committed { value, has_nudged }),
             (Ok(_), Ok(false)) => Err(Undone::LockLost),
             (Ok(_), Err(error)) => Err(Undone::Commit { error, cut_off }),
             (Err(error), _) => Err(Undone::Work { error, cut_off }),
@@ -84,7 +94,7 @@ impl Store {
         let result = self
             .transaction(None, &|| asked.elapsed() >= timeout, None, work)?
             .ok_or(Error::Busy(timeout))?;
-        result.map_err(|undone| match undone {
+        result.map(|committed| committed.value).map_err(|undone| match undone {
             Undone::Work { error, .. } => error,
             Undone::Commit { error, .. } => error.into(),
             Undone::LockLost => unreachable!("it names no job"),
@@ -103,6 +113,11 @@ fn commit(session: &mut Session<'_>, finish: Option<(Ticket, Write)>) -> QueryRe
         return Ok(false);
     }
     session.driver.commit().map(|()| true)
+}
+
+/// The spell may be over by the time that the connection is tried. MySQL's refusal has no kind of its own in diesel.
+fn is_read_only(error: &diesel::result::Error) -> bool {
+    matches!(error, DatabaseError(kind, cause) if *kind == ReadOnlyTransaction || cause.message().contains("--read-only"))
 }
 
 /// Rolls back what is open, and fails if the connection is no longer fit to write.

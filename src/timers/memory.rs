@@ -251,7 +251,12 @@ impl InMemory for MemoryTimers {
     fn survey(&self, _: &SurveyRequest) -> Survey {
         let mut table = self.table.lock();
         let heads = self.job_types.iter().enumerate().filter_map(|(heap, job_type)| {
-            let lane = Lane { queue: QueueName::default(), job_type: job_type.clone(), priority: 0 };
+            let lane = Lane {
+                queue: QueueName::default(),
+                job_type: job_type.clone(),
+                priority: 0,
+                has_port: false,
+            };
             Some((lane, Position { due_at: table.first(heap)?.0, seq: 0 }))
         });
         Survey { heads: heads.collect(), now: DbTime::now() }
@@ -281,10 +286,11 @@ impl InMemory for MemoryTimers {
                     // Asked for at the last moment, so that a timer cancelled or moved in the queue does not fire.
                     payload: None,
                     series: Some(Box::new(Ok(timer.series.clone()))),
+                    is_cancelled: false,
                 });
             }
         }
-        Claim { jobs, conflicts: 0 }
+        Claim { jobs, ..Claim::default() }
     }
 
     fn payload(&self, ticket: Ticket) -> Option<String> {

@@ -86,6 +86,7 @@ fn each_load_test_accounts_for_its_jobs_and_removes_its_tables(db: &Db) {
     let timed = [
         ("drain", 3000),
         ("recovery", 300),
+        ("serial", 3000),
         ("enqueue-bulk", 2500),
         ("enqueue-single", 200),
         ("latency", 20),

@@ -95,7 +95,7 @@ fn a_retry_keeps_the_id_and_a_dead_letter_keeps_the_errors(db: &Db) {
         assert!(starts.windows(2).all(|pair| pair[1].at >= pair[0].at + Duration::from_millis(100)));
     }
     db.await_jobs_left(3);
-    let mut dead = db.client().dead_letters(10).unwrap();
+    let mut dead = db.dead_letters();
     dead.sort();
     assert_eq!((dead, db.journal.starts_of(7).len()), (doomed, 3));
 }

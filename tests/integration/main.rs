@@ -6,11 +6,14 @@ mod cli;
 mod embedding;
 mod faults;
 mod jobs;
+mod management;
+mod ports;
 mod replication;
 mod settings;
 mod support;
 mod tasks;
 mod timers;
+mod workflow;
 
 use libtest_mimic::{Arguments, Trial};
 
@@ -45,6 +48,9 @@ fn main() {
         timers::TESTS,
         tasks::TESTS,
         replication::TESTS,
+        workflow::TESTS,
+        management::TESTS,
+        ports::TESTS,
     ]
     .into_iter()
     .chain(faults::TESTS)

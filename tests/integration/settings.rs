@@ -123,7 +123,7 @@ fn the_wait_times_decide_when_unannounced_jobs_are_found(db: &Db) {
                 reveal(5, 1 - found);
             }
             reveal(n, found);
-            wait_until("a poll", || db.client().job(id).unwrap().is_none());
+            wait_until("a poll", || db.client().jobs().get(id).unwrap().is_none());
         }
         assert_eq!(db.counts().ready, 1, "{slow} had no effect");
         engine.shutdown();

@@ -130,7 +130,7 @@ fn a_dead_firing_does_not_end_the_series(db: &Db) {
         .create(failing.retry(&RetryPolicy::fixed(2, Duration::from_millis(70))))
         .unwrap();
     db.await_dead(id);
-    let dead: Vec<_> = db.client().dead_letters(9).unwrap().into_iter().map(|id| db.job(id)).collect();
+    let dead: Vec<_> = db.dead_letters().into_iter().map(|id| db.job(id)).collect();
     assert_eq!(dead.iter().map(|job| (job.attempts, job.failures.len())).collect::<Vec<_>>(), [(2, 2); 3]);
     let times = scheduled_times(db, 0);
     assert!(times.len() == 6 && times.chunks(2).all(|attempts| attempts[0] == attempts[1]), "{times:?}");

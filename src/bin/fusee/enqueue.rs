@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::Context;
 use chrono::{DateTime, Utc};
 use encoding_rs_io::DecodeReaderBytesBuilder;
-use fusee::{Client, JobType, NewJob, QueueName, RetryPolicy, Settings};
+use fusee::{Client, JobId, JobType, NewJob, QueueName, RetryPolicy, Settings};
 use serde_json::json;
 
 use crate::BadInput;
@@ -44,6 +44,24 @@ pub struct Options {
     /// This job's retry policy: exponential, R5/PT10S or PT1M,PT5M
     #[arg(long, value_name = "POLICY")]
     retry: Option<RetryPolicy>,
+    /// Jobs with this key run one at a time, in order
+    #[arg(long, value_name = "KEY")]
+    exclusive: Option<String>,
+    /// Keep the exclusive key through retries and as a dead letter
+    #[arg(long, requires = "exclusive")]
+    strict: bool,
+    /// While a job with this key is unfinished, print its id and store nothing
+    #[arg(long, value_name = "KEY", conflicts_with = "from")]
+    unique: Option<String>,
+    /// Replace the job that has the unique key, unless it is running
+    #[arg(long, requires = "unique")]
+    replace: bool,
+    /// A name to find it by, such as an order number
+    #[arg(long, value_name = "KEY")]
+    business_key: Option<String>,
+    /// Start once these jobs have finished
+    #[arg(long, value_name = "ID,...", value_delimiter = ',')]
+    after_all: Vec<JobId>,
 }
 
 pub fn enqueue(settings: &Settings, options: &Options, output: Output) -> anyhow::Result<()> {
@@ -70,6 +88,18 @@ impl Options {
         }
         if let Some(policy) = &self.retry {
             job = job.retry(policy);
+        }
+        if let Some(key) = self.exclusive.clone() {
+            job = if self.strict { job.exclusive_in_strict_order(key) } else { job.exclusive(key) };
+        }
+        if let Some(key) = self.unique.clone() {
+            job = if self.replace { job.unique_replacing(key) } else { job.unique(key) };
+        }
+        if let Some(key) = self.business_key.clone() {
+            job = job.business_key(key);
+        }
+        if !self.after_all.is_empty() {
+            job = job.after_all(self.after_all.iter().copied());
         }
         job.check().map(|()| job)
     }

@@ -2,8 +2,10 @@
 
 mod enqueue;
 mod inspect;
+mod jobs;
 mod load_test;
 mod output;
+mod ports;
 mod run;
 mod timers;
 
@@ -59,6 +61,25 @@ enum Command {
         #[arg(long)]
         print: bool,
     },
+    /// Find jobs and act on them
+    Jobs {
+        #[command(subcommand)]
+        command: Option<jobs::Command>,
+    },
+    /// List and steer listener ports
+    Ports {
+        #[command(subcommand)]
+        command: Option<ports::PortsCommand>,
+    },
+    /// Enqueue a message for each subscription of a topic
+    Publish(ports::Message),
+    /// List and end subscriptions
+    Subscriptions {
+        #[command(subcommand)]
+        command: Option<ports::SubscriptionsCommand>,
+    },
+    /// Advise on sizes, and check the settings against them and the server
+    Tune(ports::Cluster),
     /// Work with schedule expressions
     #[command(subcommand)]
     Schedule(timers::ScheduleCommand),
@@ -141,6 +162,11 @@ fn execute(Cli { sources, json, command }: Cli) -> anyhow::Result<()> {
         Command::Status => inspect::status(&sources.load()?, output),
         Command::Config => inspect::config(&sources.load()?, output),
         Command::Migrate { print } => run::migrate(&sources.load()?, print, output),
+        Command::Jobs { command } => jobs::jobs(&sources.load()?, command, output),
+        Command::Ports { command } => ports::ports(&sources.load()?, command, output),
+        Command::Publish(message) => ports::publish(&sources.load()?, message, output),
+        Command::Subscriptions { command } => ports::subscriptions(&sources.load()?, command, output),
+        Command::Tune(cluster) => ports::tune(&sources.load()?, &cluster, output),
         Command::Schedule(command) => timers::schedule(command, output),
         Command::Tasks { command } => timers::tasks(&sources.load()?, command, output),
         Command::Timers { command } => timers::timers(&sources.load()?, command, output),

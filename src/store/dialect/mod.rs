@@ -15,11 +15,11 @@ use diesel::QueryResult;
 
 use super::driver::Driver;
 use super::session::Session;
-use super::sql::{Sql, Value};
-use super::{Claim, ClaimRequest, ClaimedJob, Survey, SurveyRequest, Ticket, acquire, insert};
+use super::sql::{Row, Sql, Value};
+use super::{Claim, ClaimRequest, ClaimedJob, Survey, SurveyRequest, Ticket, acquire, insert, links};
 use crate::config::{DataSourceConfig, DatabaseKind};
 use crate::error::{Error, Result};
-use crate::job::ValidJob;
+use crate::job::{JobId, ValidJob};
 
 /// Fails in a read-only session, so that a handler is not blamed for one.
 pub(super) const EMPTY_WRITE: &str = "DELETE FROM {jobs} WHERE FALSE";
@@ -118,6 +118,17 @@ pub(crate) trait Dialect: Sync {
     /// Appends a condition that picks these tickets' rows through an index.
     fn push_keys<'a>(&self, sql: Sql<'a>, tickets: &[Ticket]) -> Sql<'a>;
 
+    /// Reads a `{key}` as a ticket that is good for [`Dialect::push_keys`] alone.
+    fn read_key(&self, row: &dyn Row, column: usize) -> QueryResult<Option<Ticket>> {
+        Ok(Some(Ticket { id: JobId(uuid::Uuid::nil()), seq: row.int(column)?, version: 0, address: 0 })
+            .filter(|ticket| ticket.seq > 0))
+    }
+
+    /// A query for the most connections that the server takes, if it has such a limit.
+    fn connection_limit(&self) -> Option<&'static str> {
+        None
+    }
+
     /// Appends a condition for the lanes at or before this queue, type and priority, in index order.
     fn push_lanes_up_to<'a>(
         &self,
@@ -142,6 +153,10 @@ pub(crate) trait Dialect: Sync {
     /// How many of this many jobs the next [`Dialect::insert`] takes. Few lengths make few cached statements.
     fn jobs_per_insert(&self, available: usize) -> usize {
         [250, 50, 8, 4, 2].into_iter().find(|&length| length <= available).unwrap_or(1)
+    }
+
+    fn insert_nudges(&self, session: &mut Session<'_>, nudges: &links::Nudges) -> QueryResult<()> {
+        links::insert_nudges(session, nudges)
     }
 
     fn survey(&self, session: &mut Session<'_>, request: &SurveyRequest) -> QueryResult<Survey> {

@@ -105,6 +105,19 @@ impl Dialect for MysqlDialect {
             "by_key" => "FORCE INDEX (PRIMARY)",
             "skip_locked" => "FOR UPDATE SKIP LOCKED",
             "for_update" => "FOR UPDATE",
+            "delete_nudges" => "DELETE {nudges} FROM {nudges} {by_key}",
+            "delete_slots" => "DELETE {slots} FROM {slots} {by_key}",
+            "delete_keys" => "DELETE {keys} FROM {keys} {by_key}",
+            "delete_keys_by_job" => "DELETE {keys} FROM {keys} {by_job}",
+            "unless_taken" => "ON DUPLICATE KEY UPDATE job_id = job_id",
+// MariaDB scans even a forced index if that holds every column named. So each locking statement names
+            // a column outside its index.
+            "uncovered" => "unindexed = 0 AND",
+            "key" => "seq",
+            "by_turn" => "FORCE INDEX (turn)",
+            "by_job" => "FORCE INDEX (job_id)",
+            // Only a locking read sees past the snapshot of a caller's transaction.
+            "latest" => "FOR UPDATE",
             "nobody" => "0x00000000000000000000000000000000",
             "delete_jobs" => "DELETE {jobs} FROM {jobs} {by_key}",
             "update_changed" => {
@@ -139,6 +152,10 @@ impl Dialect for MysqlDialect {
 
     fn after_application(&self, session: &mut Session<'_>) -> QueryResult<()> {
         session.execute(session.sql("SET autocommit = 1", [])).map(drop)
+    }
+
+    fn connection_limit(&self) -> Option<&'static str> {
+        Some("SELECT CAST(@@max_connections AS SIGNED)")
     }
 
     fn locks_gaps(&self) -> bool {

@@ -17,8 +17,9 @@ use crate::config::{DataSourceConfig, DatabaseUrl};
 use crate::error::{Error, Result};
 use crate::job::ValidJob;
 use crate::store::driver::Driver;
+use crate::store::links::Nudges;
 use crate::store::session::Session;
-use crate::store::sql::{self, Codec, Sql, values};
+use crate::store::sql::{self, Codec, Row, Sql, values};
 use crate::store::{Claim, ClaimRequest, Kind, Slice, State, Survey, SurveyRequest, Ticket, acquire, insert};
 
 const OLDEST_VERSION: i64 = 13;
@@ -88,6 +89,12 @@ impl Dialect for PostgresDialect {
             "by_lane" | "by_key" => "",
             "skip_locked" => "FOR UPDATE SKIP LOCKED",
             "for_update" => "FOR UPDATE",
+            "delete_nudges" => "DELETE FROM {nudges}",
+            "delete_slots" => "DELETE FROM {slots}",
+            "delete_keys" | "delete_keys_by_job" => "DELETE FROM {keys}",
+            "unless_taken" => "ON CONFLICT DO NOTHING",
+            "key" => "id",
+            "by_turn" | "by_job" | "latest" | "uncovered" => "",
             "nobody" => "DEFAULT",
             "delete_jobs" => "DELETE FROM {jobs}",
             "update_changed" => "UPDATE {jobs}",
@@ -104,7 +111,7 @@ impl Dialect for PostgresDialect {
         let first_statements = match purpose {
             Purpose::Engine => {
                 "SET LOCAL enable_seqscan = off; SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off;
-                 SET LOCAL jit = off"
+                 SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off"
             }
             Purpose::Application => EMPTY_WRITE,
         };
@@ -120,11 +127,12 @@ impl Dialect for PostgresDialect {
     }
 
     fn insert(&self, session: &mut Session<'_>, jobs: &[ValidJob]) -> QueryResult<()> {
+        let links = insert::links_as_json(jobs);
         let sql = session.sql(
-            "SELECT {insert_jobs}(?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            "SELECT {insert_jobs}(?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             values![
                 Value::Ids(jobs.iter().map(|job| job.id.0).collect()),
-                ints(jobs, |job| State::from(Kind::of(job)) as i64),
+                ints(jobs, |job| State::of(job) as i64),
                 texts(jobs, |job| Some(job.queue.as_str())),
                 texts(jobs, |job| Some(job.job_type.as_str())),
                 ints(jobs, |job| job.priority.into()),
@@ -132,7 +140,42 @@ impl Dialect for PostgresDialect {
                 ints(jobs, |job| insert::due_time(job.due).from_now.into()),
                 texts(jobs, |job| job.retry.as_deref()),
                 texts(jobs, |job| job.series.as_deref()),
+                texts(jobs, insert::exclusive_key),
+                texts(&links, Option::as_deref),
                 texts(jobs, |job| Some(&job.payload)),
+            ],
+        );
+        session.execute(sql).map(drop)
+    }
+
+    fn read_key(&self, row: &dyn Row, column: usize) -> QueryResult<Option<Ticket>> {
+        Ok(Some(row.id(column)?).filter(|id| !id.is_nil()).map(|id| Ticket {
+            id: id.into(),
+            seq: 0,
+            version: 0,
+            address: 0,
+        }))
+    }
+
+    fn connection_limit(&self) -> Option<&'static str> {
+        Some(
+            "SELECT current_setting('max_connections')::bigint - current_setting('superuser_reserved_connections')::bigint",
+        )
+    }
+
+    fn insert_nudges(&self, session: &mut Session<'_>, nudges: &Nudges) -> QueryResult<()> {
+        if nudges.is_empty() {
+            return Ok(());
+        }
+        let nudges: Vec<_> = nudges.iter().collect();
+        let sql = session.sql(
+            "INSERT INTO {nudges} (kind, name, due_at, note) SELECT unnest(?), unnest(?), unnest(?) + unnest(?) * (SELECT {now}), unnest(?)",
+            values![
+                ints(&nudges, |(kind, ..)| *kind as i64),
+                texts(&nudges, |(_, name, ..)| Some(name)),
+                ints(&nudges, |(_, _, due, _)| due.micros),
+                ints(&nudges, |(_, _, due, _)| due.from_now.into()),
+                texts(&nudges, |(.., note)| note.as_deref()),
             ],
         );
         session.execute(sql).map(drop)
@@ -156,7 +199,7 @@ impl Dialect for PostgresDialect {
         session.rows(sql, |row| {
             match now {
                 None => now = Some(row.time(0)?),
-                Some(_) => heads.push((acquire::read_lane(row, 2)?, acquire::read_position(row)?)),
+                Some(_) => heads.extend(acquire::read_head(row, acquire::read_lane(row, 2)?, 5)?),
             }
             Ok(())
         })?;
@@ -186,10 +229,10 @@ impl Dialect for PostgresDialect {
         );
         let jobs = session.rows(sql, |row| {
             let mut job = acquire::read_claimed(row)?;
-            job.ticket = Ticket { version: job.ticket.version + 1, address: row.int(10)?, ..job.ticket };
+            job.ticket = Ticket { version: job.ticket.version + 1, address: row.int(11)?, ..job.ticket };
             Ok(job)
         })?;
-        Ok(Claim { jobs, conflicts: 0 })
+        Ok(Claim { jobs, ..Claim::default() })
     }
 
     fn finish_quickly(&self, session: &mut Session<'_>, tickets: &[Ticket]) -> QueryResult<Vec<usize>> {

@@ -145,7 +145,7 @@ fn a_job_that_kills_its_process_dies_and_its_neighbours_finish(db: &Db) {
         let counts = db.counts();
         counts.total() == counts.dead
     });
-    assert_eq!(db.client().dead_letters(9).unwrap(), [killer]);
+    assert_eq!(db.dead_letters(), [killer]);
     assert_mentions(&db.job(killer).failures[0].message, &["crashed"]);
     assert!((3..=5).contains(&db.journal.starts_of(0).len()));
 }

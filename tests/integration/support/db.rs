@@ -4,7 +4,9 @@ use std::path::Path;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use fusee::{Client, Counts, Engine, EngineBuilder, JobId, JobInfo, JobState, NewJob, Settings, Tables};
+use fusee::{
+    Client, Counts, Engine, EngineBuilder, JobFilter, JobId, JobInfo, JobState, NewJob, Settings, Tables,
+};
 use tempfile::TempDir;
 
 use super::connection::{self, AnyConnection};
@@ -144,7 +146,12 @@ impl Db {
     }
 
     pub fn job(&self, id: JobId) -> JobInfo {
-        self.client().job(id).unwrap().expect("the job is gone")
+        self.client().jobs().get(id).unwrap().expect("the job is gone")
+    }
+
+    pub fn dead_letters(&self) -> Vec<JobId> {
+        let dead = JobFilter { state: Some(JobState::Dead), ..JobFilter::default() };
+        self.client().jobs().find(&dead, None, 100).unwrap().iter().map(|job| job.id).collect()
     }
 
     #[track_caller]
@@ -154,12 +161,25 @@ impl Db {
 
     #[track_caller]
     pub fn await_jobs_left(&self, jobs: u64) {
+        let _stragglers = Stragglers(self);
         wait_until("the jobs to finish", || self.counts().total() == jobs);
     }
 
     #[track_caller]
     pub fn await_instances(&self, instances: usize) {
         wait_until("the instances", || self.client().status().unwrap().instances.len() == instances);
+    }
+}
+
+/// Prints the jobs that are left when a wait for them fails.
+struct Stragglers<'a>(&'a Db);
+
+impl Drop for Stragglers<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let left = self.0.client().jobs().find(&JobFilter::default(), None, 5);
+            eprintln!("{} has left: {:.3000}", self.0.flavor.name(), format!("{left:?}"));
+        }
     }
 }
 

@@ -140,7 +140,7 @@ where
                 self.prefix,
                 rows.join(",")
             ))?;
-            self.client.within(connection).enqueue_many(transfers.iter().copied())?;
+            self.client.within(connection).enqueue_many(transfers.iter().map(super::chaos::job))?;
             is_complete = true;
             if commit { Ok(()) } else { Err(diesel::result::Error::RollbackTransaction.into()) }
         });

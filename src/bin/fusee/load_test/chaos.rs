@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
+use fusee::{ListenerPort, NewJob};
 use parking_lot::Mutex;
 use rustix::process::Signal;
 
@@ -24,6 +25,9 @@ const PRODUCERS: usize = 2;
 const TRANSFERS_PER_ORDER: u64 = 50;
 /// One order in this many is rolled back.
 const ROLLBACK_ODDS: u32 = 10;
+const KEYS: u32 = 200;
+const PORT_QUEUE: &str = "throttled";
+const PORT_SESSIONS: u32 = 8;
 const BACKLOG: u64 = 10_000;
 const TICK: Duration = Duration::from_millis(50);
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -61,7 +65,7 @@ fn run_on(bench: &Bench<'_>, bank: &dyn Bank, report: &mut Report) -> anyhow::Re
     fleet.start();
     std::thread::scope(|scope| {
         (0..PRODUCERS).for_each(|_| drop(scope.spawn(|| produce(bank, &production, seed))));
-        let result = torment(bench, &mut fleet, &production, &mut chaos);
+        let result = torment(bench, bank, &mut fleet, &production, &mut chaos);
         production.is_over.store(true, SeqCst);
         result
     })?;
@@ -78,6 +82,7 @@ fn run_on(bench: &Bench<'_>, bank: &dyn Bank, report: &mut Report) -> anyhow::Re
 /// Harms instances while there is work to order, and returns when all of it is done.
 fn torment(
     bench: &Bench<'_>,
+    bank: &dyn Bank,
     fleet: &mut Fleet<'_>,
     production: &Production,
     chaos: &mut ChaosReport,
@@ -117,7 +122,12 @@ fn torment(
         // The database may be down: that is part of the test.
         let Ok(status) = bench.client.status() else { continue };
         faults += u64::from(is_fault_due);
-        let left = status.jobs.total() - status.jobs.dead - bench.options.future_timers;
+        if let Ok(is_breached) = is_breached(bank, &bench.prefix) {
+            chaos.samples += 1;
+            chaos.breaches += u64::from(is_breached);
+        }
+        let left =
+            status.jobs.total() - status.jobs.dead - bench.options.future_timers - bench.options.blocked;
         let done = committed.saturating_sub(left);
         if done > bar.position() {
             bar.set_position(done);
@@ -131,6 +141,31 @@ fn torment(
         let share = (bench.jobs * (faults + 1) / u64::from(bench.options.faults + 1)).min(bench.jobs);
         production.allowed.store(share.min(done + BACKLOG), SeqCst);
     }
+}
+
+pub(super) fn port() -> ListenerPort {
+    ListenerPort::new(PORT_QUEUE, PORT_QUEUE).max_sessions(PORT_SESSIONS)
+}
+
+/// One transfer in five has an exclusive key, and one in 32 goes through the port. Some do both.
+pub(super) fn job(transfer: &Transfer) -> NewJob {
+    let mut job = NewJob::new(transfer);
+    if transfer.n.is_multiple_of(5) {
+        job = job.exclusive((transfer.from % KEYS).to_string());
+    }
+    if transfer.n.is_multiple_of(32) { job.queue(PORT_QUEUE) } else { job }
+}
+
+/// Reads the locks from the jobs' own rows, and not from the records that enforce the limits.
+fn is_breached(bank: &dyn Bank, prefix: &str) -> fusee::Result<bool> {
+    let locked = format!("SELECT COUNT(*) AS n FROM {prefix}jobs WHERE state < 2 AND locked_until >");
+    let shared_keys =
+        format!("{locked} 0 AND exclusive_key IS NOT NULL GROUP BY exclusive_key HAVING COUNT(*) > 1");
+    let (now, in_port) =
+        (chrono::Utc::now, format!("{prefix}jobs WHERE state < 2 AND queue = '{PORT_QUEUE}'"));
+    let locks = bank.numbers(&format!("SELECT locked_until AS n FROM {in_port} AND locked_until > 0"))?;
+    let in_flight = locks.into_iter().filter(|&until| until > now().timestamp_micros()).count();
+    Ok(in_flight > PORT_SESSIONS as usize || !bank.numbers(&shared_keys)?.is_empty())
 }
 
 fn produce(bank: &dyn Bank, production: &Production, seed: u64) {

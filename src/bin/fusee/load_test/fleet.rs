@@ -64,6 +64,7 @@ impl<'a> Fleet<'a> {
         });
         let Bench { options, prefix, .. } = self.bench;
         let orders = Orders {
+            has_blocked_jobs: self.bench.options.blocked > 0,
             sources: self.sources.clone(),
             workload: options.workload,
             prefix: prefix.clone(),
@@ -86,8 +87,7 @@ impl<'a> Fleet<'a> {
             let member = &mut self.members[number];
             member.has_ended = bulletin.is_none();
             if let Some(mut bulletin) = bulletin {
-                self.runs.numbers.append(&mut bulletin.runs.numbers);
-                self.runs.lateness_ms.append(&mut bulletin.runs.lateness_ms);
+                self.runs.append(std::mem::take(&mut bulletin.runs));
                 member.latest = Some(bulletin);
             }
         }

@@ -6,19 +6,22 @@ use std::time::{Duration, Instant};
 use anyhow::Context as _;
 use chrono::{DateTime, Utc};
 use crossbeam_channel::RecvTimeoutError;
-use fusee::{Client, Context, Engine, Handler, Job, JobResult, NewJob};
+use fusee::{Client, Context, Engine, Handler, Job, JobResult, ListenerPort, NewJob};
 use parking_lot::Mutex;
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
-use super::{Workload, bank};
+use super::serial::Span;
+use super::workloads::STOPPED_QUEUE;
+use super::{Workload, bank, chaos};
 use crate::Sources;
 
 const REPORT_INTERVAL: Duration = Duration::from_millis(5);
 /// Lets the instances go idle before anything is timed.
 const SETTLING_TIME: Duration = Duration::from_millis(1500);
 
-static RUNS: Mutex<Runs> = Mutex::new(Runs { numbers: Vec::new(), lateness_ms: Vec::new() });
+static RUNS: Mutex<Runs> =
+    Mutex::new(Runs { numbers: Vec::new(), lateness_ms: Vec::new(), spans: Vec::new() });
 
 /// The job of every timed workload. `n` is its identity, and `t` the Unix time in ms to measure from, or 0.
 #[derive(Serialize, Deserialize)]
@@ -39,12 +42,22 @@ pub(super) struct Orders {
     pub prefix: String,
     /// How many jobs this instance is to enqueue itself.
     pub produce: u64,
+    pub has_blocked_jobs: bool,
 }
 
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Runs {
     pub numbers: Vec<u64>,
     pub lateness_ms: Vec<f64>,
+    pub spans: Vec<Span>,
+}
+
+impl Runs {
+    pub fn append(&mut self, mut more: Self) {
+        self.numbers.append(&mut more.numbers);
+        self.lateness_ms.append(&mut more.lateness_ms);
+        self.spans.append(&mut more.spans);
+    }
 }
 
 /// The first says that the instance is ready. The runs are those since the last; the rest are totals.
@@ -64,9 +77,17 @@ pub fn serve() -> anyhow::Result<()> {
     let settings = orders.sources.load()?;
     let handler = match orders.workload {
         Workload::Chaos => bank::open(Client::connect(&settings)?, &orders.prefix).handler(),
+        Workload::Serial => Handler::blocking(count_and_time),
         _ => Handler::blocking(count),
     };
-    let engine = Engine::builder(&settings).handler(handler).open()?;
+    let mut builder = Engine::builder(&settings).handler(handler);
+    if orders.workload == Workload::Chaos {
+        builder = builder.port(chaos::port());
+    }
+    if orders.has_blocked_jobs {
+        builder = builder.port(ListenerPort::new(STOPPED_QUEUE, STOPPED_QUEUE).initially_stopped());
+    }
+    let engine = builder.open()?;
     publish(&Bulletin::default())?;
     input.next().context("no signal to start")??;
     drop(input);
@@ -97,7 +118,7 @@ pub fn serve() -> anyhow::Result<()> {
     }
     let mut last = Bulletin { peak_rss_mb: peak_rss_mb(), ..bulletin(&engine) };
     engine.shutdown();
-    last.runs.numbers.append(&mut RUNS.lock().numbers);
+    last.runs.append(std::mem::take(&mut RUNS.lock()));
     publish(&last)
 }
 
@@ -106,6 +127,14 @@ fn count(probe: Probe, _: &Context) -> JobResult {
     let mut runs = RUNS.lock();
     runs.numbers.push(probe.n);
     runs.lateness_ms.extend(lateness);
+    Ok(())
+}
+
+fn count_and_time(probe: Probe, context: &Context) -> JobResult {
+    let nanos = || clock(ClockId::Monotonic).as_nanos() as u64;
+    let (n, start) = (probe.n, nanos());
+    count(probe, context)?;
+    RUNS.lock().spans.push(Span { n, start, end: nanos() });
     Ok(())
 }
 
@@ -140,8 +169,11 @@ fn unix_millis() -> f64 {
 }
 
 fn cpu_seconds() -> f64 {
-    let time = clock_gettime(ClockId::ProcessCPUTime);
-    time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
+    clock(ClockId::ProcessCPUTime).as_secs_f64()
+}
+
+fn clock(id: ClockId) -> Duration {
+    clock_gettime(id).try_into().unwrap_or_default()
 }
 
 /// Only Linux tells.

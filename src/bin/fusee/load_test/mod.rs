@@ -6,6 +6,7 @@ mod fleet;
 pub mod instance;
 mod ledger;
 mod report;
+mod serial;
 mod workloads;
 
 use anyhow::ensure;
@@ -22,7 +23,9 @@ use crate::run::Interrupt;
 const EXAMPLE_SETTINGS: &str = include_str!("../../../../system.properties.example");
 
 /// Keys that would have a load test run the application's tasks, or use and then remove its schedulers' tables.
-const BEYOND_SCRATCH: [&str; 6] = [
+const BEYOND_SCRATCH: [&str; 8] = [
+    "fusee.listenerPort.",
+    "fusee.subscription.",
     "fusee.task.",
     "fusee.handler.",
     "fusee.scheduler.",
@@ -43,6 +46,9 @@ pub struct Options {
     /// Add the high-throughput block of system.properties.example
     #[arg(long)]
     tuned: bool,
+    /// Store this many jobs first that cannot run: behind a held key, in a stopped queue or of an unknown type
+    #[arg(long, default_value_t = 0, value_name = "N")]
+    blocked: u64,
     /// Store this many timers for next year first, to see what they cost
     #[arg(long, default_value_t = 0, value_name = "N")]
     future_timers: u64,
@@ -61,6 +67,8 @@ enum Workload {
     Drain,
     /// Work off 200,000 jobs whose locks have expired
     Recovery,
+    /// Work off 20,000 jobs dealt over 1,000 exclusive keys, and check their order
+    Serial,
     /// Enqueue 100,000 jobs, 1,000 a call
     EnqueueBulk,
     /// Enqueue 20,000 jobs, one a call, from 8 callers
@@ -78,7 +86,7 @@ impl Workload {
         match self {
             Self::Drain | Self::Recovery => 200_000,
             Self::EnqueueBulk => 100_000,
-            Self::EnqueueSingle | Self::Chaos => 20_000,
+            Self::Serial | Self::EnqueueSingle | Self::Chaos => 20_000,
             Self::Latency => 300,
             Self::Timers => 2_000,
         }
@@ -101,7 +109,7 @@ pub fn run(sources: &Sources, options: &Options, output: Output) -> anyhow::Resu
     if options.workload == Workload::Chaos {
         sources.set.splice(..0, chaos::SETTINGS.map(String::from));
     }
-    sources.set.push(format!("fusee.dataSource.tablePrefix={prefix}"));
+    sources.set.extend([format!("fusee.dataSource.tablePrefix={prefix}"), "fusee.queues=*".to_owned()]);
     sources.ignore = BEYOND_SCRATCH.map(String::from).into();
     let settings = sources.load()?;
     let interrupt = Interrupt::watch()?;
@@ -122,9 +130,9 @@ pub fn run(sources: &Sources, options: &Options, output: Output) -> anyhow::Resu
 fn measure<'a>(settings: &Settings, bench: impl FnOnce(Client) -> Bench<'a>) -> anyhow::Result<Report> {
     let bench = bench(Client::connect(settings)?);
     let mut report = Report::new(&bench, settings);
-    workloads::store_future_timers(&bench)?;
+    workloads::store_bystanders(&bench)?;
     match bench.options.workload {
-        Workload::Drain | Workload::Recovery => workloads::drain(&bench, &mut report),
+        Workload::Drain | Workload::Recovery | Workload::Serial => workloads::drain(&bench, &mut report),
         Workload::EnqueueBulk | Workload::EnqueueSingle => workloads::enqueue(&bench, &mut report),
         Workload::Latency | Workload::Timers => workloads::lateness(&bench, &mut report),
         Workload::Chaos => chaos::run(&bench, &mut report),

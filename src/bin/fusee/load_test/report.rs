@@ -34,6 +34,9 @@ pub(super) struct Report {
     lost: u64,
     duplicated: u64,
     unexpected: u64,
+    /// Jobs that started before the one ahead of them on their key had ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub out_of_turn: Option<u64>,
     pub conflicts: u64,
     /// The jobs that each instance finished.
     pub shares: Vec<u64>,
@@ -50,6 +53,9 @@ pub(super) struct ChaosReport {
     pub freezes: u32,
     pub rolled_back: u64,
     pub wrong_balances: u64,
+    /// How often the locks were looked at, and how many looks showed a key held twice or the port over its limit.
+    pub samples: u64,
+    pub breaches: u64,
 }
 
 impl Report {
@@ -92,7 +98,8 @@ impl Report {
         self.lost
             + self.duplicated
             + self.unexpected
-            + self.chaos.as_ref().map_or(0, |chaos| chaos.wrong_balances)
+            + self.out_of_turn.unwrap_or(0)
+            + self.chaos.as_ref().map_or(0, |chaos| chaos.wrong_balances + chaos.breaches)
             == 0
     }
 
@@ -112,7 +119,11 @@ impl Report {
             self.peak_rss_mb.map(|peak| row!["peak memory", format!("{peak} MiB in the largest instance")]),
         );
         rows.push(row!["conflicts", self.conflicts]);
-        if let Some(ChaosReport { seed, kills, freezes, rolled_back, wrong_balances }) = &self.chaos {
+        rows.extend(self.out_of_turn.map(|jobs| row!["out of turn", jobs]));
+        if let Some(ChaosReport { seed, kills, freezes, rolled_back, wrong_balances, samples, breaches }) =
+            &self.chaos
+        {
+            rows.push(row!["keys and port", format!("{breaches} breaches in {samples} samples")]);
             rows.push(row!["faults", format!("{kills} kills and {freezes} freezes, with seed {seed}")]);
             rows.push(row![
                 "transfers",

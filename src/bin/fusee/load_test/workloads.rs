@@ -10,8 +10,9 @@ use tokio::task::JoinSet;
 use super::fleet::Fleet;
 use super::instance::Probe;
 use super::report::Report;
-use super::{Bench, Workload, bank, ledger, tuned};
+use super::{Bench, Workload, bank, ledger, serial, tuned};
 
+pub(super) const STOPPED_QUEUE: &str = "stopped";
 const JOBS_PER_CALL: u64 = 1000;
 const LOG_POSITION: &str = "SELECT (pg_current_wal_insert_lsn() - '0/0')::bigint AS n";
 const SINGLE_CALLERS: u64 = 8;
@@ -59,23 +60,34 @@ pub(super) fn lateness(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result
     work_off(bench, Fleet::launch(bench, bench.sources.clone(), bench.jobs)?, report).map(drop)
 }
 
-pub(super) fn store_future_timers(bench: &Bench<'_>) -> anyhow::Result<()> {
-    let timer = |n| NewJob::new(&Probe { n: u64::MAX, t: 0.0 }).after(Duration::from_secs(365 * 86_400 + n));
-    for first in (0..bench.options.future_timers).step_by(JOBS_PER_CALL as usize) {
+/// Stores the jobs that the workload is to leave alone.
+pub(super) fn store_bystanders(bench: &Bench<'_>) -> anyhow::Result<()> {
+    let probe = || NewJob::new(&Probe { n: u64::MAX, t: 0.0 });
+    let unknown = || NewJob::from_json("unknown", "{}");
+    let timers =
+        (0..bench.options.future_timers).map(|n| probe().after(Duration::from_secs(365 * 86_400 + n)));
+    // The first of them takes the key, and no instance has its handler.
+    let blocked = (0..bench.options.blocked).map(|n| match n % 3 {
+        _ if n == 0 => unknown().exclusive("held"),
+        0 => probe().exclusive("held"),
+        1 => probe().queue(STOPPED_QUEUE),
+        _ => unknown(),
+    });
+    let mut jobs = timers.chain(blocked);
+    while !bench.client.enqueue_many(jobs.by_ref().take(JOBS_PER_CALL as usize))?.is_empty() {
         bench.check_interrupt()?;
-        bench
-            .client
-            .enqueue_many((first..bench.options.future_timers.min(first + JOBS_PER_CALL)).map(timer))?;
     }
     Ok(())
 }
 
 fn enqueue_in_bulk(bench: &Bench<'_>, bar: &ProgressBar) -> anyhow::Result<()> {
+    let job = |n| match (NewJob::new(&Probe { n, t: 0.0 }), bench.options.workload) {
+        (job, Workload::Serial) => job.exclusive((n % serial::KEYS).to_string()),
+        (job, _) => job,
+    };
     for first in (0..bench.jobs).step_by(JOBS_PER_CALL as usize) {
         bench.check_interrupt()?;
-        let ids = bench
-            .client
-            .enqueue_many((first..bench.jobs.min(first + JOBS_PER_CALL)).map(|n| Probe { n, t: 0.0 }))?;
+        let ids = bench.client.enqueue_many((first..bench.jobs.min(first + JOBS_PER_CALL)).map(job))?;
         bar.inc(ids.len() as u64);
     }
     bar.finish_and_clear();
@@ -123,6 +135,7 @@ fn work_off(bench: &Bench<'_>, mut fleet: Fleet<'_>, report: &mut Report) -> any
     bar.finish_and_clear();
     let runs = fleet.finish(report);
     report.record_account(runs.numbers.len(), &ledger::account(0..bench.jobs, &runs.numbers));
+    report.out_of_turn = (!runs.spans.is_empty()).then(|| serial::out_of_turn(&runs.spans));
     report.record_lateness(runs.lateness_ms);
     Ok(elapsed)
 }
@@ -130,7 +143,7 @@ fn work_off(bench: &Bench<'_>, mut fleet: Fleet<'_>, report: &mut Report) -> any
 /// `Client::status` would count the future timers too, which takes longer than the drain that is being timed.
 fn is_drained(bench: &Bench<'_>) -> fusee::Result<bool> {
     if bench.options.future_timers == 0 {
-        return Ok(bench.client.status()?.jobs.total() == 0);
+        return Ok(bench.client.status()?.jobs.total() == bench.options.blocked);
     }
     let soon = (chrono::Utc::now() + Duration::from_secs(86_400)).timestamp_micros();
     let first = |state| {

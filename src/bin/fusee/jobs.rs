@@ -1,0 +1,164 @@
+//! `fusee jobs`.
+
+use chrono::{DateTime, Utc};
+use clap::{Args, Subcommand};
+use fusee::{Action, Client, JobFilter, JobId, JobInfo, JobKey, JobState, JobType, QueueName, Settings};
+use serde_json::json;
+
+use crate::enqueue::parse_time;
+use crate::output::{Output, row, table};
+use crate::timers::time;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// List jobs, oldest first (the default)
+    List(Search),
+    /// Show a job with its payload and errors
+    Show { id: JobId },
+    /// Make scheduled jobs due now
+    RunNow(Target),
+    /// Give jobs that have not started another due time
+    Reschedule {
+        /// Such as 2040-01-31T09:00:00Z
+        #[arg(long, value_name = "TIME", value_parser = parse_time)]
+        at: DateTime<Utc>,
+        #[command(flatten)]
+        target: Target,
+    },
+    /// Change the priority of unfinished jobs
+    SetPriority {
+        #[arg(long, allow_negative_numbers = true)]
+        to: i32,
+        #[command(flatten)]
+        target: Target,
+    },
+    /// Set how many attempts count as spent
+    SetAttempts {
+        #[arg(long)]
+        to: u32,
+        #[command(flatten)]
+        target: Target,
+    },
+    /// End unfinished jobs, and tell running handlers to stop
+    Cancel(Target),
+    /// Hold back jobs that have not started
+    Suspend(Target),
+    /// Let suspended jobs go on
+    Resume(Target),
+    /// Run dead letters again
+    Revive(Target),
+    /// Throw away dead letters or history
+    Delete(Target),
+}
+
+#[derive(Args, Default)]
+pub struct Search {
+    #[command(flatten)]
+    conditions: Conditions,
+    /// Start after this id, the last of the page before
+    #[arg(long, value_name = "ID")]
+    after: Option<JobId>,
+    /// The most to list [default: 100]
+    #[arg(long)]
+    limit: Option<u32>,
+}
+
+/// An id, conditions or `--all`, so that a forgotten argument does not act on every job.
+#[derive(Args)]
+pub struct Target {
+    /// One job
+    #[arg(required_unless_present_any = ["Conditions", "all"], conflicts_with_all = ["Conditions", "all"])]
+    id: Option<JobId>,
+    #[command(flatten)]
+    conditions: Conditions,
+    /// Every job that the action fits
+    #[arg(long)]
+    all: bool,
+}
+
+#[derive(Args, Default)]
+struct Conditions {
+    /// ready, running, scheduled, waiting, suspended, dead, finished or cancelled
+    #[arg(long)]
+    state: Option<JobState>,
+    /// Only jobs of this type
+    #[arg(long = "type", value_name = "TYPE")]
+    job_type: Option<JobType>,
+    /// Only jobs in this queue
+    #[arg(long)]
+    queue: Option<QueueName>,
+    /// Only jobs with this business key
+    #[arg(long, value_name = "KEY")]
+    business_key: Option<JobKey>,
+    /// Only jobs due at or after this time
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    due_from: Option<DateTime<Utc>>,
+    /// Only jobs due before this time
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    due_before: Option<DateTime<Utc>>,
+}
+
+impl From<Conditions> for JobFilter {
+    fn from(Conditions { state, job_type, queue, business_key, due_from, due_before }: Conditions) -> Self {
+        Self { id: None, state, job_type, queue, business_key, due_from, due_before }
+    }
+}
+
+pub fn jobs(settings: &Settings, command: Option<Command>, output: Output) -> anyhow::Result<()> {
+    let client = Client::connect(settings)?;
+    let mut jobs = client.jobs();
+    let (target, action) = match command.unwrap_or(Command::List(Search::default())) {
+        Command::List(Search { conditions, after, limit }) => {
+            let found = jobs.find(&conditions.into(), after, limit.unwrap_or(100))?;
+            return output.show(&found, || list(&found));
+        }
+        Command::Show { id } => {
+            let job =
+                jobs.get(id)?.ok_or_else(|| anyhow::anyhow!("there is no job {id}; it may have finished"))?;
+            return output.show(&job, || details(&job));
+        }
+        Command::RunNow(target) => (target, Action::RunNow),
+        Command::Reschedule { at, target } => (target, Action::Reschedule(at)),
+        Command::SetPriority { to, target } => (target, Action::SetPriority(to)),
+        Command::SetAttempts { to, target } => (target, Action::SetAttempts(to)),
+        Command::Cancel(target) => (target, Action::Cancel),
+        Command::Suspend(target) => (target, Action::Suspend),
+        Command::Resume(target) => (target, Action::Resume),
+        Command::Revive(target) => (target, Action::Revive),
+        Command::Delete(target) => (target, Action::Delete),
+    };
+    let changed = match target.id {
+        Some(id) => jobs.apply(id, action).map(|()| 1),
+        None => jobs.apply_all(&target.conditions.into(), action),
+    }?;
+    output.show(&json!({ "changed": changed }), || format!("{changed} changed\n"))
+}
+
+fn list(jobs: &[JobInfo]) -> String {
+    let rows = jobs.iter().map(|job| {
+        let business_key = job.business_key.as_ref().map_or("", JobKey::as_str);
+        row![job.id, job.job_type, job.queue, job.state, time(Some(job.due_at)), job.attempts, business_key]
+    });
+    table([row!["ID", "TYPE", "QUEUE", "STATE", "DUE", "FAILED", "BUSINESS KEY"]].into_iter().chain(rows))
+}
+
+fn details(job: &JobInfo) -> String {
+    let mut rows = vec![
+        row!["id", job.id],
+        row!["type", job.job_type],
+        row!["queue", job.queue],
+        row!["priority", job.priority],
+        row!["state", job.state],
+        row!["due", time(Some(job.due_at))],
+        row!["failed attempts", job.attempts],
+    ];
+    let keys = [
+        ("exclusive key", &job.exclusive_key),
+        ("unique key", &job.unique_key),
+        ("business key", &job.business_key),
+    ];
+    rows.extend(keys.into_iter().filter_map(|(label, key)| Some(row![label, key.as_ref()?])));
+    rows.push(row!["payload", job.payload]);
+    rows.extend(job.failures.iter().map(|failure| row![time(Some(failure.at)), failure.message]));
+    table(rows)
+}

@@ -1,0 +1,37 @@
+//! Checks that the jobs of each exclusive key ran in order and one at a time.
+
+use std::collections::HashMap;
+
+use serde::{Deserialize, Serialize};
+
+/// Job `n` has the key `n % KEYS`.
+pub(super) const KEYS: u64 = 1000;
+
+/// One run of a handler, in nanoseconds on the monotonic clock that the machine's processes share.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Span {
+    pub n: u64,
+    pub start: u64,
+    pub end: u64,
+}
+
+/// How many jobs started before the one ahead of them had ended.
+pub(super) fn out_of_turn(spans: &[Span]) -> u64 {
+    let ends: HashMap<_, _> = spans.iter().map(|span| (span.n + KEYS, span.end)).collect();
+    spans.iter().filter(|span| ends.get(&span.n).is_some_and(|&end| span.start < end)).count() as u64
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_overlap_and_a_swap_both_show() {
+        let after_the_first =
+            |n, start| out_of_turn(&[Span { n: 0, start: 10, end: 20 }, Span { n, start, end: start + 2 }]);
+        assert_eq!(
+            [(KEYS, 20), (1, 15), (KEYS, 15), (KEYS, 0)].map(|(n, at)| after_the_first(n, at)),
+            [0, 0, 1, 1]
+        );
+    }
+}

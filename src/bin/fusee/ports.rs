@@ -1,0 +1,126 @@
+//! `fusee ports`, `fusee publish`, `fusee subscriptions` and `fusee tune`.
+
+use clap::{Args, Subcommand, value_parser};
+use fusee::{Advice, Client, NewJob, PortInfo, PortName, Settings, SubscriptionName};
+use serde_json::json;
+
+use crate::output::{Output, printable, row, table};
+
+#[derive(Subcommand)]
+pub enum PortsCommand {
+    /// List the ports with their state and statistics (the default)
+    List,
+    /// Have a port admit no more jobs
+    Stop { name: PortName },
+    /// Have a port admit jobs again
+    Start { name: PortName },
+    /// Set a port's statistics to zero
+    Reset { name: PortName },
+    /// Remove a port, which leaves its queue unthrottled
+    Remove { name: PortName },
+}
+
+#[derive(Subcommand)]
+pub enum SubscriptionsCommand {
+    /// List the subscriptions (the default)
+    List,
+    /// End a subscription. Its jobs stay
+    Remove { name: SubscriptionName },
+}
+
+#[derive(Args)]
+#[command(allow_negative_numbers = true)]
+pub struct Message {
+    topic: String,
+    /// The payload
+    #[arg(value_name = "JSON", default_value = "{}")]
+    payload: String,
+}
+
+#[derive(Args)]
+pub struct Cluster {
+    /// The most instances that will run
+    #[arg(long, default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
+    instances: u32,
+    /// Threads in each [default: asyncJobExecutor.maxPoolSize]
+    #[arg(long, value_parser = value_parser!(u32).range(1..))]
+    threads: Option<u32>,
+    /// Listener ports [default: those in the settings]
+    #[arg(long)]
+    listeners: Option<u32>,
+}
+
+pub fn ports(settings: &Settings, command: Option<PortsCommand>, output: Output) -> anyhow::Result<()> {
+    let client = Client::connect(settings)?;
+    let ports = client.ports();
+    let changed = match command.unwrap_or(PortsCommand::List) {
+        PortsCommand::List => return show_ports(&ports.list()?, output),
+        PortsCommand::Remove { name } => {
+            ports.remove(&name)?;
+            return output.show(&json!({ "removed": name }), String::new);
+        }
+        PortsCommand::Stop { name } => ports.stop(&name).map(|()| name),
+        PortsCommand::Start { name } => ports.start(&name).map(|()| name),
+        PortsCommand::Reset { name } => ports.reset(&name).map(|()| name),
+    }?;
+    show_ports(&[ports.get(&changed)?], output)
+}
+
+fn show_ports(ports: &[PortInfo], output: Output) -> anyhow::Result<()> {
+    let rows = ports.iter().map(|port| {
+        let most = port.limits.max_sessions.map_or("-".to_owned(), |most| most.to_string());
+        let state = format!("{:?}", port.state).to_lowercase();
+        row![
+            port.name,
+            port.destination,
+            state,
+            port.in_flight,
+            most,
+            port.total,
+            port.errors,
+            port.times_blocked
+        ]
+    });
+    let header = row!["PORT", "QUEUE", "STATE", "IN FLIGHT", "MOST", "TOTAL", "ERRORS", "TIMES BLOCKED"];
+    output.show(&ports, || table([header].into_iter().chain(rows)))
+}
+
+pub fn publish(
+    settings: &Settings,
+    Message { topic, payload }: Message,
+    output: Output,
+) -> anyhow::Result<()> {
+    // Each subscription gives its job a type of its own.
+    let ids = Client::connect(settings)?.topics().publish(&topic, NewJob::from_json("message", payload))?;
+    if ids.is_empty() {
+        log::warn!("the topic {topic} has no subscription, so the message went nowhere");
+    }
+    output.show(&json!({ "ids": ids }), || ids.iter().map(|id| format!("{id}\n")).collect())
+}
+
+pub fn subscriptions(
+    settings: &Settings,
+    command: Option<SubscriptionsCommand>,
+    output: Output,
+) -> anyhow::Result<()> {
+    let client = Client::connect(settings)?;
+    if let Some(SubscriptionsCommand::Remove { name }) = command {
+        client.topics().unsubscribe(&name)?;
+        return output.show(&json!({ "removed": name }), String::new);
+    }
+    let all = client.topics().subscriptions()?;
+    let rows = all.iter().map(|one| row![one.name, one.topic, one.queue, one.job_type]);
+    output.show(&all, || table([row!["SUBSCRIPTION", "TOPIC", "QUEUE", "TYPE"]].into_iter().chain(rows)))
+}
+
+pub fn tune(settings: &Settings, cluster: &Cluster, output: Output) -> anyhow::Result<()> {
+    let advice = Advice::new(settings, cluster.instances, cluster.threads, cluster.listeners);
+    output.show(&advice, || {
+        let sizes = table([
+            row!["max sessions", advice.max_sessions, "for a port: 2 x instances x threads"],
+            row!["connection pool", advice.connection_pool, "for each instance: threads + listeners"],
+            row!["session pool", advice.session_pool, "for each instance: threads"],
+        ]);
+        advice.findings.iter().fold(sizes, |text, finding| format!("{text}\n- {}\n", printable(finding)))
+    })
+}

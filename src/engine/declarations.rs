@@ -1,0 +1,45 @@
+//! What an instance declares for the whole cluster as it starts.
+
+use std::collections::BTreeMap;
+
+use super::{Client, tasks};
+use crate::config::Config;
+use crate::error::Result;
+use crate::job::{ListenerPort, ScheduledTask, Subscription};
+use crate::timers::task;
+
+#[derive(Default)]
+pub(super) struct Declarations {
+    pub tasks: Vec<ScheduledTask>,
+    pub ports: Vec<ListenerPort>,
+    pub subscriptions: Vec<Subscription>,
+}
+
+impl Declarations {
+    /// Adds those of the settings, which come later and so win, and checks them all.
+    pub fn under(mut self, config: &Config) -> Result<Self> {
+        let mut tasks = BTreeMap::new();
+        for task in
+            self.tasks.into_iter().chain(config.tasks.iter().filter_map(|(name, task)| task.to_task(name)))
+        {
+            task.timer.job.check().and(config.scheduler(task.timer.scheduler.as_deref()))?;
+            tasks.insert(task::id_of(&task.name.clone()?), task);
+        }
+        self.tasks = tasks.into_values().collect();
+        self.ports.extend(config.ports.values().cloned());
+        self.ports.iter().try_for_each(|port| port.check().map(drop))?;
+        self.subscriptions.extend(config.subscriptions.values().cloned());
+        Ok(self)
+    }
+
+    pub fn store(&self, client: &Client) -> Result<()> {
+        for port in &self.ports {
+            let (name, queue) = port.check()?.clone();
+            client.store().declare_port(name, queue, port.limits, port.starts_stopped)?;
+        }
+        self.subscriptions
+            .iter()
+            .try_for_each(|subscription| client.store().subscribe(subscription.clone()))?;
+        self.tasks.iter().try_for_each(|task| tasks::declare(client.sites(), task.clone()))
+    }
+}

@@ -1,0 +1,75 @@
+//! Finds stored jobs and acts on them.
+
+use super::Client;
+use super::site::Site;
+use crate::error::{Error, Result};
+use crate::job::JobId;
+use crate::store::{Action, JobFilter, JobInfo, Kind, Via};
+
+/// The management API. [`Client::jobs`] commits each call by itself, and [`Within::jobs`](crate::Within::jobs) with the
+/// caller's transaction, where it sees only the engine's own data source. Each change is logged.
+pub struct Jobs<'a> {
+    pub(super) client: &'a Client,
+    pub(super) via: Via<'a>,
+}
+
+impl Jobs<'_> {
+    /// A job with its errors, or `None` if it has finished and no history is kept.
+    pub fn get(&mut self, id: JobId) -> Result<Option<JobInfo>> {
+        Ok(self.find(&JobFilter::id(id), None, 1)?.pop())
+    }
+
+    /// Up to `limit` jobs, oldest first. For the next page, pass the last one's id as `after`.
+    pub fn find(&mut self, filter: &JobFilter, after: Option<JobId>, limit: u32) -> Result<Vec<JobInfo>> {
+        let mut jobs: Vec<_> =
+            self.on_each_site(|site, via| site.store.find_jobs(via, filter.clone(), after, limit))?.concat();
+        jobs.sort_by_key(|job| job.id);
+        jobs.truncate(limit as usize);
+        Ok(jobs)
+    }
+
+    /// Acts on one job, or gives an error and changes nothing.
+    ///
+    /// [`Error::NotFound`] means that the job has finished, so a cancellation came too late. [`Error::WrongState`] and
+    /// [`Error::Conflict`] mean that the action does not fit it.
+    pub fn apply(&mut self, id: JobId, action: Action) -> Result<()> {
+        if self.client.own_job(&self.via) == Some(id) {
+            return Err(Error::Conflict("a handler acts on its own job by what it returns".to_owned()));
+        }
+        match self.apply_where(&JobFilter::id(id), action)? {
+            (0, refusal) => Err(refusal
+                .unwrap_or_else(|| Error::NotFound(format!("there is no job {id}; it may have finished")))),
+            _ => Ok(()),
+        }
+    }
+
+    /// Acts on every job of the filter that the action fits, and returns how many those were. A transactional
+    /// handler's own job is never among them. Outside a caller's transaction, it commits in steps.
+    pub fn apply_all(&mut self, filter: &JobFilter, action: Action) -> Result<u64> {
+        Ok(self.apply_where(filter, action)?.0)
+    }
+
+    fn apply_where(&mut self, filter: &JobFilter, action: Action) -> Result<(u64, Option<Error>)> {
+        let own_job = self.client.own_job(&self.via);
+        let results = self.on_each_site(|site, via| {
+            let result = site.store.apply(via, filter, action, own_job)?;
+            Kind::ALL.into_iter().filter(|_| result.0 > 0).for_each(|kind| site.enqueuer.announce(via, kind));
+            Ok(result)
+        })?;
+        let changed = results.iter().map(|(changed, _)| changed).sum();
+        if changed > 0 {
+            log::info!("{action:?} was applied to {changed} of the jobs with {filter}");
+        }
+        Ok((changed, results.into_iter().find_map(|(_, refusal)| refusal)))
+    }
+
+    fn on_each_site<T>(&mut self, act: impl Fn(&Site, &mut Via<'_>) -> Result<T>) -> Result<Vec<T>> {
+        let is_callers = matches!(self.via, Via::Caller(_));
+        if is_callers {
+            self.client.check_own_source()?;
+        }
+        let sites =
+            self.client.sites().all()?.into_iter().filter(|site| !is_callers || site.data_source.is_none());
+        sites.map(|site| act(&site, &mut self.via)).collect()
+    }
+}

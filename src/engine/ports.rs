@@ -1,0 +1,104 @@
+//! Listener ports, topics and subscriptions.
+
+use super::Client;
+use crate::error::{Error, Result};
+use crate::job::{JobId, NewJob, PortName, Subscription, SubscriptionName, TopicName, ValidJob};
+use crate::store::{Kind, PortInfo, PortRow, Via};
+use crate::time::DbTime;
+
+/// The listener ports. [`Client::ports`] gives it. A name that no port has gives [`Error::NotFound`].
+pub struct Ports<'a>(pub(super) &'a Client);
+
+impl Ports<'_> {
+    /// Every port, with its state and statistics.
+    pub fn list(&self) -> Result<Vec<PortInfo>> {
+        self.0.store().ports()
+    }
+
+    /// One port.
+    pub fn get(&self, name: &PortName) -> Result<PortInfo> {
+        let missing = || {
+            Error::NotFound(format!(
+                "there is no port named {name}; one exists once an instance that declares it has started"
+            ))
+        };
+        self.list()?.into_iter().find(|port| port.name == *name).ok_or_else(missing)
+    }
+
+    /// Has it admit no more jobs, also after restarts. Those in flight go on.
+    pub fn stop(&self, name: &PortName) -> Result<()> {
+        self.edit(name, "stopped", |port, _| port.is_stopped = true)
+    }
+
+    /// Has it admit jobs again, even if failures had paused it.
+    pub fn start(&self, name: &PortName) -> Result<()> {
+        self.edit(name, "started", |port, _| (port.is_stopped, port.throttle.failures_in_a_row) = (false, 0))
+    }
+
+    /// Sets its statistics to zero.
+    pub fn reset(&self, name: &PortName) -> Result<()> {
+        self.edit(name, "reset", |PortRow { throttle, .. }, now| {
+            (throttle.total, throttle.errors, throttle.times_blocked, throttle.reset_at) = (0, 0, 0, now);
+        })
+    }
+
+    /// Leaves its queue unthrottled, until an instance that declares it starts.
+    pub fn remove(&self, name: &PortName) -> Result<()> {
+        self.0.store().remove_port(self.get(name)?.destination).map(|()| self.changed(name, "removed"))
+    }
+
+    fn edit(&self, name: &PortName, action: &str, edit: fn(&mut PortRow, DbTime)) -> Result<()> {
+        self.0.store().edit_port(self.get(name)?.destination, edit).map(|()| self.changed(name, action))
+    }
+
+    fn changed(&self, name: &PortName, action: &str) {
+        log::info!("the port {name} was {action}");
+        [Kind::Async, Kind::Timer]
+            .into_iter()
+            .for_each(|kind| self.0.sites().main.enqueuer.announce(&Via::Engine, kind));
+    }
+}
+
+/// Topics. [`Client::topics`] commits each call by itself, and [`Within::topics`](crate::Within::topics) publishes with
+/// the caller's transaction.
+pub struct Topics<'a> {
+    pub(super) client: &'a Client,
+    pub(super) via: Via<'a>,
+}
+
+impl Topics<'_> {
+    /// Enqueues the message once for each of the topic's subscriptions, all in one commit, and returns the jobs' ids.
+    ///
+    /// Each job gets its subscription's type and queue, and the message's payload, priority and other options.
+    pub fn publish(&mut self, topic: &str, message: impl Into<NewJob>) -> Result<Vec<JobId>> {
+        let (topic, message) = (topic.parse::<TopicName>()?, message.into().into_unnumbered()?);
+        if message.has_unique_key() {
+            return Err(Error::Invalid(
+                "a message cannot have a unique key, because its jobs would share it".to_owned(),
+            ));
+        }
+        let subscriptions =
+            self.subscriptions()?.into_iter().filter(|subscription| subscription.topic == topic);
+        let job = |Subscription { queue, job_type, .. }| ValidJob {
+            id: JobId::generate(),
+            queue,
+            job_type,
+            ..message.clone()
+        };
+        self.client.enqueue_via(&mut self.via, subscriptions.map(job).collect())
+    }
+
+    /// Every subscription, by name.
+    pub fn subscriptions(&mut self) -> Result<Vec<Subscription>> {
+        self.client.store().subscriptions(&mut self.via)
+    }
+
+    /// Ends a subscription, until an instance that declares it starts. Its jobs stay. It commits by itself.
+    pub fn unsubscribe(&self, name: &SubscriptionName) -> Result<()> {
+        if !self.client.store().unsubscribe(name.clone())? {
+            return Err(Error::NotFound(format!("there is no subscription named {name}")));
+        }
+        log::info!("the subscription {name} was removed");
+        Ok(())
+    }
+}

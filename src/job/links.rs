@@ -1,0 +1,38 @@
+//! What ties a job to others. A job with none of this takes the plain paths, and pays for none of it.
+
+use serde::{Deserialize, Serialize};
+
+use super::{JobId, JobKey, ValidJob};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Links {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exclusive: Option<JobKey>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_strict: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unique: Option<JobKey>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub business: Option<JobKey>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_join: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub follow_up: Option<Box<ValidJob>>,
+    /// These two matter only as the job is enqueued.
+    #[serde(skip)]
+    pub replaces: bool,
+    #[serde(skip)]
+    pub members: Vec<JobId>,
+}
+
+impl Links {
+    pub fn to_json(&self) -> String {
+        serde_json::to_string(self).expect("plain data")
+    }
+
+    /// Text that cannot be read counts as no links, so that it cannot fail the batch around it.
+    pub fn from_column(json: Option<String>) -> Option<Box<Self>> {
+        serde_json::from_str(&json?).ok()
+    }
+}

@@ -1,0 +1,218 @@
+//! Keeps a job's keys and joins in step with it, as it arrives and leaves.
+//!
+//! Nothing here waits for another job or takes a shared lock. Whatever may let another job start leaves a nudge, in
+//! the same commit, and `gatekeeper.rs` acts on that afterwards. So a caller's open transaction holds up nobody.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use diesel::QueryResult;
+
+use super::session::Session;
+use super::sql::{Row, Value, values};
+use super::{State, Ticket, acquire, insert};
+use crate::job::{Due, JobId, Links, ValidJob};
+
+/// Bits of the `flags` column.
+pub(super) const CANCELLED: i64 = 1;
+pub(super) const JOIN_MEMBER: i64 = 2;
+
+/// The `kind` column of the keys table.
+#[derive(Clone, Copy)]
+pub(super) enum KeyKind {
+    Unique,
+    Business,
+    /// Its name is the id of the join that waits for it.
+    Member,
+}
+
+/// The `kind` column of the nudges table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum NudgeKind {
+    /// An exclusive key may be free, with a job due.
+    Key,
+    /// A join has arrived, and its members must be marked.
+    NewJoin,
+    MemberFinished,
+    /// The note says which member, and how it ended.
+    MemberFailed,
+}
+
+/// In a set, so that a batch leaves each nudge once.
+pub(crate) type Nudges = BTreeSet<Nudge>;
+
+/// Its kind, the key or join that it is about, when it is due, and a note.
+type Nudge = (NudgeKind, String, insert::DueTime, Option<String>);
+
+/// What must be known about a row, under its lock, to end it.
+#[derive(Clone)]
+pub(super) struct Linked {
+    pub ticket: Ticket,
+    pub flags: i64,
+    pub links: Option<Box<Links>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Ending {
+    Finished,
+    Cancelled,
+    Dead,
+    /// A dead letter or a piece of history is thrown away.
+    Discarded,
+}
+
+impl Linked {
+    pub const COLUMNS: &str = "SELECT id, seq, version, flags, links";
+
+    pub fn read(row: &dyn Row) -> QueryResult<Self> {
+        Ok(Self {
+            ticket: acquire::read_ticket(row, 0)?,
+            flags: row.int(3)?,
+            links: Links::from_column(row.optional_text(4)),
+        })
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.flags & CANCELLED != 0
+    }
+
+    pub fn exclusive_key(&self) -> Option<&str> {
+        self.links.as_ref()?.exclusive.as_ref().map(|key| key.as_str())
+    }
+
+    fn has(&self, test: impl Fn(&Links) -> bool) -> bool {
+        self.links.as_deref().is_some_and(test)
+    }
+}
+
+pub(super) fn key_nudge(key: &str, due: Due) -> Nudge {
+    (NudgeKind::Key, key.to_owned(), insert::due_time(due), None)
+}
+
+pub(super) fn join_nudge(kind: NudgeKind, join: impl ToString) -> Nudge {
+    (kind, join.to_string(), insert::due_time(Due::Now), None)
+}
+
+/// Follows the insertion of these jobs' rows. Unique keys have been taken before it.
+pub(super) fn arrive(session: &mut Session<'_>, jobs: &[ValidJob]) -> QueryResult<()> {
+    let (mut keys, mut nudges) = (Vec::new(), Nudges::new());
+    for (job, links) in jobs.iter().filter_map(|job| Some((job, job.links.as_ref()?))) {
+        keys.extend(links.business.iter().map(|key| (KeyKind::Business, key.to_string(), job.id)));
+        keys.extend(links.members.iter().map(|&member| (KeyKind::Member, job.id.to_string(), member)));
+        match &links.exclusive {
+            _ if links.is_join => nudges.insert(join_nudge(NudgeKind::NewJoin, job.id)),
+            Some(key) => nudges.insert(key_nudge(key.as_str(), job.due)),
+            None => false,
+        };
+    }
+    let rows = keys.iter().map(|(kind, name, job)| values![*kind as i64, name.as_str(), *job, *job]);
+    session.insert_rows("{keys} (kind, name, slot, job_id)", "(?, ?, ?, ?)", rows, "")?;
+    nudge(session, &nudges)
+}
+
+/// Goes after the statements whose due times it follows, so that none of its own is earlier.
+pub(super) fn nudge(session: &mut Session<'_>, nudges: &Nudges) -> QueryResult<()> {
+    session.has_nudged |= !nudges.is_empty();
+    session.dialect.insert_nudges(session, nudges)
+}
+
+pub(super) fn insert_nudges(session: &mut Session<'_>, nudges: &Nudges) -> QueryResult<()> {
+    let rows = nudges.iter().map(|(kind, name, due, note)| {
+        values![*kind as i64, name.as_str(), due.micros, i64::from(due.from_now), note.as_deref()]
+    });
+    session.insert_rows("{nudges} (kind, name, due_at, note)", "(?, ?, ? + ? * {now}, ?)", rows, "")
+}
+
+/// Ends jobs whose rows are held: all that follows from it, and the rows' own end unless they stay as dead letters.
+pub(super) fn end(session: &mut Session<'_>, rows: &[&Linked], ending: Ending) -> QueryResult<()> {
+    let is_kept = session.scope.keeps_history && ending != Ending::Discarded;
+    // A new join's members are not marked yet. One that vanished unnoticed would count as finished.
+    let may_be_member = |row: &Linked| row.flags & JOIN_MEMBER != 0 || ending == Ending::Cancelled;
+    let linked: Vec<_> =
+        rows.iter().copied().filter(|row| row.links.is_some() || may_be_member(row)).collect();
+    let those = |test: &dyn Fn(&Linked) -> bool| {
+        linked.iter().filter(|row| test(row)).map(|row| row.ticket).collect::<Vec<_>>()
+    };
+    let mut nudges: Nudges =
+        linked.iter().filter_map(|row| Some(key_nudge(row.exclusive_key()?, Due::Now))).collect();
+
+    let members = those(&may_be_member);
+    for chunk in members.chunks(IDS_PER_STATEMENT) {
+        let sql = session.sql(
+            "SELECT name, job_id FROM {keys} {by_job} WHERE {uncovered} kind = ?",
+            values![KeyKind::Member as i64],
+        );
+        for (join, member) in session.rows(with_job_ids(sql, chunk).push(" {for_update}", []), |row| {
+            Ok((row.text(0), JobId(row.id(1)?)))
+        })? {
+            let failed = |how| {
+                (
+                    NudgeKind::MemberFailed,
+                    join.clone(),
+                    insert::due_time(Due::Now),
+                    Some(format!("the job {member} that it waits for {how}")),
+                )
+            };
+            nudges.insert(match ending {
+                Ending::Finished => join_nudge(NudgeKind::MemberFinished, &join),
+                Ending::Dead => failed("is a dead letter"),
+                Ending::Cancelled | Ending::Discarded => failed("was cancelled"),
+            });
+        }
+    }
+    // A dead letter stays findable and stays a member. A piece of history only stays findable.
+    let dropped = match ending {
+        Ending::Dead => "kind = 0",
+        _ if is_kept => "kind <> 1",
+        _ => "kind >= 0",
+    };
+    let keyed = those(&|row| {
+        may_be_member(row) || row.has(|links| links.unique.is_some() || links.business.is_some())
+    });
+    for chunk in keyed.chunks(IDS_PER_STATEMENT) {
+        session.execute(with_job_ids(
+            session.sql("{delete_keys_by_job} WHERE {uncovered} ", []).push(dropped, []),
+            chunk,
+        ))?;
+    }
+    if matches!(ending, Ending::Cancelled | Ending::Discarded) {
+        for join in those(&|row| row.has(|links| links.is_join)).iter().map(|ticket| ticket.id.to_string()) {
+            session.execute(session.sql(
+                "{delete_keys} WHERE {uncovered} kind = ? AND name = ?",
+                values![KeyKind::Member as i64, join.as_str()],
+            ))?;
+        }
+    }
+
+    let tickets: Vec<_> = rows.iter().map(|row| row.ticket).collect();
+    if ending == Ending::Dead {
+        let lenient = those(&|row| row.has(|links| links.exclusive.is_some() && !links.is_strict));
+        session.execute_on(&lenient, |session| {
+            session.sql("UPDATE {jobs} {by_key} SET exclusive_key = NULL WHERE ", [])
+        })?;
+        let follow_ups = linked.iter().filter_map(|row| row.links.as_ref()?.follow_up.as_deref());
+        let follow_ups: Vec<_> =
+            follow_ups.map(|job| ValidJob { id: JobId::generate(), ..job.clone() }).collect();
+        session.has_nudged |= !follow_ups.is_empty();
+        insert::all(session, &follow_ups)?;
+    } else if is_kept {
+        let state = if ending == Ending::Finished { State::Finished } else { State::Cancelled };
+        let keep = "UPDATE {jobs} {by_key} SET state = ?, due_at = {now}, owner = {nobody}, locked_until = 0,
+            version = version + 1, flags = 0, exclusive_key = NULL WHERE ";
+        session.execute_on(&tickets, |session| session.sql(keep, values![state]))?;
+    } else {
+        session.execute_on(&tickets, |session| session.sql("{delete_jobs} WHERE version >= 0 AND ", []))?;
+    }
+    nudge(session, &nudges)
+}
+
+/// A keyed job that is put off gives its key up, and asks for it again when it is due.
+pub(super) fn step_aside(key: &str, delay: Duration) -> [Nudge; 2] {
+    [Due::Now, Due::After(delay)].map(|due| key_nudge(key, due))
+}
+
+pub(super) const IDS_PER_STATEMENT: usize = 900;
+
+fn with_job_ids<'a>(sql: super::sql::Sql<'a>, tickets: &[Ticket]) -> super::sql::Sql<'a> {
+    sql.push_list(" AND job_id", tickets.iter().map(|ticket| Value::from(ticket.id)))
+}

@@ -1,0 +1,53 @@
+//! Unique keys, which the primary key of the keys table enforces.
+
+use std::collections::{BTreeMap, HashMap};
+
+use diesel::QueryResult;
+
+use super::links::{IDS_PER_STATEMENT, KeyKind};
+use super::session::Session;
+use super::sql::values;
+use super::{insert, manage};
+use crate::job::{JobId, ValidJob};
+
+/// Inserts the jobs whose unique keys are free. For each job, it returns the id of the one that stands for it.
+pub(super) fn insert(session: &mut Session<'_>, jobs: &[ValidJob]) -> QueryResult<Vec<JobId>> {
+    let key_of = |job: &ValidJob| job.links.as_ref()?.unique.as_ref().map(ToString::to_string);
+    // Of two in one call, the first asks for the key.
+    let holders = take(session, jobs.iter().rev().filter_map(|job| Some((key_of(job)?, job.id))).collect())?;
+    let ids: Vec<_> = jobs.iter().map(|job| key_of(job).map_or(job.id, |key| holders[&key])).collect();
+    let (new, repeated): (Vec<_>, Vec<_>) = jobs.iter().zip(&ids).partition(|(job, id)| job.id == **id);
+    insert::all(session, &new.into_iter().map(|(job, _)| job.clone()).collect::<Vec<_>>())?;
+    for (job, &id) in
+        repeated.into_iter().filter(|(job, _)| job.links.as_ref().is_some_and(|links| links.replaces))
+    {
+        manage::replace(session, id, job)?;
+    }
+    Ok(ids)
+}
+
+/// Asks for keys, in their order so that two callers cannot deadlock, and returns who has each.
+pub(super) fn take(
+    session: &mut Session<'_>,
+    mut wanted: BTreeMap<String, JobId>,
+) -> QueryResult<HashMap<String, JobId>> {
+    let mut holders = HashMap::new();
+    // A holder may finish between the two statements.
+    while !wanted.is_empty() {
+        let rows = wanted
+            .iter()
+            .map(|(key, &job)| values![KeyKind::Unique as i64, key.as_str(), JobId(uuid::Uuid::nil()), job]);
+        session.insert_rows("{keys} (kind, name, slot, job_id)", "(?, ?, ?, ?)", rows, " {unless_taken}")?;
+        for keys in wanted.keys().collect::<Vec<_>>().chunks(IDS_PER_STATEMENT) {
+            let sql = session.sql(
+                "SELECT name, job_id FROM {keys} {by_key} WHERE {uncovered} kind = ?",
+                values![KeyKind::Unique as i64],
+            );
+            let sql =
+                sql.push_list(" AND name", keys.iter().map(|key| key.as_str().into())).push(" {latest}", []);
+            holders.extend(session.rows(sql, |row| Ok((row.text(0), JobId(row.id(1)?))))?);
+        }
+        wanted.retain(|key, _| !holders.contains_key(key));
+    }
+    Ok(holders)
+}

@@ -1,0 +1,146 @@
+//! Queues, listener ports, topics and sizing advice.
+
+use fusee::{Action, JobState, PortInfo, PortState};
+
+use crate::cli::{exits_with, json_of};
+use crate::support::process::fusee;
+use crate::support::script::*;
+use crate::support::*;
+
+crate::tests! {
+    all: [
+        a_port_admits_nothing_between_its_high_and_low_thresholds,
+        a_rate_limit_holds_across_instances,
+        a_stopped_port_stays_stopped_until_it_is_started,
+        failures_pause_a_port_until_a_trial_succeeds,
+        an_instance_serves_only_its_queues,
+        a_message_reaches_each_subscription_while_no_instance_runs,
+        tune_gives_the_sizes_and_what_falls_short,
+    ],
+}
+
+const PORT: [Setting<'_>; 3] = [("fusee.listenerPort.p.destination", "q"), (WAIT, "50"), (TIMER_WAIT, "50")];
+
+fn with_port<'a>(more: &[Setting<'a>]) -> Vec<Setting<'a>> {
+    [&PORT[..], more].concat()
+}
+
+fn port(db: &Db) -> PortInfo {
+    db.client().ports().get(&"p".parse().unwrap()).unwrap()
+}
+
+/// A job of another queue goes through, which shows that the instances have looked for work.
+fn let_instances_look(db: &Db) {
+    let id = db.enqueue(Blank);
+    wait_until("a look for work", || db.client().jobs().get(id).unwrap().is_none());
+}
+
+fn a_port_admits_nothing_between_its_high_and_low_thresholds(db: &Db) {
+    let settings = with_port(&[("fusee.listenerPort.p.maxSessions", "8")]);
+    let _engines = ["a", "b"].map(|name| db.builder(name, &settings).open().unwrap());
+    db.enqueue_many((0..30).map(|n| asynchronous(n, &[Step::Gate]).queue("q")));
+    wait_until("the high threshold", || port(db).in_flight == 8);
+    let running = db.journal.await_starts(8);
+    for (left, job) in (4..8).rev().zip(running) {
+        assert_eq!((port(db).state, port(db).total), (PortState::Blocked, 8));
+        assert_eq!(db.job(job.id).state, JobState::Running);
+        db.client().jobs().apply(job.id, Action::Cancel).unwrap();
+        if left > 4 {
+            wait_until("its place to be free", || port(db).in_flight == left);
+            let_instances_look(db);
+        }
+    }
+    db.journal.await_starts(12);
+    assert_eq!((port(db).in_flight, port(db).total, port(db).times_blocked), (8, 12, 2));
+    db.journal.open_gate();
+    db.await_jobs_left(0);
+    assert_eq!((db.journal.most_at_once(), port(db).total), (8, 30));
+}
+
+fn a_rate_limit_holds_across_instances(db: &Db) {
+    let settings = with_port(&[("fusee.listenerPort.p.rateLimit", "10/PT1S")]);
+    let _engines = ["a", "b"].map(|name| db.builder(name, &settings).open().unwrap());
+    let began = chrono::Utc::now();
+    db.enqueue_many((0..31).map(|n| blocking(n, &[]).queue("q")));
+    for (before, start) in (0..).zip(db.journal.await_starts(31)) {
+        assert!((start.at - began).num_seconds() >= before / 10, "job {before} came too soon");
+    }
+}
+
+fn a_stopped_port_stays_stopped_until_it_is_started(db: &Db) {
+    let command = |action| json_of(fusee(db, &[]).args(["ports", action, "p"]))[0].clone();
+    db.enqueue(blocking(0, &[]).queue("q"));
+    let engine = db.engine(&with_port(&[("fusee.listenerPort.p.initialState", "stopped")]));
+    let_instances_look(db);
+    assert_eq!((port(db).state, db.journal.order()), (PortState::Stopped, vec![]));
+    command("start");
+    db.await_jobs_left(0);
+    assert_eq!([&command("stop")["total"], &command("reset")["total"]], [1, 0]);
+    engine.shutdown();
+    db.enqueue(blocking(1, &[]).queue("q"));
+    let _engine = db.engine(&PORT);
+    let_instances_look(db);
+    assert_eq!(db.journal.order(), [0]);
+    command("remove");
+    db.await_jobs_left(0);
+    assert_mentions(exits_with(1, fusee(db, &[]).args(["ports", "stop", "p"])).1, &["no port named p"]);
+}
+
+fn failures_pause_a_port_until_a_trial_succeeds(db: &Db) {
+    let limits = |interval| {
+        with_port(&[
+            ("fusee.listenerPort.p.stopAfterFailures", "2"),
+            ("fusee.listenerPort.p.trialInterval", interval),
+        ])
+    };
+    let engine = db.engine(&limits("PT1H"));
+    db.enqueue_many((0..2).map(|n| blocking(n, &[Step::GiveUp]).queue("q")));
+    wait_until("the pause", || port(db).state == PortState::Paused);
+    db.enqueue_many((2..6).map(|n| blocking(n, &[]).queue("q")));
+    let_instances_look(db);
+    assert_eq!((port(db).errors, db.journal.order().len()), (2, 2));
+    engine.shutdown();
+    let _engine = db.engine(&limits("PT0.1S"));
+    db.await_jobs_left(2);
+    assert_eq!(port(db).state, PortState::Started);
+}
+
+fn an_instance_serves_only_its_queues(db: &Db) {
+    db.enqueue_many([blocking(0, &[]), blocking(1, &[]).queue("mail"), blocking(2, &[]).queue("print")]);
+    let engine = db.engine(&[("fusee.queues", "mail, print")]);
+    db.await_jobs_left(1);
+    engine.shutdown();
+    db.journal.assert_each_started_once([1, 2]);
+}
+
+fn a_message_reaches_each_subscription_while_no_instance_runs(db: &Db) {
+    let subscriptions = [
+        ("fusee.subscription.audit.topic", "orders"),
+        ("fusee.subscription.audit.type", "blocking"),
+        ("fusee.subscription.mail.topic", "orders"),
+        ("fusee.subscription.mail.type", "async"),
+        ("fusee.subscription.other.topic", "returns"),
+    ];
+    db.engine(&subscriptions).shutdown();
+    let run = |line: &str| json_of(fusee(db, &[]).args(line.split(' ')));
+    assert_eq!(run(r#"publish orders {"n":0,"steps":[]}"#)["ids"].as_array().unwrap().len(), 2);
+    let mut connection = db.connect();
+    connection.begin();
+    assert_eq!(connection.within(db.client()).topics().publish("orders", blocking(1, &[])).unwrap().len(), 2);
+    connection.end(false);
+    run("subscriptions remove mail");
+    db.client().topics().publish("orders", blocking(2, &[])).unwrap();
+    let _engine = db.engine(&[]);
+    db.await_jobs_left(0);
+    db.journal.assert_each_started_once([0, 0, 2]);
+}
+
+fn tune_gives_the_sizes_and_what_falls_short(db: &Db) {
+    db.client();
+    let tune = |line: &str| json_of(fusee(db, &[]).arg("tune").args(line.split(' ')));
+    let advice = tune("--instances 3 --threads 40 --listeners 2");
+    assert_eq!(["max_sessions", "connection_pool", "session_pool"].map(|size| &advice[size]), [240, 42, 40]);
+    assert_mentions(&advice["findings"], &["batch size", "a commit", "maxConnections"]);
+    let findings = tune("--instances 5000")["findings"].to_string();
+    assert_eq!(findings.contains("the server allows"), db.flavor.servers());
+}

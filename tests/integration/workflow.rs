@@ -1,0 +1,197 @@
+//! Exclusive and unique keys, joins and follow-ups.
+
+use std::time::Duration;
+
+use fusee::{Action, Error, JobState, NewJob, RetryPolicy};
+use rustix::process::Signal;
+
+use crate::support::process::Process;
+use crate::support::script::*;
+use crate::support::*;
+
+crate::tests! {
+    all: [
+        jobs_of_one_key_run_one_at_a_time_in_order_on_any_instance,
+        the_next_job_of_a_key_waits_for_no_poll,
+        only_strict_order_keeps_the_key_through_retries_and_death,
+        a_dead_holder_frees_its_key_and_leaves_its_follow_up,
+        a_unique_key_returns_or_replaces_the_unfinished_job,
+        callers_that_race_for_a_unique_key_store_one_job,
+        a_join_starts_once_after_all_of_its_jobs,
+        a_join_dies_with_a_dead_or_cancelled_job,
+        a_job_passes_a_backlog_that_is_blocked_in_every_way,
+    ],
+    servers: [a_late_commit_for_a_key_or_a_join_still_runs],
+}
+
+const HOUR: Duration = Duration::from_secs(3600);
+const QUICK: [Setting<'_>; 3] = [(WAIT, "50"), (TIMER_WAIT, "50"), (LOCK, "2000")];
+
+fn keyed(n: u32, steps: &[Step]) -> NewJob {
+    blocking(n, steps).exclusive("order")
+}
+
+fn jobs_of_one_key_run_one_at_a_time_in_order_on_any_instance(db: &Db) {
+    let job = |n: u32| EACH_KIND[n as usize % 3](n, &[Step::Sleep(2)]).exclusive("order");
+    db.enqueue_many((1..30).map(job));
+    db.enqueue(job(0).priority(1));
+    let _engines = ["a", "b", "c"].map(|name| db.builder(name, &QUICK[..2]).open().unwrap());
+    (30..40).for_each(|n| _ = db.enqueue(job(n)));
+    db.await_jobs_left(0);
+    assert_eq!((db.journal.order(), db.journal.most_at_once()), (Vec::from_iter(0..40), 1));
+}
+
+fn the_next_job_of_a_key_waits_for_no_poll(db: &Db) {
+    let engine = db.engine(&[(WAIT, "3600000"), (TIMER_WAIT, "3600000")]);
+    engine
+        .client()
+        .enqueue_many((0..9).map(|n| EACH_KIND[n as usize % 3](n, &[]).exclusive("order")))
+        .unwrap();
+    db.await_jobs_left(0);
+    assert_eq!(db.journal.order(), Vec::from_iter(0..9));
+}
+
+fn only_strict_order_keeps_the_key_through_retries_and_death(db: &Db) {
+    let _engine = db.engine(&QUICK);
+    let patient = RetryPolicy::fixed(2, HOUR);
+    db.enqueue_many([keyed(0, &[fail(1)]).retry(&patient), keyed(1, &[Step::GiveUp]), keyed(2, &[])]);
+    db.await_jobs_left(2);
+    assert_eq!(db.journal.order(), [0, 1, 2]);
+
+    let strict = |n, steps: &[Step]| blocking(n, steps).exclusive_in_strict_order("strict");
+    let ids = db.enqueue_many([strict(3, &[fail(2)]).retry(&patient), strict(4, &[])]);
+    wait_until("the first failure", || db.job(ids[0]).attempts == 1);
+    db.client().jobs().apply(ids[0], Action::RunNow).unwrap();
+    db.await_dead(ids[0]);
+    db.enqueue(keyed(5, &[]));
+    db.await_jobs_left(4);
+    assert_eq!(db.job(ids[1]).state, JobState::Waiting);
+    db.client().jobs().apply(ids[0], Action::Delete).unwrap();
+    db.await_jobs_left(2);
+    assert_eq!(db.journal.order(), [0, 1, 2, 3, 3, 5, 4]);
+}
+
+fn a_dead_holder_frees_its_key_and_leaves_its_follow_up(db: &Db) {
+    let last_attempt = at_most_once(0, &[Step::Gate]).exclusive("order").on_dead(keyed(3, &[]));
+    let ids = db.enqueue_many([last_attempt, keyed(1, &[Step::Gate]), keyed(2, &[])]);
+    for (starts, name) in [(1, "a"), (2, "b")] {
+        let mut holder = Process::instance(db, name, &QUICK);
+        db.journal.await_starts(starts);
+        holder.signal(Signal::KILL);
+        holder.await_exit();
+    }
+    db.journal.open_gate();
+    let _heirs = ["c", "d"].map(|name| Process::instance(db, name, &QUICK));
+    db.await_jobs_left(1);
+    assert_eq!((db.journal.order(), db.job(ids[0]).state), (vec![0, 1, 1, 2, 3], JobState::Dead));
+}
+
+fn a_unique_key_returns_or_replaces_the_unfinished_job(db: &Db) {
+    let ids = db.enqueue_many([0, 1, 0].map(|n| blocking(n, &[]).unique(format!("key {n}")).after(HOUR)));
+    assert_eq!((ids[0], db.counts().total()), (ids[2], 2));
+    assert_eq!(db.enqueue(blocking(2, &[]).unique("key 0")), ids[0]);
+    assert_eq!(db.enqueue(blocking(3, &[Step::Gate, Step::GiveUp]).unique_replacing("key 0")), ids[0]);
+    let _engine = db.engine(&QUICK);
+    db.journal.await_starts(1);
+    assert_eq!(db.enqueue(blocking(4, &[]).unique_replacing("key 0")), ids[0]);
+    db.journal.open_gate();
+    db.await_dead(ids[0]);
+    let successor = db.enqueue(blocking(5, &[]).unique("key 0").after(HOUR));
+    assert_ne!(successor, ids[0]);
+    assert!(matches!(db.client().jobs().apply(ids[0], Action::Revive), Err(Error::Conflict(_))));
+    db.client().jobs().apply(successor, Action::RunNow).unwrap();
+    db.await_jobs_left(2);
+    assert_ne!(db.enqueue(blocking(6, &[]).unique("key 0").after(HOUR)), successor);
+    assert_eq!(db.journal.order(), [3, 5]);
+}
+
+fn callers_that_race_for_a_unique_key_store_one_job(db: &Db) {
+    let (client, mut first) = (db.client(), db.connect());
+    let job = || blocking(0, &[]).unique("invoice");
+    first.begin();
+    let rolled_back = first.enqueue(client, vec![job()]).unwrap()[0];
+    let all_set = std::sync::Barrier::new(32);
+    let mut ids: Vec<_> = std::thread::scope(|scope| {
+        let call = || {
+            all_set.wait();
+            db.enqueue(job())
+        };
+        let callers: Vec<_> = (0..31).map(|_| scope.spawn(call)).collect();
+        all_set.wait();
+        first.end(false);
+        callers.into_iter().map(|caller| caller.join().unwrap()).collect()
+    });
+    ids.dedup();
+    assert_eq!((ids.len(), db.counts().total()), (1, 1));
+    assert_ne!(db.job(ids[0]).id, rolled_back);
+}
+
+fn a_join_starts_once_after_all_of_its_jobs(db: &Db) {
+    let mut set = db.enqueue_many((0..1000).map(|_| Blank));
+    set.extend(db.enqueue_many(one_of_each(&[Step::Gate])));
+    let join = db.enqueue(blocking(3, &[]).after_all(set.clone()));
+    let _engines = ["a", "b"].map(|name| db.builder(name, &QUICK[..2]).open().unwrap());
+    db.journal.await_starts(3);
+    // On SQLite, the transactional handler at the gate holds up every other write.
+    if db.flavor.servers() {
+        db.await_jobs_left(4);
+    }
+    assert_eq!(db.job(join).state, JobState::Waiting);
+    db.journal.open_gate();
+    db.await_jobs_left(0);
+    db.enqueue(blocking(4, &[]).after_all(set));
+    db.await_jobs_left(0);
+    assert_eq!(db.journal.order()[3..], [3, 4]);
+}
+
+fn a_join_dies_with_a_dead_or_cancelled_job(db: &Db) {
+    let set = db.enqueue_many([blocking(0, &[Step::GiveUp]), blocking(1, &[]).after(HOUR)]);
+    let joins = [0, 1].map(|at| db.enqueue(blocking(9, &[]).after_all([set[at]]).on_dead(blocking(2, &[]))));
+    db.client().jobs().apply(set[1], Action::Cancel).unwrap();
+    let _engine = db.engine(&QUICK);
+    for (join, cause) in joins.into_iter().zip(set) {
+        assert_mentions(&db.await_dead(join).failures[0].message, &[&cause.to_string()]);
+    }
+    db.await_jobs_left(3);
+    db.journal.assert_each_started_once([0, 2, 2]);
+}
+
+/// `fusee load-test latency --blocked` measures what the backlog costs.
+fn a_job_passes_a_backlog_that_is_blocked_in_every_way(db: &Db) {
+    db.enqueue(keyed(0, &[Step::Gate]));
+    let blocked = [
+        keyed(9, &[]),
+        blocking(9, &[]).queue("q"),
+        NewJob::from_json("unknown", "{}"),
+        blocking(9, &[]).after(HOUR),
+    ];
+    db.enqueue_many(blocked.into_iter().cycle().take(20_000));
+    let stopped =
+        [("fusee.listenerPort.p.destination", "q"), ("fusee.listenerPort.p.initialState", "stopped")];
+    let engine = db.engine(&stopped);
+    db.journal.await_starts(1);
+    engine.client().enqueue(blocking(1, &[])).unwrap();
+    db.await_jobs_left(20_001);
+    assert_eq!(db.journal.order(), [0, 1]);
+    assert!(engine.stats().claims < 50, "{:?}", engine.stats());
+}
+
+fn a_late_commit_for_a_key_or_a_join_still_runs(db: &Db) {
+    let _engine = db.engine(&QUICK[..2]);
+    let holder = db.enqueue(keyed(0, &[Step::Gate]));
+    db.journal.await_starts(1);
+    let mut connection = db.connect();
+    connection.begin();
+    connection
+        .enqueue(db.client(), vec![keyed(2, &[]).business_key("7"), blocking(3, &[]).after_all([holder])])
+        .unwrap();
+    // Several at once, since a database may scan a small table for a list and wait at the uncommitted rows.
+    db.enqueue_many((4..7).map(|n| blocking(n, &[]).business_key("7").unique(n.to_string())));
+    db.enqueue_many([Blank, Blank, Blank]);
+    db.enqueue(keyed(1, &[]));
+    db.journal.open_gate();
+    db.await_jobs_left(0);
+    connection.end(true);
+    db.await_jobs_left(0);
+    db.journal.assert_each_started_once(0..7);
+}
