@@ -206,7 +206,10 @@ impl Acquisition {
         let handler = plan.targets[job.slice].handler;
         // A timer in memory dies with its process, so its starts need no record.
         let at_most_once = self.core.handlers[handler].at_most_once && self.feed.memory.is_none();
-        let standing = super::suspects::standing(job.crashes, at_most_once);
+        let is_endless =
+            || super::outcome::policy(&lease, &self.feed, &self.core.handlers[handler]).is_endless();
+        let standing =
+            super::suspects::standing(super::suspects::counted(job.crashes, is_endless), at_most_once);
         Task::new(lease.into(), handler, standing, job.payload)
     }
 

@@ -27,8 +27,7 @@ pub(super) fn judge(lease: &Lease, handler: &Registered, feed: &Feed, result: Jo
                 Some(timeout) => format!("timed out after {}: {error}", format_duration(timeout)),
                 None => error,
             };
-            let own_policy = lease.retry.as_deref().and_then(|text| text.parse::<RetryPolicy>().ok());
-            let policy = own_policy.as_ref().or(feed.retry.as_ref()).unwrap_or(&handler.retry);
+            let policy = policy(lease, feed, handler);
             let delay = policy.delay_after(lease.attempts.saturating_add(1), fastrand::f64());
             fail(lease, delay.filter(|_| !handler.at_most_once), &error)
         }
@@ -68,4 +67,10 @@ pub(super) fn fail(lease: &Lease, retry_in: Option<Duration>, error: &str) -> Wr
         Unlock { next: Some(next), attempts, crashes: 0, failure: Some(Failure::new(attempts, error)) }
             .into(),
     )
+}
+
+/// The job's own retry policy, or else the nearest default.
+pub(super) fn policy(lease: &Lease, feed: &Feed, handler: &Registered) -> RetryPolicy {
+    let own_policy = lease.retry.as_deref().and_then(|text| text.parse().ok());
+    own_policy.unwrap_or_else(|| feed.retry.as_ref().unwrap_or(&handler.retry).clone())
 }

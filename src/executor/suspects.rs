@@ -8,7 +8,7 @@
 //! | 1 | was recorded by the claim itself, so a dead instance's jobs are redone at full speed |
 //! | 2 | is recorded first |
 //! | 3, 4 | is recorded first, and no other suspect runs in this instance meanwhile |
-//! | 5 | never happens: the job is a dead letter |
+//! | 5 | never happens: the job is a dead letter. With attempts without end, it counts as 4 |
 
 use parking_lot::Mutex;
 
@@ -39,6 +39,11 @@ pub(super) const OUTCOME_UNKNOWN: &str =
     "outcome unknown: the job was cut off after it had started, and its type runs at most once";
 const KEEPS_CRASHING: &str = "the job crashed: its process or its connection died each time it was started, \
     twice with no other suspect running";
+
+/// Stalls and kills can hit an innocent job five times, and attempts without end promise that it is never given up.
+pub(super) fn counted(crashes: u32, is_endless: impl FnOnce() -> bool) -> u32 {
+    if crashes >= DEAD && is_endless() { DEAD - 1 } else { crashes }
+}
 
 pub(super) fn standing(crashes: u32, at_most_once: bool) -> Standing {
     let company = match crashes {
@@ -117,5 +122,13 @@ mod tests {
         assert_eq!(enter([Company::Shared, Company::Alone, Company::Shared]), [true, false, true]);
         (0..2).for_each(|_| quarantine.leave());
         assert_eq!(enter([Company::Alone, Company::Alone, Company::Shared]), [true, false, false]);
+    }
+
+    #[test]
+    fn only_attempts_without_end_outlast_the_crash_limit() {
+        for (policy, may_start) in [("R/PT1S", true), ("R5/PT1S", false), ("exponential", false)] {
+            let crashes = counted(DEAD, || policy.parse::<crate::RetryPolicy>().unwrap().is_endless());
+            assert_eq!(matches!(standing(crashes, false), Standing::MayStart { .. }), may_start, "{policy}");
+        }
     }
 }
