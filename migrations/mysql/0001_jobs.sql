@@ -64,14 +64,14 @@ CREATE TABLE IF NOT EXISTS {keys} (
     slot   BINARY(16) NOT NULL,
     job_id BINARY(16) NOT NULL,
     unindexed TINYINT NOT NULL DEFAULT 0,
-    PRIMARY KEY (kind, name, slot),
+    PRIMARY KEY (name, kind, slot),
     INDEX (job_id)
 ) ENGINE = InnoDB CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
 
 CREATE TABLE IF NOT EXISTS {nudges} (
     seq    BIGINT AUTO_INCREMENT PRIMARY KEY,
     kind   BIGINT NOT NULL,
-    name   VARBINARY(200) NOT NULL,
+    names  TEXT   NOT NULL,
     due_at BIGINT NOT NULL,
     note   MEDIUMTEXT,
     INDEX (due_at)

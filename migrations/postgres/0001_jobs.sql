@@ -70,14 +70,14 @@ CREATE TABLE {keys} (
     name   text COLLATE "C" NOT NULL,
     slot   uuid NOT NULL,
     job_id uuid NOT NULL,
-    PRIMARY KEY (kind, name, slot)
+    PRIMARY KEY (name, kind, slot)
 );
 CREATE INDEX {keys_job_id} ON {keys} (job_id);
 
 CREATE TABLE {nudges} (
     seq    bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     kind   bigint NOT NULL,
-    name   text COLLATE "C" NOT NULL,
+    names  text   NOT NULL,
     due_at bigint NOT NULL,
     note   text
 );
@@ -114,20 +114,27 @@ CREATE TABLE {subscriptions} (
 -- The hot statements are functions for their SET clauses. Those pin the plans, whatever the statistics
 -- say, and leave the session as it was. Each is one round trip, and keeps its plan behind a pooler.
 
+-- Arrays may be cut short. What is missing is null, or else the same as the first.
 CREATE FUNCTION {insert_jobs}(
-    ids uuid[], states bigint[], queues text[], job_types text[], priorities bigint[],
-    due_times bigint[], from_now bigint[], retries text[], serieses text[],
-    exclusive_keys text[], all_links text[], payloads text[]
+    ids uuid[], payloads text[], states bigint[], queues text[], job_types text[], priorities bigint[],
+    due_times bigint[], from_now bigint[], all_flags bigint[], retries text[], serieses text[],
+    exclusive_keys text[], all_links text[]
 ) RETURNS void
 LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan
 AS $$
 DECLARE
     clock bigint := {now};
 BEGIN
-    INSERT INTO {jobs} (id, state, queue, job_type, priority, due_at, retry, series, exclusive_key, links, payload)
-    SELECT unnest(ids), unnest(states), unnest(queues), unnest(job_types), unnest(priorities),
-           unnest(due_times) + clock * unnest(from_now), unnest(retries), unnest(serieses),
-           unnest(exclusive_keys), unnest(all_links), unnest(payloads);
+    INSERT INTO {jobs} (id, payload, state, queue, job_type, priority, due_at, flags, retry, series, exclusive_key, links)
+    SELECT id, payload, coalesce(state, states[1]), coalesce(queue, queues[1]), coalesce(job_type, job_types[1]),
+           coalesce(priority, priorities[1]), coalesce(due_at, due_times[1]) + clock * coalesce(is_delay, from_now[1]),
+           coalesce(flags, all_flags[1]), retry, series, exclusive_key, links
+    FROM (
+        SELECT unnest(ids) AS id, unnest(payloads) AS payload, unnest(states) AS state, unnest(queues) AS queue,
+               unnest(job_types) AS job_type, unnest(priorities) AS priority, unnest(due_times) AS due_at,
+               unnest(from_now) AS is_delay, unnest(all_flags) AS flags, unnest(retries) AS retry,
+               unnest(serieses) AS series, unnest(exclusive_keys) AS exclusive_key, unnest(all_links) AS links
+    ) new_jobs;
 END $$;
 
 -- Steps backwards from lane to lane in the index, and returns the first free job of each.
@@ -188,7 +195,7 @@ CREATE FUNCTION {claim}(
     from_due_times bigint[], from_seqs bigint[], limits bigint[]
 ) RETURNS TABLE (
     slice integer, id uuid, seq bigint, version bigint, due_at bigint, attempts integer, crashes smallint,
-    retry text, payload text, series text, cancelled integer, address tid
+    retry text, payload text, series text, cancelled integer, is_keyed boolean, address tid
 )
 LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET jit = off
@@ -217,15 +224,71 @@ BEGIN
         WHERE j.ctid = ANY (picked)
         RETURNING slice, j.id, j.seq, nullif(j.version - 1, 0), j.due_at, nullif(j.attempts, 0), nullif(j.crashes, 0),
             j.retry, CASE WHEN octet_length(j.payload) <= inline_bytes THEN j.payload END, j.series,
-            nullif(j.flags & 1, 0), j.ctid;
+            nullif(j.flags & 1, 0), nullif(j.exclusive_key IS NOT NULL, false), j.ctid;
         most := most - cardinality(picked);
         EXIT WHEN most = 0;
     END LOOP;
 END $$;
 
--- Deletes plain finished jobs by their row addresses, and returns the places of those it did not find there.
-CREATE FUNCTION {finish}(claimant uuid, addresses tid[], ids uuid[], versions bigint[])
-RETURNS SETOF bigint
+-- Passes on keys whose holders this transaction has finished. Up to `most` of the next jobs are locked at once, and
+-- come back as from a claim, with their lanes. The other keys get a nudge, which a row with the place -1 reports.
+CREATE FUNCTION {pass_on}(
+    keys text[], claimant uuid, most bigint, lock_time bigint, inline_bytes bigint, job_types text[], queues text[]
+) RETURNS TABLE (
+    place bigint, id uuid, seq bigint, version bigint, due_at bigint, attempts integer, crashes smallint,
+    retry text, payload text, series text, cancelled integer, is_keyed boolean, address tid,
+    queue text, job_type text, priority integer
+)
+LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET jit = off
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
+SET enable_indexscan = on SET enable_nestloop = on
+AS $$
+DECLARE
+    clock bigint := {now};
+    throttled text[] := ARRAY(SELECT p.queue FROM {ports} p);
+    picked tid[];
+    locked bigint;
+BEGIN
+    picked := ARRAY(
+        SELECT (
+            SELECT w.ctid FROM {jobs} w WHERE w.exclusive_key = k.key AND w.state = 2 AND w.due_at <= clock
+            ORDER BY w.priority DESC, w.seq LIMIT 1
+        )
+        FROM (SELECT unnest(keys[1:most]) AS key) k
+    );
+    RETURN QUERY
+    UPDATE {jobs} j SET state = 0, owner = claimant, locked_until = clock + lock_time, version = j.version + 1
+    WHERE j.ctid = ANY (picked) AND j.job_type = ANY (job_types) AND j.queue <> ALL (throttled)
+      AND (j.queue = ANY (queues) OR cardinality(queues) = 0)
+    RETURNING NULL::bigint, j.id, j.seq, j.version - 1, j.due_at, nullif(j.attempts, 0), nullif(j.crashes, 0),
+        j.retry, CASE WHEN octet_length(j.payload) <= inline_bytes THEN j.payload END, j.series,
+        NULL::integer, true, j.ctid, j.queue, j.job_type, j.priority;
+    GET DIAGNOSTICS locked = ROW_COUNT;
+    IF locked < cardinality(keys) THEN
+        -- If every job that was picked is locked, only the keys without one need a look.
+        IF locked < cardinality(array_remove(picked, NULL)) THEN
+            picked := NULL;
+        END IF;
+        INSERT INTO {nudges} (kind, names, due_at)
+        SELECT 0, string_agg(k.key, E'\n'), clock
+        FROM (SELECT unnest(keys) AS key, unnest(picked) AS next, generate_subscripts(keys, 1) / 100 AS part) k
+        WHERE k.next IS NULL GROUP BY k.part;
+        place := -1;
+        RETURN NEXT;
+    END IF;
+END $$;
+
+-- Deletes finished jobs by their row addresses, unless their flags call for more, and passes on their keys. Those
+-- that it leaves come back as their places, counted from 1.
+CREATE FUNCTION {finish}(
+    claimant uuid, addresses tid[], ids uuid[], versions bigint[],
+    most bigint, lock_time bigint, inline_bytes bigint, job_types text[], queues text[]
+) RETURNS TABLE (
+    place bigint, id uuid, seq bigint, version bigint, due_at bigint, attempts integer, crashes smallint,
+    retry text, payload text, series text, cancelled integer, is_keyed boolean, address tid,
+    queue text, job_type text, priority integer
+)
 LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET jit = off SET lock_timeout = '50ms'
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_indexscan = off
@@ -233,16 +296,21 @@ SET enable_nestloop = off SET enable_mergejoin = off
 AS $$
 DECLARE
     deleted bigint[];
+    keys text[];
 BEGIN
     WITH gone AS (
         DELETE FROM {jobs} j
-        USING (SELECT unnest(ids) AS id, unnest(versions) AS version, generate_series(0, cardinality(ids) - 1) AS n) t
-        WHERE j.ctid = ANY (addresses) AND j.id = t.id AND j.version = t.version AND j.owner = claimant
-          AND j.flags = 0 AND j.links IS NULL
-        RETURNING t.n
+        USING (SELECT unnest(ids) AS id, unnest(versions) AS version, generate_series(1, cardinality(ids)) AS n) t
+        WHERE j.ctid = ANY (addresses) AND j.id = t.id AND j.version = t.version AND j.owner = claimant AND j.flags = 0
+        RETURNING t.n, j.exclusive_key
     )
-    SELECT array_agg(n) INTO deleted FROM gone;
+    SELECT array_agg(n), array_agg(exclusive_key) FILTER (WHERE exclusive_key IS NOT NULL) INTO deleted, keys FROM gone;
+    IF keys IS NOT NULL THEN
+        RETURN QUERY SELECT * FROM {pass_on}(keys, claimant, most, lock_time, inline_bytes, job_types, queues);
+    END IF;
     IF cardinality(deleted) IS DISTINCT FROM cardinality(ids) THEN
-        RETURN QUERY SELECT generate_series(0::bigint, cardinality(ids) - 1) EXCEPT SELECT unnest(deleted);
+        FOR place IN SELECT generate_series(1::bigint, cardinality(ids)) EXCEPT SELECT unnest(deleted) LOOP
+            RETURN NEXT;
+        END LOOP;
     END IF;
 END $$;

@@ -62,14 +62,14 @@ CREATE TABLE {keys} (
     name   TEXT NOT NULL,
     slot   BLOB NOT NULL,
     job_id BLOB NOT NULL,
-    PRIMARY KEY (kind, name, slot)
+    PRIMARY KEY (name, kind, slot)
 ) STRICT;
 CREATE INDEX {keys_job_id} ON {keys} (job_id);
 
 CREATE TABLE {nudges} (
     seq    INTEGER PRIMARY KEY,
     kind   INTEGER NOT NULL,
-    name   TEXT NOT NULL,
+    names  TEXT    NOT NULL,
     due_at INTEGER NOT NULL,
     note   TEXT
 ) STRICT;

@@ -2,19 +2,18 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Instant;
 
 use super::capacity::{Room, Seat};
 use super::core::Core;
 use super::feed::Feed;
-use super::lanes::{self, Lanes, Plan, Target};
-use super::lease::{Claimant, Lease, Signs, TimerLease};
+use super::lanes::{self, Lanes, Target};
+use super::lease::Claimant;
 use super::pace::Pace;
-use super::sync::AtomicInstant;
-use super::task::Task;
+use super::task::Delivery;
 use crate::error::{Error, Result};
-use crate::store::{ClaimRequest, ClaimedJob, Kind, Lane, Position, SurveyRequest, Ticket};
+use crate::store::{ClaimRequest, Kind, Lane, Offer, Position, SurveyRequest, Ticket};
 use crate::time::DbTime;
 
 pub(super) struct Acquisition {
@@ -28,8 +27,6 @@ pub(super) struct Acquisition {
     clocks: (DbTime, Instant),
     expired_by: DbTime,
     spare_own: bool,
-    /// A claim failed in a way that may still have committed.
-    is_unconfirmed: bool,
 }
 
 impl Acquisition {
@@ -45,7 +42,6 @@ impl Acquisition {
             clocks: (DbTime::default(), Instant::now()),
             expired_by: DbTime::default(),
             spare_own: false,
-            is_unconfirmed: false,
         }
     }
 
@@ -68,8 +64,9 @@ impl Acquisition {
 
     /// Makes one claim if it can. Otherwise it returns the time to sleep until.
     fn step(&mut self) -> Result<Option<Instant>> {
-        if self.is_unconfirmed {
-            self.release_unconfirmed()?;
+        let is_unconfirmed = &self.core.unconfirmed[self.seat];
+        if is_unconfirmed.swap(false, SeqCst) {
+            self.release_unconfirmed().inspect_err(|_| is_unconfirmed.store(true, SeqCst))?;
         }
         let now = Instant::now();
         let has_news = self.feed.doorbell.take_news();
@@ -125,8 +122,7 @@ impl Acquisition {
             if take_expired && core.liveness.may_take_expired() { survey.now } else { DbTime::default() };
         self.spare_own = core.leases.any_has_lapsed();
         let with_target = |(lane, head): (Lane, Position)| {
-            let handler =
-                core.handlers.binary_search_by_key(&&lane.job_type, |handler| &handler.job_type).ok()?;
+            let handler = core.handler_of(&lane)?;
             Some((lane, head, Target { handler, crew: core.handlers[handler].crew() }))
         };
         let mut heads = survey
@@ -157,12 +153,13 @@ impl Acquisition {
             spare_own: self.spare_own,
             inline_bytes: core.budget.inline_limit(room.jobs),
         };
-        let valid_until = Instant::now() + self.feed.config.lock_time;
+        let asked_at = Instant::now();
         let claim = self.attempt(|| self.feed.claim(request));
         core.capacity
             .unreserve(Room { jobs: room.jobs - claim.as_ref().map_or(0, |claim| claim.jobs.len()), ..room });
-        self.is_unconfirmed = matches!(claim, Err(Error::Database(_) | Error::Timeout(_)));
-        let mut claim = claim?;
+        core.unconfirmed[self.seat]
+            .fetch_or(matches!(claim, Err(Error::Database(_) | Error::Timeout(_))), SeqCst);
+        let claim = claim?;
         core.counters.claims.fetch_add(1, Relaxed);
         core.counters.conflicts.fetch_add(claim.conflicts as u64, Relaxed);
 
@@ -174,61 +171,38 @@ impl Acquisition {
             }
             None => {}
         }
-        let position = |job: &ClaimedJob| Position { due_at: job.due_at, seq: job.ticket.seq };
-        let any_dry = self.lanes.advance(&plan, claim.jobs.iter().map(|job| (job.slice, position(job))));
+        let any_dry = self.lanes.advance(&plan, claim.jobs.iter().map(|job| (job.slice, job.position())));
         self.pace.claimed(claim.jobs.len(), any_dry);
-        claim
-            .jobs
-            .sort_by_key(|job| (std::cmp::Reverse(plan.slices[job.slice].lane.priority), position(job)));
-        core.budget
-            .charge_inline(claim.jobs.iter().filter_map(|job| job.payload.as_ref()).map(String::len).sum());
-        let tasks: Vec<_> = claim.jobs.into_iter().map(|job| self.task(job, &plan, valid_until)).collect();
-        self.claimant.add(tasks.iter().map(|task| task.lease.clone()));
-        core.dispatch(room.crew, tasks);
+        let lanes = plan
+            .targets
+            .iter()
+            .zip(plan.slices)
+            .map(|(target, slice)| (target.handler, slice.lane))
+            .collect();
+        let delivery = Delivery { seat: self.seat, crew: room.crew, asked_at, clocks: self.clocks, lanes };
+        delivery.dispatch(&core, &self.claimant, claim.jobs);
         Ok(())
     }
 
-    fn task(&self, job: ClaimedJob, plan: &Plan, valid_until: Instant) -> Task {
-        let lease = Lease {
-            ticket: job.ticket,
-            seat: self.seat,
-            lane: plan.slices[job.slice].lane.clone(),
-            due_at: job.due_at,
-            attempts: job.attempts,
-            crashes: job.crashes,
-            retry: job.retry,
-            timer: job.series.map(|series| {
-                TimerLease { series: *series, clocks: self.clocks, turn: Default::default() }.into()
-            }),
-            valid_until: AtomicInstant::new(valid_until),
-            signs: Signs { cancelled: job.is_cancelled.into(), ..Signs::default() },
-        };
-        let handler = plan.targets[job.slice].handler;
-        // A timer in memory dies with its process, so its starts need no record.
-        let at_most_once = self.core.handlers[handler].at_most_once && self.feed.memory.is_none();
-        let is_endless =
-            || super::outcome::policy(&lease, &self.feed, &self.core.handlers[handler]).is_endless();
-        let standing =
-            super::suspects::standing(super::suspects::counted(job.crashes, is_endless), at_most_once);
-        Task::new(lease.into(), handler, standing, job.payload)
-    }
-
     /// Frees the rows that carry this instance's id without its knowing, so that they need not wait to expire.
-    fn release_unconfirmed(&mut self) -> Result<()> {
+    fn release_unconfirmed(&self) -> Result<()> {
         let core = &self.core;
-        let known: HashSet<_> =
-            core.leases.unsettled().iter().map(|lease| (lease.ticket.id, lease.ticket.version)).collect();
         self.attempt(|| {
-            let is_unknown = |ticket: &Ticket| !known.contains(&(ticket.id, ticket.version));
             let locked = core.store.locked_here(self.feed.kind)?.into_iter();
+            // Once the openings under way have ended, each of those rows that has a lease is known.
+            drop(core.openings.write());
+            let leases = core.leases.unsettled();
+            let known: HashSet<_> =
+                leases.iter().map(|lease| (lease.ticket.id, lease.ticket.version)).collect();
+            let is_unknown = |ticket: &Ticket| !known.contains(&(ticket.id, ticket.version));
             let unconfirmed =
                 locked.filter(|(queue, ticket, _)| self.feed.serves(queue) && is_unknown(ticket));
             let releases = unconfirmed.map(|(_, ticket, release)| (ticket, release)).collect();
             // Even with nothing to free, only a write shows that the outage is over.
-            core.store.write(releases).and_then(|_| core.store.heartbeat(core.registration.clone()))
-        })?;
-        self.is_unconfirmed = false;
-        Ok(())
+            core.store
+                .write(releases, Offer::default())
+                .and_then(|_| core.store.heartbeat(core.registration.clone()))
+        })
     }
 
     fn attempt<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {

@@ -77,12 +77,24 @@ impl Capacity {
         });
         if let Some(room) = room {
             self.post_demand(seat, &[], 0);
-            self.queued.fetch_add(room.jobs, SeqCst);
-            self.loads[room.crew as usize].in_hand.fetch_add(room.jobs, SeqCst);
+            self.take(room);
             *last_served = seat;
         }
         self.wake(rival);
         room
+    }
+
+    /// Reserves whatever room there is, unless an acquisition thread waits for it.
+    pub fn reserve_spare(&self, crew: Crew, most: usize) -> Option<Room> {
+        let _one_at_a_time = self.last_served.lock();
+        let is_wanted = self.loads[crew as usize].demand.iter().any(|demand| demand.load(SeqCst) > 0);
+        let room = Room { crew, jobs: self.free(crew).min(most) };
+        Some(room).filter(|room| room.jobs > 0 && !is_wanted).inspect(|&room| self.take(room))
+    }
+
+    fn take(&self, room: Room) {
+        self.queued.fetch_add(room.jobs, SeqCst);
+        self.loads[room.crew as usize].in_hand.fetch_add(room.jobs, SeqCst);
     }
 
     /// Stops waiting for room, and lets the other seat have this one's turn.
@@ -134,13 +146,16 @@ impl Capacity {
 
     /// Zero until there is enough for a worthwhile claim, which is half of what may wait.
     fn room(&self, crew: Crew, batch: usize) -> usize {
-        let load = &self.loads[crew as usize];
-        let backlog = load.backlog.load(SeqCst);
-        let in_queue = self.queue_size.saturating_sub(self.queued.load(SeqCst));
-        let room =
-            (load.workers + backlog).saturating_sub(load.in_hand.load(SeqCst)).min(in_queue).min(batch);
+        let room = self.free(crew).min(batch);
+        let is_worthwhile = room >= batch.min(self.loads[crew as usize].backlog.load(SeqCst) / 2);
         let is_saving_in_step = || self.unsaved.load(SeqCst) <= self.queue_size.max(UNSAVED_OUTCOMES);
-        if room >= batch.min(backlog / 2) && is_saving_in_step() { room } else { 0 }
+        if is_worthwhile && is_saving_in_step() { room } else { 0 }
+    }
+
+    fn free(&self, crew: Crew) -> usize {
+        let load = &self.loads[crew as usize];
+        let in_queue = self.queue_size.saturating_sub(self.queued.load(SeqCst));
+        (load.workers + load.backlog.load(SeqCst)).saturating_sub(load.in_hand.load(SeqCst)).min(in_queue)
     }
 
     fn post_demand(&self, seat: Seat, crews: &[Crew], batch: usize) {

@@ -8,11 +8,14 @@ use crossbeam_channel::{Receiver, Sender, select};
 use super::core::Core;
 use super::handler::Crew;
 use super::lease::Lease;
-use crate::error::Result;
-use crate::store::{Kind, Verdict, Write};
+use super::opening::Opening;
+use crate::error::{Error, Result};
+use crate::store::{Kind, Verdict, Write, Written};
 
 /// How often a row that another transaction holds is tried again.
 const BUSY_RETRY: Duration = Duration::from_millis(100);
+
+const WORTH_HALVING: usize = 64;
 
 pub(super) struct Outbox(Sender<Report>, Receiver<Report>);
 
@@ -50,7 +53,7 @@ impl Outbox {
 }
 
 /// Runs until the last lease is settled.
-pub(super) fn run(core: &Core) {
+pub(super) fn run(core: &Arc<Core>) {
     let (inbox, drained) = (&core.outbox.1, &core.leases.drained);
     let (mut group, mut busy) = (Vec::new(), Vec::new());
     let mut retry_busy_at = Instant::now();
@@ -69,7 +72,7 @@ pub(super) fn run(core: &Core) {
         }
         group.extend(inbox.try_iter().take(inbox.len()));
         learn_run_times(core, &mut group);
-        let mut result = save(core, &mut group, &mut busy);
+        let mut result = save_in_halves(core, &mut group, &mut busy);
         // Held rows go by themselves and get a part of the time, because finding one still held can be slow.
         if result.is_ok() && !busy.is_empty() && Instant::now() >= retry_busy_at {
             let began = Instant::now();
@@ -102,17 +105,44 @@ fn learn_run_times(core: &Core, group: &mut [Report]) {
     }
 }
 
+/// Passing on many keys keeps a server's process busy for long enough to share the work between two.
+fn save_in_halves(core: &Arc<Core>, group: &mut Vec<Report>, busy: &mut Vec<Report>) -> Result<()> {
+    if core.store.has_one_writer()
+        || group.iter().filter(|report| report.lease.is_keyed).count() < WORTH_HALVING
+    {
+        return save(core, group, busy);
+    }
+    let (mut half, mut half_busy) = (group.split_off(group.len() / 2), Vec::new());
+    let result = std::thread::scope(|scope| {
+        let helper =
+            std::thread::Builder::new().spawn_scoped(scope, || save(core, &mut half, &mut half_busy));
+        let own = save(core, group, busy);
+        helper
+            .map_err(Error::thread)?
+            .join()
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            .and(own)
+    });
+    group.append(&mut half);
+    busy.append(&mut half_busy);
+    result
+}
+
 /// On an error the group is kept whole. Repeating it is safe, because a write that did commit has changed the version.
-fn save(core: &Core, group: &mut Vec<Report>, busy: &mut Vec<Report>) -> Result<()> {
+fn save(core: &Arc<Core>, group: &mut Vec<Report>, busy: &mut Vec<Report>) -> Result<()> {
     if group.is_empty() {
         return Ok(());
     }
     let writes = group.iter().map(|report| (report.lease.ticket, report.write.clone())).collect();
-    let (verdicts, has_nudged) = core.completion.attempt(|| core.store.write(writes))?;
-    let (mut rescheduled, mut released) = ([false; Kind::ALL.len()], [false; Kind::ALL.len()]);
-    if has_nudged {
-        core.wake_all();
+    let opening = opening_for_successors(core, group);
+    let offer = opening.as_ref().map(Opening::offer).unwrap_or_default();
+    let Written { verdicts, aftermath, taken } =
+        core.completion.attempt(|| core.store.write(writes, offer))?;
+    if let Some(opening) = opening {
+        opening.fill(taken);
     }
+    let (mut rescheduled, mut released) = ([false; Kind::ALL.len()], [false; Kind::ALL.len()]);
+    core.wakeups.follow_up(aftermath);
     for (report, verdict) in group.drain(..).zip(verdicts) {
         let kind = core.feeds[report.lease.seat].kind;
         match (verdict, &report.write) {
@@ -144,6 +174,14 @@ fn save(core: &Core, group: &mut Vec<Report>, busy: &mut Vec<Report>) -> Result<
         }
     }
     Ok(())
+}
+
+/// The next job of a key most likely has the same kind of handler as the last.
+fn opening_for_successors<'a>(core: &'a Arc<Core>, group: &[Report]) -> Option<Opening<'a>> {
+    let mut keyed =
+        group.iter().filter(|report| report.lease.is_keyed && matches!(report.write, Write::Finish));
+    let crew = core.handlers[keyed.next()?.lease.handler].crew();
+    Opening::reserve(core, crew, 1 + keyed.count())
 }
 
 fn close(core: &Core, report: Report, is_written: bool) {

@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
 use super::attempt::Alarm;
 use super::budget::Budget;
-use super::capacity::Capacity;
+use super::capacity::{Capacity, Seat};
 use super::completion::Outbox;
 use super::handler::{Crew, Registered};
 use super::health::Activity;
@@ -23,7 +23,10 @@ use super::task::Task;
 use super::{Blueprint, Doorbell, Feed, Wakeups, worker};
 use crate::config::ExecutorConfig;
 use crate::job::{QueueName, Tally};
-use crate::store::{Kind, Registration, Store, Write};
+use crate::store::{Kind, Lane, Registration, Store, Write};
+
+/// The job pool's first feed.
+pub(super) const ASYNC_SEAT: Seat = 0;
 
 pub(super) struct Core {
     pub config: ExecutorConfig,
@@ -39,6 +42,10 @@ pub(super) struct Core {
 
     pub capacity: Capacity,
     pub budget: Budget,
+    /// Read-locked by each opening that is under way.
+    pub openings: RwLock<()>,
+    /// By seat: a statement that locks jobs has failed in a way that may still have committed.
+    pub unconfirmed: [AtomicBool; 2],
     pub pools: [Arc<Pool<Task>>; 2],
     pub quarantine: Quarantine,
     pub outbox: Outbox,
@@ -84,6 +91,8 @@ impl Core {
             leader: Mutex::new(leader.map(|leader| leader.leases.claimant())),
             capacity: Capacity::new(&config, feeds.iter().map(|feed| feed.doorbell.clone()).collect()),
             budget: Budget::default(),
+            openings: RwLock::default(),
+            unconfirmed: Default::default(),
             pools: [threads, tasks].map(|sizes| Pool::new(sizes, config.queue_size)),
             quarantine: Quarantine::default(),
             outbox: Outbox::default(),
@@ -112,6 +121,10 @@ impl Core {
         }
     }
 
+    pub fn handler_of(&self, lane: &Lane) -> Option<usize> {
+        self.handlers.binary_search_by_key(&&lane.job_type, |handler| &handler.job_type).ok()
+    }
+
     /// Queues jobs for which room is reserved.
     pub fn dispatch(self: &Arc<Self>, crew: Crew, tasks: impl IntoIterator<Item = Task>) {
         self.pools[crew as usize].push(tasks, &|worker| worker::hire(self, crew, worker));
@@ -123,7 +136,7 @@ impl Core {
 
     /// Ends a job's stay with the workers. With no write, its row needs nothing more.
     pub fn conclude(&self, task: &Task, write: Option<Write>, run_time: Option<Duration>) {
-        let crew = self.handlers[task.handler].crew();
+        let crew = self.handlers[task.lease.handler].crew();
         let has_failed = matches!(&write, Some(Write::Unlock(unlock)) if unlock.failure.is_some());
         if task.lease.lane.has_port && (has_failed || matches!(write, None | Some(Write::Finish))) {
             self.tallies.lock().entry(task.lease.lane.queue.clone()).or_default().add(has_failed);

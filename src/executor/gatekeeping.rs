@@ -22,11 +22,9 @@ pub(super) fn run(core: &Core, doorbell: &Doorbell) {
 /// Returns how long to sleep, unless woken.
 fn round(core: &Core, prune_at: &mut Instant) -> Result<Duration> {
     let round = core.store.keep_gate()?;
-    if round.has_released_jobs {
-        for kind in [Kind::Async, Kind::Timer] {
-            core.wakeups.new_jobs(kind);
-        }
-        // The next job may be of a type that only another instance handles. Polling covers for a failure here.
+    core.wakeups.follow_up(round.aftermath);
+    if core.wakeups.take_released() {
+        // Polling covers for an announcement that fails.
         let _ = core.store.announce(Kind::Async);
     }
     let keep = core.config.history;

@@ -18,11 +18,14 @@ use crate::time::DbTime;
 pub(crate) struct Lease {
     pub ticket: Ticket,
     pub(super) seat: Seat,
+    /// An index into the executor's handlers.
+    pub(super) handler: usize,
     pub lane: Arc<Lane>,
     pub due_at: DbTime,
     /// Failed attempts before this one.
     pub attempts: u32,
     pub crashes: u32,
+    pub(super) is_keyed: bool,
     pub retry: Option<String>,
     pub(super) timer: Option<Box<TimerLease>>,
     /// Counted from before the claim or renewal was sent, so it is never later than the database's.

@@ -14,6 +14,7 @@ mod handler;
 mod health;
 mod lanes;
 mod lease;
+mod opening;
 mod outcome;
 mod pace;
 mod patrol;
@@ -240,7 +241,7 @@ fn spawn_threads(core: &Arc<Core>, is_leader: bool, listens: bool) -> Result<()>
         let _ = core.renewal.attempt(|| renewal::beat(core));
     }
     spawn("renewal", |core| renewal::run(core))?;
-    spawn("complete", |core| completion::run(core))?;
+    spawn("complete", completion::run)?;
     spawn("patrol", patrol::run)?;
     if let Some(doorbell) = core.gate.clone() {
         let owned = core.clone();

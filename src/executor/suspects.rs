@@ -12,6 +12,8 @@
 
 use parking_lot::Mutex;
 
+use crate::job::RetryPolicy;
+
 /// The lowest count that only a real start can have written.
 const STARTED: u32 = 3;
 const DEAD: u32 = 5;
@@ -40,12 +42,7 @@ pub(super) const OUTCOME_UNKNOWN: &str =
 const KEEPS_CRASHING: &str = "the job crashed: its process or its connection died each time it was started, \
     twice with no other suspect running";
 
-/// Stalls and kills can hit an innocent job five times, and attempts without end promise that it is never given up.
-pub(super) fn counted(crashes: u32, is_endless: impl FnOnce() -> bool) -> u32 {
-    if crashes >= DEAD && is_endless() { DEAD - 1 } else { crashes }
-}
-
-pub(super) fn standing(crashes: u32, at_most_once: bool) -> Standing {
+pub(super) fn standing(crashes: u32, at_most_once: bool, policy: impl FnOnce() -> RetryPolicy) -> Standing {
     let company = match crashes {
         0 => Company::Any,
         1..STARTED => Company::Shared,
@@ -54,6 +51,8 @@ pub(super) fn standing(crashes: u32, at_most_once: bool) -> Standing {
     match crashes {
         STARTED.. if at_most_once => Standing::Condemned(OUTCOME_UNKNOWN),
         _ if at_most_once => Standing::MayStart { record: Some(STARTED), company },
+        // Stalls and kills can hit an innocent job five times, and attempts without end promise that it is never given up.
+        DEAD.. if policy().is_endless() => Standing::MayStart { record: Some(DEAD), company },
         DEAD.. => Standing::Condemned(KEEPS_CRASHING),
         0 | 1 => Standing::MayStart { record: None, company },
         _ => Standing::MayStart { record: Some(crashes + 1), company },
@@ -94,7 +93,9 @@ mod tests {
     /// The company of each start of a job that always kills its process.
     fn starts(at_most_once: bool) -> Vec<Company> {
         let (mut crashes, mut starts) = (0, Vec::new());
-        while let Standing::MayStart { record, company } = standing(crashes, at_most_once) {
+        while let Standing::MayStart { record, company } =
+            standing(crashes, at_most_once, RetryPolicy::default)
+        {
             crashes = record.unwrap_or(crashes + 1);
             starts.push(company);
         }
@@ -112,7 +113,10 @@ mod tests {
 
     #[test]
     fn an_at_most_once_job_that_was_only_queued_still_runs() {
-        assert!(matches!(standing(2, true), Standing::MayStart { record: Some(STARTED), .. }));
+        assert!(matches!(
+            standing(2, true, RetryPolicy::default),
+            Standing::MayStart { record: Some(STARTED), .. }
+        ));
     }
 
     #[test]
@@ -127,8 +131,8 @@ mod tests {
     #[test]
     fn only_attempts_without_end_outlast_the_crash_limit() {
         for (policy, may_start) in [("R/PT1S", true), ("R5/PT1S", false), ("exponential", false)] {
-            let crashes = counted(DEAD, || policy.parse::<crate::RetryPolicy>().unwrap().is_endless());
-            assert_eq!(matches!(standing(crashes, false), Standing::MayStart { .. }), may_start, "{policy}");
+            let standing = standing(DEAD, false, || policy.parse().unwrap());
+            assert_eq!(matches!(standing, Standing::MayStart { .. }), may_start, "{policy}");
         }
     }
 }

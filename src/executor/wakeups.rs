@@ -8,11 +8,15 @@ use parking_lot::RwLock;
 use super::core::Core;
 use super::health::Activity;
 use super::sync::Bell;
-use crate::store::Kind;
+use crate::store::{Aftermath, Kind};
 
 /// The acquisition threads on one set of tables.
 #[derive(Default)]
-pub(crate) struct Wakeups(RwLock<Vec<(Kind, Arc<Doorbell>)>>);
+pub(crate) struct Wakeups {
+    doorbells: RwLock<Vec<(Kind, Arc<Doorbell>)>>,
+    /// Jobs were released that may be for another instance. The gatekeeper's thread announces them, many at a time.
+    has_released: AtomicBool,
+}
 
 /// One acquisition thread's. Its bell also rings when there is room in the queue.
 #[derive(Default)]
@@ -25,12 +29,27 @@ pub(crate) struct Doorbell {
 impl Wakeups {
     pub fn subscribe(&self, kind: Kind) -> Arc<Doorbell> {
         let doorbell = Arc::<Doorbell>::default();
-        self.0.write().push((kind, doorbell.clone()));
+        self.doorbells.write().push((kind, doorbell.clone()));
         doorbell
     }
 
+    /// Wakes whoever has work after a commit.
+    pub(super) fn follow_up(&self, Aftermath { has_nudged, has_released }: Aftermath) {
+        if has_released {
+            self.has_released.store(true, SeqCst);
+            [Kind::Async, Kind::Timer].into_iter().for_each(|kind| self.new_jobs(kind));
+        }
+        if has_nudged || has_released {
+            self.new_jobs(Kind::Nudge);
+        }
+    }
+
+    pub(super) fn take_released(&self) -> bool {
+        self.has_released.swap(false, SeqCst)
+    }
+
     pub fn new_jobs(&self, kind: Kind) {
-        self.0
+        self.doorbells
             .read()
             .iter()
             .filter(|(wanted, _)| *wanted == kind)

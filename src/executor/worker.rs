@@ -34,7 +34,7 @@ pub(super) fn hire(core: &Arc<Core>, crew: Crew, worker: Worker<Task>) {
 fn work_on_thread(core: &Arc<Core>, mut worker: Worker<Task>) {
     while let Some(task) = worker.next(&|colleague| hire(core, Crew::Threads, colleague)) {
         let Some(mut run) = Run::new(core, task).prepare() else { continue };
-        match &core.handlers[run.task.handler].runner {
+        match &core.handlers[run.task.lease.handler].runner {
             Runner::Blocking(handler) => {
                 let (payload, attempt) = run.start();
                 run.judge(shielded(|| handler(payload, attempt)));
@@ -53,7 +53,7 @@ async fn work_on_runtime(core: Arc<Core>, mut worker: Worker<Task>) {
             run => run.prepare(),
         };
         let Some(mut run) = prepared else { continue };
-        let Runner::Async(handler) = &core.handlers[run.task.handler].runner else {
+        let Runner::Async(handler) = &core.handlers[run.task.lease.handler].runner else {
             unreachable!("this crew has only async handlers")
         };
         let (payload, attempt) = run.start();
@@ -97,7 +97,7 @@ enum Ending {
 impl Run {
     fn new(core: &Arc<Core>, task: Task) -> Self {
         core.capacity.left_queue();
-        core.counters.started[core.handlers[task.handler].crew() as usize].fetch_add(1, Relaxed);
+        core.counters.started[core.handlers[task.lease.handler].crew() as usize].fetch_add(1, Relaxed);
         Self {
             core: core.clone(),
             task,
@@ -207,10 +207,10 @@ impl Run {
     }
 
     fn attempt(&self) -> Attempt {
-        let (lease, timeout) = (&self.task.lease, self.core.handlers[self.task.handler].timeout);
+        let (lease, timeout) = (&self.task.lease, self.core.handlers[self.task.lease.handler].timeout);
         lease.signs.timeout_at.set(timeout.map(|timeout| Instant::now() + timeout));
         lease.signs.running.store(true, Relaxed);
-        let is_transactional = self.core.handlers[self.task.handler].database.is_some();
+        let is_transactional = self.core.handlers[self.task.lease.handler].database.is_some();
         let transaction = is_transactional
             .then(|| OwnTransaction { job: lease.ticket.id, is_foreign: self.feed().is_foreign });
         Attempt { lease: lease.clone(), transaction, alarm: self.core.alarm.clone() }
@@ -221,12 +221,12 @@ impl Run {
     }
 
     fn judgement(&self, result: JobResult) -> Write {
-        outcome::judge(&self.task.lease, &self.core.handlers[self.task.handler], self.feed(), result)
+        outcome::judge(&self.task.lease, &self.core.handlers[self.task.lease.handler], self.feed(), result)
     }
 
     fn transact(&mut self, handler: &TransactionalFn) {
         let mut payload = self.task.payload.take();
-        let timeout = self.core.handlers[self.task.handler].timeout;
+        let timeout = self.core.handlers[self.task.lease.handler].timeout;
         let lease = self.task.lease.clone();
         let finish = self.feed().memory.is_none().then(|| (lease.ticket, lease.adapt(Write::Finish)));
         let ended = self.persist(|run| {
@@ -246,9 +246,7 @@ impl Run {
             Ok(_) if finish.is_none() => self.judge(Ok(())),
             Ok(committed) => {
                 self.core.counters.finished.fetch_add(1, Relaxed);
-                if committed.has_nudged {
-                    self.core.wake_all();
-                }
+                self.core.wakeups.follow_up(committed.aftermath);
                 if lease.timer.is_some() {
                     self.feed().doorbell.new_jobs();
                 }
@@ -275,7 +273,9 @@ impl Drop for Run {
         let has_run = lease.signs.running.swap(false, SeqCst);
         let write = match std::mem::replace(&mut self.ending, Ending::Settled) {
             Ending::NotStarted => Some(lease.release()),
-            Ending::Started => Some(outcome::interrupted(lease, &self.core.handlers[self.task.handler])),
+            Ending::Started => {
+                Some(outcome::interrupted(lease, &self.core.handlers[self.task.lease.handler]))
+            }
             Ending::Write(write) => Some(write),
             Ending::Settled => None,
         };

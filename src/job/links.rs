@@ -27,6 +27,11 @@ pub(crate) struct Links {
 }
 
 impl Links {
+    /// Whether the job has rows of its own in the keys table.
+    pub fn has_keys(&self) -> bool {
+        self.unique.is_some() || self.business.is_some()
+    }
+
     pub fn to_json(&self) -> String {
         serde_json::to_string(self).expect("plain data")
     }

@@ -143,6 +143,11 @@ name! {
     SubscriptionName, "subscription name"
 }
 
+impl JobId {
+    /// No job has it, and it sorts before all that do.
+    pub(crate) const NONE: Self = Self(Uuid::nil());
+}
+
 impl Default for QueueName {
     fn default() -> Self {
         Self(Cow::Borrowed("default"))

@@ -74,7 +74,7 @@ impl NewJob {
     fn with_payload(job_type: Cow<'static, str>, payload: Result<String>) -> Self {
         Self(JobType::new(job_type).and_then(|job_type| {
             Ok(ValidJob {
-                id: JobId(uuid::Uuid::nil()),
+                id: JobId::NONE,
                 job_type,
                 queue: QueueName::default(),
                 priority: 0,

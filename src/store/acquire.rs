@@ -65,8 +65,8 @@ fn head(
         "SELECT due_at, seq, (SELECT 1 + is_stopped FROM {ports} WHERE queue = ?)",
         values![lane.queue.as_str()],
     );
-    let sql =
-        free_jobs(select, "{by_lane}", kind, lane, expired_by).push(" ORDER BY due_at, seq LIMIT 1", []);
+    let sql = in_lane(select, "{by_lane}", kind, lane)
+        .push(" AND locked_until <= ? ORDER BY due_at, seq LIMIT 1", values![expired_by]);
     Ok(session.optional_row(sql, |row| read_head(row, lane.clone(), 2))?.flatten())
 }
 
@@ -80,10 +80,10 @@ pub(super) fn read_head(
     Ok(Some((Lane { has_port: port > 0, ..lane }, read_position(row)?)).filter(|_| port < 2))
 }
 
-fn free_jobs<'a>(select: Sql<'a>, index: &str, kind: Kind, lane: &'a Lane, expired_by: DbTime) -> Sql<'a> {
+fn in_lane<'a>(select: Sql<'a>, index: &str, kind: Kind, lane: &'a Lane) -> Sql<'a> {
     select.push(" FROM {jobs} ", []).push(index, []).push(
-        " WHERE state = ? AND queue = ? AND job_type = ? AND priority = ? AND locked_until <= ?",
-        values![State::from(kind), lane.queue.as_str(), lane.job_type.as_str(), lane.priority, expired_by],
+        " WHERE state = ? AND queue = ? AND job_type = ? AND priority = ?",
+        values![State::from(kind), lane.queue.as_str(), lane.job_type.as_str(), lane.priority],
     )
 }
 
@@ -139,17 +139,22 @@ impl<'a> Pick<'a> {
             .push("?, id, seq, version, due_at, attempts, ", values![self.index])
             .push(CRASHES_AFTER_CLAIM, [])
             .push(
-                ", retry, CASE WHEN octet_length(payload) <= ? THEN payload END, series, flags & 1",
+                ", retry, CASE WHEN octet_length(payload) <= ? THEN payload END, series,
+                 flags & 1, exclusive_key IS NOT NULL",
                 values![self.request.inline_bytes],
             )
     }
 
-    /// Narrows a selection to the lane's free and due jobs, read through this index.
+    /// Narrows a selection to the lane's due jobs, read through this index.
+    pub fn among_due_jobs(&self, select: Sql<'a>, index: &str) -> Sql<'a> {
+        let sql = in_lane(select, index, self.request.kind, &self.slice.lane);
+        sql.push(if self.request.kind != Kind::Async { " AND due_at <= {now} AND " } else { " AND " }, [])
+    }
+
+    /// As [`Pick::among_due_jobs`], without those that are locked.
     pub fn among_free_jobs(&self, select: Sql<'a>, index: &str) -> Sql<'a> {
-        let ClaimRequest { kind, expired_by, .. } = *self.request;
-        let sql = free_jobs(select, index, kind, &self.slice.lane, expired_by)
-            .push(" AND owner <> ?", values![self.spared_owner]);
-        sql.push(if kind != Kind::Async { " AND due_at <= {now} AND " } else { " AND " }, [])
+        let is_free = "locked_until <= ? AND owner <> ? AND ";
+        self.among_due_jobs(select, index).push(is_free, values![self.request.expired_by, self.spared_owner])
     }
 }
 
@@ -204,5 +209,6 @@ pub(super) fn read_claimed(row: &dyn Row) -> QueryResult<ClaimedJob> {
         payload: row.optional_text(8),
         series: row.optional_text(9).map(|json| Series::from_json(&json).into()),
         is_cancelled: row.int(10)? != 0,
+        is_keyed: row.int(11)? != 0,
     })
 }

@@ -60,8 +60,10 @@ pub(super) fn with_values(session: &mut Session<'_>, jobs: &[ValidJob]) -> Query
     let is_plain = jobs.iter().all(|job| job.retry.is_none() && job.series.is_none() && job.links.is_none());
     let mut sql =
         session.sql("INSERT INTO {jobs} (id, state, queue, job_type, priority, due_at, payload", []);
-    sql =
-        sql.push(if is_plain { ") VALUES (" } else { ", retry, series, exclusive_key, links) VALUES (" }, []);
+    sql = sql.push(
+        if is_plain { ") VALUES (" } else { ", retry, series, exclusive_key, links, flags) VALUES (" },
+        [],
+    );
     for (index, (job, links)) in jobs.iter().zip(&links).enumerate() {
         let due = due_time(job.due);
         sql = sql.push(if index == 0 { "" } else { "), (" }, []).push(
@@ -79,8 +81,14 @@ pub(super) fn with_values(session: &mut Session<'_>, jobs: &[ValidJob]) -> Query
         );
         if !is_plain {
             sql = sql.push(
-                ", ?, ?, ?, ?",
-                values![job.retry.as_deref(), job.series.as_deref(), exclusive_key(job), links.as_deref()],
+                ", ?, ?, ?, ?, ?",
+                values![
+                    job.retry.as_deref(),
+                    job.series.as_deref(),
+                    exclusive_key(job),
+                    links.as_deref(),
+                    links::first_flags(job)
+                ],
             );
         }
     }

@@ -4,18 +4,20 @@
 //! the same commit, and `gatekeeper.rs` acts on that afterwards. So a caller's open transaction holds up nobody.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
 use diesel::QueryResult;
 
+use super::nudges::{NudgeKind, Nudges};
 use super::session::Session;
 use super::sql::{Row, Value, values};
-use super::{State, Ticket, acquire, insert};
+use super::{State, Ticket, acquire, insert, turns};
 use crate::job::{Due, JobId, Links, ValidJob};
 
 /// Bits of the `flags` column.
 pub(super) const CANCELLED: i64 = 1;
 pub(super) const JOIN_MEMBER: i64 = 2;
+/// It has a unique key or a business key, whose rows must go with its own.
+const HAS_KEYS: i64 = 4;
 
 /// The `kind` column of the keys table.
 #[derive(Clone, Copy)]
@@ -25,24 +27,6 @@ pub(super) enum KeyKind {
     /// Its name is the id of the join that waits for it.
     Member,
 }
-
-/// The `kind` column of the nudges table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum NudgeKind {
-    /// An exclusive key may be free, with a job due.
-    Key,
-    /// A join has arrived, and its members must be marked.
-    NewJoin,
-    MemberFinished,
-    /// The note says which member, and how it ended.
-    MemberFailed,
-}
-
-/// In a set, so that a batch leaves each nudge once.
-pub(crate) type Nudges = BTreeSet<Nudge>;
-
-/// Its kind, the key or join that it is about, when it is due, and a note.
-type Nudge = (NudgeKind, String, insert::DueTime, Option<String>);
 
 /// What must be known about a row, under its lock, to end it.
 #[derive(Clone)]
@@ -85,42 +69,46 @@ impl Linked {
     }
 }
 
-pub(super) fn key_nudge(key: &str, due: Due) -> Nudge {
-    (NudgeKind::Key, key.to_owned(), insert::due_time(due), None)
+/// Locks those of the rows that are free to lock and still meet the condition.
+pub(super) fn hold(
+    session: &mut Session<'_>,
+    tickets: &[Ticket],
+    condition: &str,
+) -> QueryResult<Vec<Linked>> {
+    let mut held = Vec::new();
+    for chunk in tickets.chunks(session.dialect.keys_per_statement()) {
+        let sql = session
+            .sql(Linked::COLUMNS, [])
+            .push(" FROM {jobs} {by_key} WHERE ", [])
+            .push(condition, [])
+            .push(" AND ", []);
+        held.extend(
+            session.rows(session.dialect.push_keys(sql, chunk).push(" {skip_locked}", []), Linked::read)?,
+        );
+    }
+    Ok(held)
 }
 
-pub(super) fn join_nudge(kind: NudgeKind, join: impl ToString) -> Nudge {
-    (kind, join.to_string(), insert::due_time(Due::Now), None)
+/// The `flags` of a new row.
+pub(super) fn first_flags(job: &ValidJob) -> i64 {
+    HAS_KEYS * i64::from(job.links.as_deref().is_some_and(Links::has_keys))
 }
 
 /// Follows the insertion of these jobs' rows. Unique keys have been taken before it.
 pub(super) fn arrive(session: &mut Session<'_>, jobs: &[ValidJob]) -> QueryResult<()> {
-    let (mut keys, mut nudges) = (Vec::new(), Nudges::new());
+    let (mut keys, mut nudges) = (Vec::new(), Nudges::default());
     for (job, links) in jobs.iter().filter_map(|job| Some((job, job.links.as_ref()?))) {
         keys.extend(links.business.iter().map(|key| (KeyKind::Business, key.to_string(), job.id)));
         keys.extend(links.members.iter().map(|&member| (KeyKind::Member, job.id.to_string(), member)));
         match &links.exclusive {
-            _ if links.is_join => nudges.insert(join_nudge(NudgeKind::NewJoin, job.id)),
-            Some(key) => nudges.insert(key_nudge(key.as_str(), job.due)),
-            None => false,
-        };
+            _ if links.is_join => nudges.add(NudgeKind::Unmarked, job.id, Due::Now, None),
+            Some(key) => nudges.key(key.as_str(), job.due),
+            None => {}
+        }
     }
     let rows = keys.iter().map(|(kind, name, job)| values![*kind as i64, name.as_str(), *job, *job]);
     session.insert_rows("{keys} (kind, name, slot, job_id)", "(?, ?, ?, ?)", rows, "")?;
-    nudge(session, &nudges)
-}
-
-/// Goes after the statements whose due times it follows, so that none of its own is earlier.
-pub(super) fn nudge(session: &mut Session<'_>, nudges: &Nudges) -> QueryResult<()> {
-    session.has_nudged |= !nudges.is_empty();
-    session.dialect.insert_nudges(session, nudges)
-}
-
-pub(super) fn insert_nudges(session: &mut Session<'_>, nudges: &Nudges) -> QueryResult<()> {
-    let rows = nudges.iter().map(|(kind, name, due, note)| {
-        values![*kind as i64, name.as_str(), due.micros, i64::from(due.from_now), note.as_deref()]
-    });
-    session.insert_rows("{nudges} (kind, name, due_at, note)", "(?, ?, ? + ? * {now}, ?)", rows, "")
+    nudges.leave(session)
 }
 
 /// Ends jobs whose rows are held: all that follows from it, and the rows' own end unless they stay as dead letters.
@@ -133,9 +121,7 @@ pub(super) fn end(session: &mut Session<'_>, rows: &[&Linked], ending: Ending) -
     let those = |test: &dyn Fn(&Linked) -> bool| {
         linked.iter().filter(|row| test(row)).map(|row| row.ticket).collect::<Vec<_>>()
     };
-    let mut nudges: Nudges =
-        linked.iter().filter_map(|row| Some(key_nudge(row.exclusive_key()?, Due::Now))).collect();
-
+    let mut nudges = Nudges::default();
     let members = those(&may_be_member);
     for chunk in members.chunks(IDS_PER_STATEMENT) {
         let sql = session.sql(
@@ -145,42 +131,38 @@ pub(super) fn end(session: &mut Session<'_>, rows: &[&Linked], ending: Ending) -
         for (join, member) in session.rows(with_job_ids(sql, chunk).push(" {for_update}", []), |row| {
             Ok((row.text(0), JobId(row.id(1)?)))
         })? {
-            let failed = |how| {
-                (
-                    NudgeKind::MemberFailed,
-                    join.clone(),
-                    insert::due_time(Due::Now),
-                    Some(format!("the job {member} that it waits for {how}")),
-                )
-            };
-            nudges.insert(match ending {
-                Ending::Finished => join_nudge(NudgeKind::MemberFinished, &join),
+            let failed =
+                |how| (NudgeKind::MemberFailed, Some(format!("the job {member} that it waits for {how}")));
+            let (kind, note) = match ending {
+                Ending::Finished => (NudgeKind::MemberFinished, None),
                 Ending::Dead => failed("is a dead letter"),
                 Ending::Cancelled | Ending::Discarded => failed("was cancelled"),
-            });
+            };
+            nudges.add(kind, join, Due::Now, note);
         }
     }
+
     // A dead letter stays findable and stays a member. A piece of history only stays findable.
     let dropped = match ending {
         Ending::Dead => "kind = 0",
         _ if is_kept => "kind <> 1",
         _ => "kind >= 0",
     };
-    let keyed = those(&|row| {
-        may_be_member(row) || row.has(|links| links.unique.is_some() || links.business.is_some())
-    });
+    let keyed = those(&|row| may_be_member(row) || row.has(Links::has_keys));
     for chunk in keyed.chunks(IDS_PER_STATEMENT) {
         session.execute(with_job_ids(
-            session.sql("{delete_keys_by_job} WHERE {uncovered} ", []).push(dropped, []),
+            session.delete_from("{keys}", "{by_job}").push("{uncovered} ", []).push(dropped, []),
             chunk,
         ))?;
     }
     if matches!(ending, Ending::Cancelled | Ending::Discarded) {
         for join in those(&|row| row.has(|links| links.is_join)).iter().map(|ticket| ticket.id.to_string()) {
-            session.execute(session.sql(
-                "{delete_keys} WHERE {uncovered} kind = ? AND name = ?",
-                values![KeyKind::Member as i64, join.as_str()],
-            ))?;
+            session.execute(
+                session.delete_from("{keys}", "{by_key}").push(
+                    "{uncovered} kind = ? AND name = ?",
+                    values![KeyKind::Member as i64, join.as_str()],
+                ),
+            )?;
         }
     }
 
@@ -193,7 +175,7 @@ pub(super) fn end(session: &mut Session<'_>, rows: &[&Linked], ending: Ending) -
         let follow_ups = linked.iter().filter_map(|row| row.links.as_ref()?.follow_up.as_deref());
         let follow_ups: Vec<_> =
             follow_ups.map(|job| ValidJob { id: JobId::generate(), ..job.clone() }).collect();
-        session.has_nudged |= !follow_ups.is_empty();
+        session.aftermath.has_released |= !follow_ups.is_empty();
         insert::all(session, &follow_ups)?;
     } else if is_kept {
         let state = if ending == Ending::Finished { State::Finished } else { State::Cancelled };
@@ -201,14 +183,18 @@ pub(super) fn end(session: &mut Session<'_>, rows: &[&Linked], ending: Ending) -
             version = version + 1, flags = 0, exclusive_key = NULL WHERE ";
         session.execute_on(&tickets, |session| session.sql(keep, values![state]))?;
     } else {
-        session.execute_on(&tickets, |session| session.sql("{delete_jobs} WHERE version >= 0 AND ", []))?;
+        session.execute_on(&tickets, |session| {
+            session.delete_from("{jobs}", "{by_key}").push("version >= 0 AND ", [])
+        })?;
     }
-    nudge(session, &nudges)
-}
 
-/// A keyed job that is put off gives its key up, and asks for it again when it is due.
-pub(super) fn step_aside(key: &str, delay: Duration) -> [Nudge; 2] {
-    [Due::Now, Due::After(delay)].map(|due| key_nudge(key, due))
+    // Only an owner finishes a job, so these held their keys. A key with no next job in sight gets a nudge all the
+    // same, because one may be committing now, whose own nudge finds the key still held.
+    let keys: BTreeSet<_> = linked.iter().filter_map(|row| row.exclusive_key()).collect();
+    let served =
+        if ending == Ending::Finished { turns::hand_over(session, &keys)?.served } else { BTreeSet::new() };
+    keys.into_iter().filter(|key| !served.contains(*key)).for_each(|key| nudges.key(key, Due::Now));
+    nudges.leave(session)
 }
 
 pub(super) const IDS_PER_STATEMENT: usize = 900;

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use chrono::{DateTime, Utc};
 use diesel::QueryResult;
 
-use super::links::{self, Ending, Linked, NudgeKind, Nudges};
+use super::links::{self, Ending, Linked};
+use super::nudges::{NudgeKind, Nudges};
 use super::session::Session;
 use super::sql::values;
 use super::{Access, JobFilter, JobState, State, Store, Ticket, Via, acquire, insert, inspect, unique};
@@ -133,7 +134,7 @@ fn apply(
     for subject in subjects.iter_mut().filter(|subject| subject.visible == JobState::Dead) {
         subject.linked.flags |= links::JOIN_MEMBER;
     }
-    let (mut results, mut nudges) = (Vec::new(), Nudges::new());
+    let (mut results, mut nudges) = (Vec::new(), Nudges::default());
     let (mut edits, mut ended, mut stopped) = (BTreeMap::<Edit, Vec<_>>::new(), Vec::new(), Vec::new());
     for subject in &subjects {
         let (ticket, result) = (subject.linked.ticket, subject.admits(action));
@@ -158,9 +159,7 @@ fn apply(
                         Edit { attempts: Some(attempts.min(i32::MAX as u32)), ..unchanged }
                     }
                     _ => {
-                        nudges.extend(
-                            subject.linked.exclusive_key().map(|key| links::key_nudge(key, Due::Now)),
-                        );
+                        subject.linked.exclusive_key().into_iter().for_each(|key| nudges.key(key, Due::Now));
                         Edit { state: Some(State::Suspended as i64), ..unchanged }
                     }
                 };
@@ -179,7 +178,7 @@ fn apply(
         &ended,
         if action == Action::Cancel { Ending::Cancelled } else { Ending::Discarded },
     )?;
-    links::nudge(session, &nudges).map(|()| results)
+    nudges.leave(session).map(|()| results)
 }
 
 impl Edit {
@@ -225,11 +224,11 @@ impl Subject {
                 && !holds_key
                 && is_in(&[State::Joining, State::Suspended, State::Dead]) =>
             {
-                nudges.insert(links::join_nudge(NudgeKind::NewJoin, self.linked.ticket.id));
+                nudges.add(NudgeKind::Unmarked, self.linked.ticket.id, Due::Now, None);
                 State::Joining
             }
             Some(key) if !(holds_key && (due_at <= now || links.is_some_and(|links| links.is_strict))) => {
-                nudges.extend([Due::Now, Due::At(due_at.to_utc())].map(|due| links::key_nudge(key, due)));
+                nudges.step_aside(key, Due::At(due_at.to_utc()));
                 State::Waiting
             }
             _ if due_at > now => State::Timer,
@@ -289,7 +288,7 @@ pub(super) fn replace(session: &mut Session<'_>, id: JobId, job: &ValidJob) -> Q
     let Some(subject) = subjects.iter().find(|subject| subject.admits(Action::SetAttempts(0)).is_ok()) else {
         return Ok(());
     };
-    let (mut nudges, due) = (Nudges::new(), insert::due_time(job.due));
+    let (mut nudges, due) = (Nudges::default(), insert::due_time(job.due));
     let due_at = DbTime(due.micros + if due.from_now { now.0 } else { 0 });
     let edit = match subject.visible {
         JobState::Suspended => Edit { due_at: Some(due_at), ..Edit::default() },
@@ -307,5 +306,5 @@ pub(super) fn replace(session: &mut Session<'_>, id: JobId, job: &ValidJob) -> Q
             id
         ],
     ))?;
-    links::nudge(session, &nudges)
+    nudges.leave(session)
 }

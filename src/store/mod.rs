@@ -12,11 +12,13 @@ mod gatekeeper;
 mod insert;
 mod inspect;
 mod instances;
+mod joins;
 mod links;
 mod manage;
 mod model;
 #[cfg(test)]
 mod model_test;
+mod nudges;
 mod owned;
 mod ports;
 mod schema;
@@ -25,6 +27,7 @@ mod sessions;
 mod sql;
 mod timers;
 mod transaction;
+mod turns;
 mod unique;
 
 use std::sync::Arc;
@@ -154,6 +157,10 @@ impl Store {
         !self.dialect.is_embedded()
     }
 
+    pub fn has_one_writer(&self) -> bool {
+        self.dialect.is_embedded()
+    }
+
     pub fn has_announcements(&self) -> bool {
         self.dialect.channel().is_some()
     }
@@ -232,11 +239,14 @@ impl Store {
         })
     }
 
-    /// One verdict for each write, in order, and whether they may have let other jobs start.
-    pub fn write(&self, writes: Vec<(Ticket, Write)>) -> Result<(Vec<Verdict>, bool)> {
-        self.call(Caller::Engine, Access::Write, move |session| {
-            Ok((owned::write(session, &writes)?, session.has_nudged))
-        })
+    /// Makes an owner's writes. Where the database can, it takes up the offer for the next jobs of their keys.
+    pub fn write(&self, writes: Vec<(Ticket, Write)>, offer: Offer) -> Result<Written> {
+        self.connections.call(
+            Caller::Engine,
+            Access::Write,
+            self.connections.config.timeout,
+            move |session| Ok(owned::write(session, &writes, &offer)?),
+        )
     }
 
     /// For each of these jobs, whether it has been cancelled under this instance's lock.
@@ -272,7 +282,7 @@ impl Store {
 
     /// As [`Store::write`], but it gives up on a silent connection while there is time to try another.
     pub fn renew(&self, writes: Vec<(Ticket, Write)>) -> Result<Vec<Verdict>> {
-        self.call_urgently(move |session| owned::write(session, &writes))
+        self.call_urgently(move |session| Ok(owned::write(session, &writes, &Offer::default())?.verdicts))
     }
 
     pub fn payload(&self, ticket: Ticket) -> Result<Option<String>> {

@@ -170,6 +170,14 @@ pub(crate) struct ClaimedJob {
     pub series: Option<Box<Result<Series>>>,
     /// It was cancelled while an instance that has since died was running it.
     pub is_cancelled: bool,
+    /// Whether it has an exclusive key.
+    pub is_keyed: bool,
+}
+
+impl ClaimedJob {
+    pub fn position(&self) -> Position {
+        Position { due_at: self.due_at, seq: self.ticket.seq }
+    }
 }
 
 /// Proof of a lock. Every write by the owner names one.
@@ -230,4 +238,46 @@ pub(crate) enum Verdict {
     Lost,
     /// Another transaction holds the row. Nothing was written; try again.
     Busy,
+}
+
+/// What some writes have done for other jobs, and so whom to wake after their commit.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Aftermath {
+    /// The gatekeeper has something to do.
+    pub has_nudged: bool,
+    pub has_released: bool,
+}
+
+pub(crate) struct Written {
+    /// One for each write, in order.
+    pub verdicts: Vec<Verdict>,
+    pub aftermath: Aftermath,
+    pub taken: Taken,
+}
+
+/// The jobs that an instance would take, should a write of its own make them ready.
+#[derive(Clone, Default)]
+pub(crate) struct Offer {
+    pub most: usize,
+    pub lock_time: Duration,
+    pub inline_bytes: usize,
+    pub job_types: Vec<JobType>,
+    /// `None` is every queue.
+    pub queues: Option<Arc<[QueueName]>>,
+}
+
+/// The jobs that were locked on an [`Offer`]. Each one's `slice` is an index into `lanes`.
+#[derive(Default)]
+pub(crate) struct Taken {
+    pub lanes: Vec<Arc<Lane>>,
+    pub jobs: Vec<ClaimedJob>,
+}
+
+impl Taken {
+    pub(super) fn add(&mut self, lane: Lane, job: ClaimedJob) {
+        if self.lanes.last().is_none_or(|last| **last != lane) {
+            self.lanes.push(lane.into());
+        }
+        self.jobs.push(ClaimedJob { slice: self.lanes.len() - 1, ..job });
+    }
 }

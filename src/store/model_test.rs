@@ -219,7 +219,7 @@ impl Run {
         let tickets: BTreeMap<_, _> =
             (0..4).filter_map(|_| self.some_ticket()).map(|(_, ticket)| (ticket.id, ticket)).collect();
         let writes: Vec<_> = tickets.into_values().map(|ticket| (ticket, self.some_write())).collect();
-        let verdicts = self.stores[owner].write(writes.clone()).unwrap().0;
+        let verdicts = self.stores[owner].write(writes.clone(), Default::default()).unwrap().verdicts;
         for ((ticket, write), &verdict) in writes.into_iter().zip(&verdicts) {
             assert_eq!(
                 verdict,

@@ -8,29 +8,35 @@ use serde::Serialize;
 
 use super::acquire::read_ticket;
 use super::links::{self, Ending, Linked};
+use super::nudges::Nudges;
 use super::session::Session;
-use super::sql::{Sql, values};
-use super::{Kind, State, Ticket, Unlock, Verdict, Write, timers};
-use crate::job::{Failure, JobId, QueueName};
+use super::sql::values;
+use super::{Kind, Offer, State, Taken, Ticket, Unlock, Verdict, Write, Written, timers};
+use crate::job::{Due, Failure, JobId, QueueName};
 use crate::time::{DbTime, micros};
 
 /// A bound on the errors in one statement, before JSON escapes make them up to six times longer.
 const ERROR_BYTES_PER_STATEMENT: usize = 1 << 20;
 
 /// Makes a group of writes, and never waits for a row that someone else holds.
-pub(super) fn write(session: &mut Session<'_>, writes: &[(Ticket, Write)]) -> QueryResult<Vec<Verdict>> {
+pub(super) fn write(
+    session: &mut Session<'_>,
+    writes: &[(Ticket, Write)],
+    offer: &Offer,
+) -> QueryResult<Written> {
     let (finished, mut left): (Vec<_>, Vec<_>) = (0..writes.len())
         .partition(|&at| matches!(writes[at].1, Write::Finish) && !session.scope.keeps_history);
+    let mut taken = Taken::default();
     if !finished.is_empty() {
         let tickets: Vec<_> = finished.iter().map(|&at| writes[at].0).collect();
-        left.extend(session.dialect.finish_quickly(session, &tickets)?.into_iter().map(|at| finished[at]));
+        let missed = session.dialect.finish_quickly(session, &tickets, offer, &mut taken)?;
+        left.extend(missed.into_iter().map(|at| finished[at]));
     }
     let mut verdicts = vec![Verdict::Written; writes.len()];
-    if left.is_empty() {
-        return Ok(verdicts);
+    if !left.is_empty() {
+        session.retrying(|session| write_carefully(session, writes, &left, &mut verdicts))?;
     }
-    write_carefully(session, writes, &left, &mut verdicts)?;
-    Ok(verdicts)
+    Ok(Written { verdicts, aftermath: session.aftermath, taken })
 }
 
 /// Makes the writes at these places in one transaction.
@@ -106,7 +112,7 @@ fn apply<'a>(
     writes: impl Iterator<Item = (&'a Linked, &'a Write)>,
 ) -> QueryResult<()> {
     let (mut finished, mut cancelled, mut dead) = (Vec::new(), Vec::new(), Vec::new());
-    let (mut unlocked, mut fired, mut nudges) = (Vec::new(), Vec::new(), links::Nudges::new());
+    let (mut unlocked, mut fired, mut nudges) = (Vec::new(), Vec::new(), Nudges::default());
     let mut renewed = BTreeMap::<Duration, Vec<_>>::new();
     let mut started = BTreeMap::<u32, Vec<_>>::new();
     for (row, write) in writes {
@@ -122,9 +128,7 @@ fn apply<'a>(
                 let stepping_aside =
                     row.exclusive_key().zip(unlock.again_in()).filter(|_| !is_strict && unlock.crashes == 0);
                 let next = stepping_aside.map(|(_, delay)| (State::Waiting, delay)).or(unlock.next);
-                nudges.extend(
-                    stepping_aside.into_iter().flat_map(|(key, delay)| links::step_aside(key, delay)),
-                );
+                stepping_aside.into_iter().for_each(|(key, delay)| nudges.step_aside(key, Due::After(delay)));
                 dead.extend(unlock.is_dead().then_some(row));
                 unlocked.push(Change {
                     new_state: next.map(|(state, _)| state as i64),
@@ -147,7 +151,7 @@ fn apply<'a>(
     {
         links::end(session, &rows, ending)?;
     }
-    links::nudge(session, &nudges)
+    nudges.leave(session)
 }
 
 pub(super) fn unlock(session: &mut Session<'_>, changes: &[Change]) -> QueryResult<()> {
@@ -220,16 +224,16 @@ fn unlock_at_once(session: &mut Session<'_>, changes: &[Change]) -> QueryResult<
 }
 
 /// Ends a job's lock as the last statements of its handler's transaction. False if the lock is lost or the job is cancelled.
-pub(super) fn finish_in_transaction(
-    session: &mut Session<'_>,
+pub(super) fn finish_in_transaction<'s>(
+    session: &mut Session<'s>,
     (ticket, write): (Ticket, Write),
 ) -> QueryResult<bool> {
     let scope = session.scope;
-    let delete_plain = |session: &Session<'_>| {
-        let delete =
-            "{delete_jobs} WHERE id = ? AND version = ? AND owner = ? AND flags = 0 AND links IS NULL AND ";
-        Sql::new(session.dialect, &scope.prefix)
-            .push(delete, values![ticket.id, ticket.version, scope.instance])
+    let delete_plain = |session: &Session<'s>| {
+        let is_plain = "id = ? AND version = ? AND owner = ? AND flags = 0 AND exclusive_key IS NULL AND ";
+        session
+            .delete_from("{jobs}", "{by_key}")
+            .push(is_plain, values![ticket.id, ticket.version, scope.instance])
     };
     if matches!(write, Write::Finish)
         && !scope.keeps_history
@@ -237,6 +241,7 @@ pub(super) fn finish_in_transaction(
     {
         return Ok(true);
     }
+    session.dialect.pin_plans(session)?;
     match still_owned(session, &[ticket], " {for_update}")?.get(&ticket).filter(|row| !row.is_cancelled()) {
         Some(row) => apply(session, [(row, &write)].into_iter()).map(|()| true),
         None => Ok(false),

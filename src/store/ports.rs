@@ -10,7 +10,7 @@ use diesel::QueryResult;
 use serde::Serialize;
 
 use super::session::Session;
-use super::sql::{Row, values};
+use super::sql::{Row, Sql, values};
 use super::{Access, Caller, Claim, ClaimRequest, Store, Ticket, Via, acquire};
 use crate::error::Result;
 use crate::job::{
@@ -257,7 +257,7 @@ fn free_slots(session: &mut Session<'_>, queue: &QueueName, now: DbTime) -> Quer
         }
     }
     for chunk in freed.chunks(super::links::IDS_PER_STATEMENT) {
-        let sql = session.sql("{delete_slots} WHERE {uncovered} queue = ?", values![queue.as_str()]);
+        let sql = delete_slots(session, queue);
         session.execute(sql.push_list(" AND job_id", chunk.iter().map(|&id| id.into())))?;
     }
     Ok(slots.len() - freed.len())
@@ -307,8 +307,10 @@ fn save(session: &mut Session<'_>, port: &PortRow) -> QueryResult<()> {
 }
 
 fn remove(session: &mut Session<'_>, queue: &QueueName) -> QueryResult<()> {
-    for delete in ["DELETE FROM {ports} WHERE queue = ?", "{delete_slots} WHERE {uncovered} queue = ?"] {
-        session.execute(session.sql(delete, values![queue.as_str()]))?;
-    }
-    Ok(())
+    session.execute(session.sql("DELETE FROM {ports} WHERE queue = ?", values![queue.as_str()]))?;
+    session.execute(delete_slots(session, queue)).map(drop)
+}
+
+fn delete_slots<'v, 's: 'v>(session: &Session<'s>, queue: &'v QueueName) -> Sql<'v> {
+    session.delete_from("{slots}", "{by_key}").push("{uncovered} queue = ?", values![queue.as_str()])
 }

@@ -6,10 +6,10 @@ use diesel::QueryResult;
 use diesel::result::DatabaseErrorKind;
 use diesel::result::Error::DatabaseError;
 
-use super::Ticket;
 use super::dialect::{Dialect, Purpose};
 use super::driver::Driver;
 use super::sql::{Row, Sql, Value};
+use super::{Aftermath, Ticket};
 use crate::job::InstanceId;
 
 /// Which tables a store uses, and as whom.
@@ -25,13 +25,12 @@ pub(crate) struct Session<'a> {
     pub driver: &'a mut dyn Driver,
     pub dialect: &'static dyn Dialect,
     pub scope: &'a Scope,
-    /// Whether its statements may have let other jobs start, so that acquisition should be woken after the commit.
-    pub has_nudged: bool,
+    pub aftermath: Aftermath,
 }
 
 impl<'a> Session<'a> {
     pub fn new(driver: &'a mut dyn Driver, scope: &'a Scope) -> Self {
-        Self { dialect: driver.dialect(), driver, scope, has_nudged: false }
+        Self { dialect: driver.dialect(), driver, scope, aftermath: Aftermath::default() }
     }
 
     pub fn sql<'v>(&self, template: &str, values: impl IntoIterator<Item = Value<'v>>) -> Sql<'v>
@@ -39,6 +38,14 @@ impl<'a> Session<'a> {
         'a: 'v,
     {
         Sql::new(self.dialect, &self.scope.prefix).push(template, values)
+    }
+
+    /// A `DELETE` that finds its rows through this index, up to where its condition goes.
+    pub fn delete_from<'v>(&self, table: &str, index: &str) -> Sql<'v>
+    where
+        'a: 'v,
+    {
+        self.sql(&self.dialect.delete_from(table, index), []).push(" WHERE ", [])
     }
 
     pub fn execute(&mut self, sql: Sql<'_>) -> QueryResult<usize> {
@@ -115,7 +122,7 @@ impl<'a> Session<'a> {
 
     /// Single statements run at the server's default isolation. If that is stricter than READ COMMITTED and refuses
     /// them, or if they lose a deadlock, they are repeated in a transaction of the engine's.
-    pub fn retrying<T>(&mut self, work: impl Fn(&mut Self) -> QueryResult<T>) -> QueryResult<T> {
+    pub fn retrying<T>(&mut self, mut work: impl FnMut(&mut Self) -> QueryResult<T>) -> QueryResult<T> {
         match work(self) {
             Err(DatabaseError(DatabaseErrorKind::SerializationFailure, _))
                 if !self.driver.is_unfinished() =>

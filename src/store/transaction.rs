@@ -12,7 +12,7 @@ use diesel::result::Error::DatabaseError;
 use super::dialect::{EMPTY_WRITE, Purpose};
 use super::driver::Driver;
 use super::session::Session;
-use super::{Connection, Store, Ticket, Write, owned};
+use super::{Aftermath, Connection, Store, Ticket, Write, owned};
 use crate::error::{Error, Result};
 
 /// For code with no timeout of its own. Without any limit, a frozen process would hold its rows for ever.
@@ -30,8 +30,7 @@ impl Transaction<'_> {
 
 pub(crate) struct Committed<T> {
     value: T,
-    /// Whether the job's end may have let others start.
-    pub has_nudged: bool,
+    pub aftermath: Aftermath,
 }
 
 /// Why a transaction is not known to have committed.
@@ -69,16 +68,17 @@ impl Store {
             let session = &mut Session::new(loan.driver(), scope);
             let is_committed = if wants_commit { commit(session, finish) } else { Ok(false) };
             let is_fit = tidy_up(session, matches!(is_committed, Ok(true))).is_ok();
-            let has_nudged = session.has_nudged;
+            let aftermath = session.aftermath;
             if is_fit {
                 loan.give_back();
             }
             let cut_off = !is_fit || is_committed.as_ref().is_err_and(is_read_only);
-            Ok((is_committed.map_err(Error::from), cut_off, has_nudged))
+            Ok((is_committed.map_err(Error::from), cut_off, aftermath))
         });
-        let (is_committed, cut_off, has_nudged) = ending.unwrap_or_else(|error| (Err(error), true, false));
+        let (is_committed, cut_off, aftermath) =
+            ending.unwrap_or_else(|error| (Err(error), true, Aftermath::default()));
         Ok(Some(match (result, is_committed) {
-            (Ok(value), Ok(true)) => Ok(Committed { value, has_nudged }),
+            (Ok(value), Ok(true)) => Ok(Committed { value, aftermath }),
             (Ok(_), Ok(false)) => Err(Undone::LockLost),
             (Ok(_), Err(error)) => Err(Undone::Commit { error, cut_off }),
             (Err(error), _) => Err(Undone::Work { error, cut_off }),

@@ -34,9 +34,8 @@ pub(super) fn take(
     let mut holders = HashMap::new();
     // A holder may finish between the two statements.
     while !wanted.is_empty() {
-        let rows = wanted
-            .iter()
-            .map(|(key, &job)| values![KeyKind::Unique as i64, key.as_str(), JobId(uuid::Uuid::nil()), job]);
+        let rows =
+            wanted.iter().map(|(key, &job)| values![KeyKind::Unique as i64, key.as_str(), JobId::NONE, job]);
         session.insert_rows("{keys} (kind, name, slot, job_id)", "(?, ?, ?, ?)", rows, " {unless_taken}")?;
         for keys in wanted.keys().collect::<Vec<_>>().chunks(IDS_PER_STATEMENT) {
             let sql = session.sql(

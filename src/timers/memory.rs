@@ -287,6 +287,7 @@ impl InMemory for MemoryTimers {
                     payload: None,
                     series: Some(Box::new(Ok(timer.series.clone()))),
                     is_cancelled: false,
+                    is_keyed: false,
                 });
             }
         }

@@ -13,6 +13,9 @@ crate::tests! {
     all: [
         jobs_of_one_key_run_one_at_a_time_in_order_on_any_instance,
         the_next_job_of_a_key_waits_for_no_poll,
+        a_key_passes_only_to_a_job_that_may_run_here,
+        a_long_line_on_a_key_starves_no_other_job,
+        keys_stay_in_order_while_instances_are_killed,
         only_strict_order_keeps_the_key_through_retries_and_death,
         a_dead_holder_frees_its_key_and_leaves_its_follow_up,
         a_unique_key_returns_or_replaces_the_unfinished_job,
@@ -21,6 +24,7 @@ crate::tests! {
         a_join_dies_with_a_dead_or_cancelled_job,
         a_job_passes_a_backlog_that_is_blocked_in_every_way,
     ],
+    postgres: [the_next_job_of_a_key_is_locked_as_the_last_one_finishes],
     servers: [a_late_commit_for_a_key_or_a_join_still_runs],
 }
 
@@ -49,6 +53,62 @@ fn the_next_job_of_a_key_waits_for_no_poll(db: &Db) {
         .unwrap();
     db.await_jobs_left(0);
     assert_eq!(db.journal.order(), Vec::from_iter(0..9));
+}
+
+fn the_next_job_of_a_key_is_locked_as_the_last_one_finishes(db: &Db) {
+    db.enqueue_many((0..100).map(|n| keyed(n, &[])));
+    let engine = db.engine(&NO_POLLING);
+    db.await_jobs_left(0);
+    assert_eq!(db.journal.order(), Vec::from_iter(0..100));
+    assert!(engine.stats().claims < 10, "{:?}", engine.stats());
+}
+
+fn a_key_passes_only_to_a_job_that_may_run_here(db: &Db) {
+    let barred = [
+        NewJob::from_json("unknown", "{}"),
+        blocking(9, &[]).queue("stopped"),
+        blocking(9, &[]).queue("theirs"),
+    ];
+    let lines =
+        (0..).zip(barred).map(|(n, next)| [blocking(n, &[]), next].map(|job| job.exclusive(n.to_string())));
+    let ids = db.enqueue_many(lines.flatten());
+    let _engine = db.engine(&[
+        ("fusee.listenerPort.p.destination", "stopped"),
+        ("fusee.listenerPort.p.initialState", "stopped"),
+        ("fusee.queues", "default, stopped"),
+    ]);
+    wait_until("the keys to pass", || [1, 3, 5].iter().all(|&at| db.job(ids[at]).state == JobState::Ready));
+    db.journal.assert_each_started_once(0..3);
+}
+
+fn a_long_line_on_a_key_starves_no_other_job(db: &Db) {
+    db.enqueue_many((1..200).map(|n| keyed(n, &[Step::Sleep(150)])));
+    let engine = db.engine(&[(CORE, "1"), (MAX, "1")]);
+    db.journal.await_starts(2);
+    engine.client().enqueue(blocking(0, &[])).unwrap();
+    wait_until("the other job", || db.journal.order().contains(&0));
+    assert!(db.journal.order().len() < 100);
+}
+
+/// A kill may repeat a job, but never one that the next on its key has followed.
+fn keys_stay_in_order_while_instances_are_killed(db: &Db) {
+    const KEYS: u32 = 100;
+    let endless = RetryPolicy::forever(Duration::from_millis(50));
+    db.enqueue_many((0..2000).map(|n| blocking(n, &[]).exclusive((n % KEYS).to_string()).retry(&endless)));
+    let settings = [&QUICK[..], &[(BATCH, "100")]].concat();
+    let mut instances = ["a", "b", "c", "d"].map(|name| Process::instance(db, name, &settings));
+    for (seat, name) in ["e", "f", "g", "h"].into_iter().enumerate() {
+        wait_until("more starts", || db.journal.order().len() > 300 * (seat + 1));
+        instances[seat].signal(Signal::KILL);
+        instances[seat] = Process::instance(db, name, &settings);
+    }
+    db.await_jobs_left(0);
+    let order = db.journal.order();
+    for key in 0..KEYS {
+        let mut starts: Vec<_> = order.iter().copied().filter(|n| n % KEYS == key).collect();
+        starts.dedup();
+        assert_eq!(starts, Vec::from_iter((key..2000).step_by(KEYS as usize)));
+    }
 }
 
 fn only_strict_order_keeps_the_key_through_retries_and_death(db: &Db) {
@@ -127,7 +187,7 @@ fn callers_that_race_for_a_unique_key_store_one_job(db: &Db) {
 }
 
 fn a_join_starts_once_after_all_of_its_jobs(db: &Db) {
-    let mut set = db.enqueue_many((0..1000).map(|_| Blank));
+    let mut set = db.enqueue_many((0..2000).map(|_| Blank));
     set.extend(db.enqueue_many(one_of_each(&[Step::Gate])));
     let join = db.enqueue(blocking(3, &[]).after_all(set.clone()));
     let _engines = ["a", "b"].map(|name| db.builder(name, &QUICK[..2]).open().unwrap());

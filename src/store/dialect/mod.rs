@@ -16,7 +16,7 @@ use diesel::QueryResult;
 use super::driver::Driver;
 use super::session::Session;
 use super::sql::{Row, Sql, Value};
-use super::{Claim, ClaimRequest, ClaimedJob, Survey, SurveyRequest, Ticket, acquire, insert, links};
+use super::{Claim, ClaimRequest, ClaimedJob, Offer, Survey, SurveyRequest, Taken, Ticket, acquire, insert};
 use crate::config::{DataSourceConfig, DatabaseKind};
 use crate::error::{Error, Result};
 use crate::job::{JobId, ValidJob};
@@ -95,6 +95,11 @@ pub(crate) trait Dialect: Sync {
         None
     }
 
+    /// Keeps the store's statements on their indexes for the rest of an application's transaction.
+    fn pin_plans(&self, _session: &mut Session<'_>) -> QueryResult<()> {
+        Ok(())
+    }
+
     /// Undoes what [`Dialect::begin`] set for an application's transaction, once that has ended.
     fn after_application(&self, _session: &mut Session<'_>) -> QueryResult<()> {
         Ok(())
@@ -110,6 +115,11 @@ pub(crate) trait Dialect: Sync {
         false
     }
 
+    /// The start of a `DELETE` that finds its rows through this index.
+    fn delete_from(&self, table: &str, _index: &str) -> String {
+        format!("DELETE FROM {table}")
+    }
+
     /// The most tickets for one [`Dialect::push_keys`].
     fn keys_per_statement(&self) -> usize {
         usize::MAX
@@ -120,7 +130,7 @@ pub(crate) trait Dialect: Sync {
 
     /// Reads a `{key}` as a ticket that is good for [`Dialect::push_keys`] alone.
     fn read_key(&self, row: &dyn Row, column: usize) -> QueryResult<Option<Ticket>> {
-        Ok(Some(Ticket { id: JobId(uuid::Uuid::nil()), seq: row.int(column)?, version: 0, address: 0 })
+        Ok(Some(Ticket { id: JobId::NONE, seq: row.int(column)?, version: 0, address: 0 })
             .filter(|ticket| ticket.seq > 0))
     }
 
@@ -155,10 +165,6 @@ pub(crate) trait Dialect: Sync {
         [250, 50, 8, 4, 2].into_iter().find(|&length| length <= available).unwrap_or(1)
     }
 
-    fn insert_nudges(&self, session: &mut Session<'_>, nudges: &links::Nudges) -> QueryResult<()> {
-        links::insert_nudges(session, nudges)
-    }
-
     fn survey(&self, session: &mut Session<'_>, request: &SurveyRequest) -> QueryResult<Survey> {
         acquire::survey(session, request)
     }
@@ -173,7 +179,13 @@ pub(crate) trait Dialect: Sync {
     }
 
     /// Deletes finished jobs in a quicker way than the general one, and returns the indexes of those it left.
-    fn finish_quickly(&self, _session: &mut Session<'_>, tickets: &[Ticket]) -> QueryResult<Vec<usize>> {
+    fn finish_quickly(
+        &self,
+        _session: &mut Session<'_>,
+        tickets: &[Ticket],
+        _offer: &Offer,
+        _taken: &mut Taken,
+    ) -> QueryResult<Vec<usize>> {
         Ok((0..tickets.len()).collect())
     }
 

@@ -105,10 +105,6 @@ impl Dialect for MysqlDialect {
             "by_key" => "FORCE INDEX (PRIMARY)",
             "skip_locked" => "FOR UPDATE SKIP LOCKED",
             "for_update" => "FOR UPDATE",
-            "delete_nudges" => "DELETE {nudges} FROM {nudges} {by_key}",
-            "delete_slots" => "DELETE {slots} FROM {slots} {by_key}",
-            "delete_keys" => "DELETE {keys} FROM {keys} {by_key}",
-            "delete_keys_by_job" => "DELETE {keys} FROM {keys} {by_job}",
             "unless_taken" => "ON DUPLICATE KEY UPDATE job_id = job_id",
 // MariaDB scans even a forced index if that holds every column named. So each locking statement names
             // a column outside its index.
@@ -119,8 +115,9 @@ impl Dialect for MysqlDialect {
             // Only a locking read sees past the snapshot of a caller's transaction.
             "latest" => "FOR UPDATE",
             "nobody" => "0x00000000000000000000000000000000",
-            "delete_jobs" => "DELETE {jobs} FROM {jobs} {by_key}",
-            "update_changed" => {
+            "listed_names" => "JSON_TABLE(?, '$[*]' COLUMNS (value VARCHAR(200) CHARACTER SET utf8mb4 PATH '$')) n",
+"listed_name" => "CAST(n.value AS BINARY)",
+"update_changed" => {
                 "UPDATE JSON_TABLE(?, '$[*]' COLUMNS (
                     changed_seq BIGINT PATH '$.seq', new_state BIGINT PATH '$.new_state', delay BIGINT PATH '$.delay',
                     new_attempts BIGINT PATH '$.new_attempts', new_crashes BIGINT PATH '$.new_crashes',
@@ -175,6 +172,10 @@ impl Dialect for MysqlDialect {
         ))
     }
 
+    fn delete_from(&self, table: &str, index: &str) -> String {
+        format!("DELETE {table} FROM {table} {index}")
+    }
+
     fn keys_per_statement(&self) -> usize {
         // From 1000 values on, MariaDB turns a list into a subquery, which may scan.
         999
@@ -202,9 +203,11 @@ impl Dialect for MysqlDialect {
     /// with their owners. So it reads without locks, and then locks by primary key alone.
     fn pick(&self, session: &mut Session<'_>, pick: &Pick<'_>) -> QueryResult<Vec<ClaimedJob>> {
         let (mut jobs, mut from) = (Vec::new(), pick.slice.from);
+        // The index alone is several times quicker to read, and will do until it shows jobs that are not to be had.
+        let mut candidates: fn(_, _, _) -> _ = Pick::among_due_jobs;
         while jobs.len() < pick.limit {
             let wanted = (pick.limit - jobs.len()).min(self.keys_per_statement());
-            let sql = pick.among_free_jobs(session.sql("SELECT due_at, seq", []), "{by_lane}").push(
+            let sql = candidates(pick, session.sql("SELECT due_at, seq", []), "{by_lane}").push(
                 "(due_at > ? OR (due_at = ? AND seq >= ?)) ORDER BY due_at, seq LIMIT ?",
                 values![from.due_at, from.due_at, from.seq, wanted],
             );
@@ -212,7 +215,11 @@ impl Dialect for MysqlDialect {
             let Some(&last) = seen.last() else { break };
             let select = pick.among_free_jobs(pick.columns(session.sql("SELECT ", [])), "{by_key}");
             let sql = push_seqs(select, seen.iter().map(|position| position.seq)).push(" {skip_locked}", []);
-            jobs.extend(session.rows(sql, acquire::read_claimed)?);
+            let locked = session.rows(sql, acquire::read_claimed)?;
+            if locked.len() < seen.len() {
+                candidates = Pick::among_free_jobs;
+            }
+            jobs.extend(locked);
             if seen.len() < wanted {
                 break;
             }

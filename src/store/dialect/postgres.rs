@@ -17,10 +17,12 @@ use crate::config::{DataSourceConfig, DatabaseUrl};
 use crate::error::{Error, Result};
 use crate::job::ValidJob;
 use crate::store::driver::Driver;
-use crate::store::links::Nudges;
 use crate::store::session::Session;
 use crate::store::sql::{self, Codec, Row, Sql, values};
-use crate::store::{Claim, ClaimRequest, Kind, Slice, State, Survey, SurveyRequest, Ticket, acquire, insert};
+use crate::store::{
+    Claim, ClaimRequest, ClaimedJob, Kind, Offer, Slice, State, Survey, SurveyRequest, Taken, Ticket,
+    acquire, insert, links,
+};
 
 const OLDEST_VERSION: i64 = 13;
 /// libpq's own defaults wait for minutes on a host that has gone silent.
@@ -31,6 +33,12 @@ const URL_DEFAULTS: [(&str, &str); 5] = [
     ("keepalives_count", "3"),
     ("fallback_application_name", "fusee"),
 ];
+
+const PIN_PLANS: &str =
+    "SET LOCAL enable_seqscan = off; SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off;
+    SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off";
+/// It follows the columns that every database returns for a claimed job.
+const ADDRESS_COLUMN: usize = 12;
 
 pub(super) struct PostgresDialect;
 
@@ -89,15 +97,13 @@ impl Dialect for PostgresDialect {
             "by_lane" | "by_key" => "",
             "skip_locked" => "FOR UPDATE SKIP LOCKED",
             "for_update" => "FOR UPDATE",
-            "delete_nudges" => "DELETE FROM {nudges}",
-            "delete_slots" => "DELETE FROM {slots}",
-            "delete_keys" | "delete_keys_by_job" => "DELETE FROM {keys}",
             "unless_taken" => "ON CONFLICT DO NOTHING",
             "key" => "id",
             "by_turn" | "by_job" | "latest" | "uncovered" => "",
             "nobody" => "DEFAULT",
-            "delete_jobs" => "DELETE FROM {jobs}",
-            "update_changed" => "UPDATE {jobs}",
+            "listed_names" => "json_array_elements_text(?::json) n",
+"listed_name" => "n.value",
+"update_changed" => "UPDATE {jobs}",
             "from_changes" => {
                 "FROM json_to_recordset(?::json) AS changes (id uuid, new_state bigint, delay bigint,
                     new_attempts bigint, new_crashes bigint, new_error text, new_due_at bigint, new_series text)
@@ -109,10 +115,7 @@ impl Dialect for PostgresDialect {
 
     fn begin(&self, purpose: Purpose, idle_limit: Duration) -> String {
         let first_statements = match purpose {
-            Purpose::Engine => {
-                "SET LOCAL enable_seqscan = off; SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off;
-                 SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off"
-            }
+            Purpose::Engine => PIN_PLANS,
             Purpose::Application => EMPTY_WRITE,
         };
         format!("BEGIN ISOLATION LEVEL READ COMMITTED; {}; {first_statements}", limit_idling(idle_limit))
@@ -122,27 +125,33 @@ impl Dialect for PostgresDialect {
         Some(limit_idling(idle_limit))
     }
 
+    fn pin_plans(&self, session: &mut Session<'_>) -> QueryResult<()> {
+        session.run_script(PIN_PLANS)
+    }
+
     fn push_keys<'a>(&self, sql: Sql<'a>, tickets: &[Ticket]) -> Sql<'a> {
         sql.push("id = ANY (?)", values![Value::Ids(tickets.iter().map(|ticket| ticket.id.0).collect())])
     }
 
     fn insert(&self, session: &mut Session<'_>, jobs: &[ValidJob]) -> QueryResult<()> {
         let links = insert::links_as_json(jobs);
+        let due = |job: &ValidJob| insert::due_time(job.due);
         let sql = session.sql(
-            "SELECT {insert_jobs}(?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            "SELECT {insert_jobs}(?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             values![
                 Value::Ids(jobs.iter().map(|job| job.id.0).collect()),
-                ints(jobs, |job| State::of(job) as i64),
-                texts(jobs, |job| Some(job.queue.as_str())),
-                texts(jobs, |job| Some(job.job_type.as_str())),
-                ints(jobs, |job| job.priority.into()),
-                ints(jobs, |job| insert::due_time(job.due).micros),
-                ints(jobs, |job| insert::due_time(job.due).from_now.into()),
-                texts(jobs, |job| job.retry.as_deref()),
-                texts(jobs, |job| job.series.as_deref()),
-                texts(jobs, insert::exclusive_key),
-                texts(&links, Option::as_deref),
                 texts(jobs, |job| Some(&job.payload)),
+                ints(jobs, |job| State::of(job) as i64).once_if_alike(),
+                texts(jobs, |job| Some(job.queue.as_str())).once_if_alike(),
+                texts(jobs, |job| Some(job.job_type.as_str())).once_if_alike(),
+                ints(jobs, |job| job.priority.into()).once_if_alike(),
+                ints(jobs, |job| due(job).micros).once_if_alike(),
+                ints(jobs, |job| due(job).from_now.into()).once_if_alike(),
+                ints(jobs, links::first_flags).once_if_alike(),
+                sparse_texts(jobs, |job| job.retry.as_deref()),
+                sparse_texts(jobs, |job| job.series.as_deref()),
+                sparse_texts(jobs, insert::exclusive_key),
+                sparse_texts(&links, Option::as_deref),
             ],
         );
         session.execute(sql).map(drop)
@@ -161,24 +170,6 @@ impl Dialect for PostgresDialect {
         Some(
             "SELECT current_setting('max_connections')::bigint - current_setting('superuser_reserved_connections')::bigint",
         )
-    }
-
-    fn insert_nudges(&self, session: &mut Session<'_>, nudges: &Nudges) -> QueryResult<()> {
-        if nudges.is_empty() {
-            return Ok(());
-        }
-        let nudges: Vec<_> = nudges.iter().collect();
-        let sql = session.sql(
-            "INSERT INTO {nudges} (kind, name, due_at, note) SELECT unnest(?), unnest(?), unnest(?) + unnest(?) * (SELECT {now}), unnest(?)",
-            values![
-                ints(&nudges, |(kind, ..)| *kind as i64),
-                texts(&nudges, |(_, name, ..)| Some(name)),
-                ints(&nudges, |(_, _, due, _)| due.micros),
-                ints(&nudges, |(_, _, due, _)| due.from_now.into()),
-                texts(&nudges, |(.., note)| note.as_deref()),
-            ],
-        );
-        session.execute(sql).map(drop)
     }
 
     fn jobs_per_insert(&self, available: usize) -> usize {
@@ -227,36 +218,62 @@ impl Dialect for PostgresDialect {
                 ints(slices, |slice| slice.limit as i64),
             ],
         );
-        let jobs = session.rows(sql, |row| {
-            let mut job = acquire::read_claimed(row)?;
-            job.ticket = Ticket { version: job.ticket.version + 1, address: row.int(11)?, ..job.ticket };
-            Ok(job)
-        })?;
-        Ok(Claim { jobs, ..Claim::default() })
+        Ok(Claim { jobs: session.rows(sql, read_claimed)?, ..Claim::default() })
     }
 
-    fn finish_quickly(&self, session: &mut Session<'_>, tickets: &[Ticket]) -> QueryResult<Vec<usize>> {
+    fn finish_quickly(
+        &self,
+        session: &mut Session<'_>,
+        tickets: &[Ticket],
+        offer: &Offer,
+        taken: &mut Taken,
+    ) -> QueryResult<Vec<usize>> {
         let sql = session.sql(
-            "SELECT * FROM {finish}(?, ?, ?, ?)",
+            "SELECT * FROM {finish}(?, ?, ?, ?, ?, ?, ?, ?, ?)",
             values![
                 session.scope.instance,
                 Value::Addresses(tickets.iter().map(|ticket| Address(ticket.address)).collect()),
                 Value::Ids(tickets.iter().map(|ticket| ticket.id.0).collect()),
                 ints(tickets, |ticket| ticket.version),
+                offer.most,
+                offer.lock_time,
+                offer.inline_bytes,
+                texts(&offer.job_types, |job_type| Some(job_type.as_str())),
+                texts(offer.queues.as_deref().unwrap_or_default(), |queue| Some(queue.as_str())),
             ],
         );
-        let contended = [sql_state::LOCK_NOT_AVAILABLE, sql_state::T_R_SERIALIZATION_FAILURE];
-        match session.rows(sql, |row| Ok(row.int(0)? as usize)) {
+        let (mut missed, mut has_nudged) = (Vec::new(), false);
+        let result = session.rows(sql, |row| {
+            match row.int(0)? {
+                -1 => has_nudged = true,
+                0 => taken.add(acquire::read_lane(row, ADDRESS_COLUMN + 1)?, read_claimed(row)?),
+                place => missed.push(place as usize - 1),
+            }
+            Ok(())
+        });
+        session.aftermath.has_nudged |= has_nudged;
+        let contended = [
+            sql_state::LOCK_NOT_AVAILABLE,
+            sql_state::T_R_SERIALIZATION_FAILURE,
+            sql_state::T_R_DEADLOCK_DETECTED,
+        ];
+        match result {
             Err(error) if state_of(&error).is_some_and(|state| contended.contains(&state)) => {
                 Ok((0..tickets.len()).collect())
             }
-            result => result,
+            result => result.map(|_| missed),
         }
     }
 
     fn channel(&self) -> Option<&'static dyn Channel> {
         Some(&Notifications)
     }
+}
+
+fn read_claimed(row: &dyn Row) -> QueryResult<ClaimedJob> {
+    let job = acquire::read_claimed(row)?;
+    let ticket = Ticket { version: job.ticket.version + 1, address: row.int(ADDRESS_COLUMN)?, ..job.ticket };
+    Ok(ClaimedJob { ticket, ..job })
 }
 
 pub(super) fn libpq_url(config: &DataSourceConfig) -> String {
@@ -303,6 +320,28 @@ fn ints<T>(items: &[T], read: impl Fn(&T) -> i64) -> Value<'static> {
 
 fn texts<'a, T>(items: &'a [T], read: impl Fn(&'a T) -> Option<&'a str>) -> Value<'a> {
     Value::Texts(items.iter().map(read).collect())
+}
+
+/// Leaves out the nulls at the end, which `unnest` puts back.
+fn sparse_texts<'a, T>(items: &'a [T], read: impl Fn(&'a T) -> Option<&'a str>) -> Value<'a> {
+    texts(&items[..items.iter().rposition(|item| read(item).is_some()).map_or(0, |last| last + 1)], read)
+}
+
+impl Value<'_> {
+    /// For a column whose first value stands in for the missing ones.
+    fn once_if_alike(mut self) -> Self {
+        fn shorten<T: PartialEq>(values: &mut Vec<T>) {
+            if values.iter().all(|value| *value == values[0]) {
+                values.truncate(1);
+            }
+        }
+        match &mut self {
+            Self::Ints(ints) => shorten(ints),
+            Self::Texts(texts) => shorten(texts),
+            _ => {}
+        }
+        self
+    }
 }
 
 #[derive(SqlType)]

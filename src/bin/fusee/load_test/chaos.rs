@@ -128,6 +128,7 @@ fn torment(
         }
         let left =
             status.jobs.total() - status.jobs.dead - bench.options.future_timers - bench.options.blocked;
+        chaos.dead_letters = status.jobs.dead;
         let done = committed.saturating_sub(left);
         if done > bar.position() {
             bar.set_position(done);

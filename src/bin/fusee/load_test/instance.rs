@@ -77,7 +77,7 @@ pub fn serve() -> anyhow::Result<()> {
     let settings = orders.sources.load()?;
     let handler = match orders.workload {
         Workload::Chaos => bank::open(Client::connect(&settings)?, &orders.prefix).handler(),
-        Workload::Serial => Handler::blocking(count_and_time),
+        Workload::Serial | Workload::Join => Handler::blocking(count_and_time),
         _ => Handler::blocking(count),
     };
     let mut builder = Engine::builder(&settings).handler(handler);

@@ -69,6 +69,8 @@ enum Workload {
     Recovery,
     /// Work off 20,000 jobs dealt over 1,000 exclusive keys, and check their order
     Serial,
+    /// Work off 100,000 jobs, the last of which is a join on all the others
+    Join,
     /// Enqueue 100,000 jobs, 1,000 a call
     EnqueueBulk,
     /// Enqueue 20,000 jobs, one a call, from 8 callers
@@ -85,7 +87,7 @@ impl Workload {
     fn usual_jobs(self) -> u32 {
         match self {
             Self::Drain | Self::Recovery => 200_000,
-            Self::EnqueueBulk => 100_000,
+            Self::Join | Self::EnqueueBulk => 100_000,
             Self::Serial | Self::EnqueueSingle | Self::Chaos => 20_000,
             Self::Latency => 300,
             Self::Timers => 2_000,
@@ -132,7 +134,9 @@ fn measure<'a>(settings: &Settings, bench: impl FnOnce(Client) -> Bench<'a>) -> 
     let mut report = Report::new(&bench, settings);
     workloads::store_bystanders(&bench)?;
     match bench.options.workload {
-        Workload::Drain | Workload::Recovery | Workload::Serial => workloads::drain(&bench, &mut report),
+        Workload::Drain | Workload::Recovery | Workload::Serial | Workload::Join => {
+            workloads::drain(&bench, &mut report)
+        }
         Workload::EnqueueBulk | Workload::EnqueueSingle => workloads::enqueue(&bench, &mut report),
         Workload::Latency | Workload::Timers => workloads::lateness(&bench, &mut report),
         Workload::Chaos => chaos::run(&bench, &mut report),

@@ -34,7 +34,7 @@ pub(super) struct Report {
     lost: u64,
     duplicated: u64,
     unexpected: u64,
-    /// Jobs that started before the one ahead of them on their key had ended.
+    /// Jobs that overlapped or swapped with one that a key or a join puts before them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub out_of_turn: Option<u64>,
     pub conflicts: u64,
@@ -52,6 +52,8 @@ pub(super) struct ChaosReport {
     pub kills: u32,
     pub freezes: u32,
     pub rolled_back: u64,
+    /// They count as lost too.
+    pub dead_letters: u64,
     pub wrong_balances: u64,
     /// How often the locks were looked at, and how many looks showed a key held twice or the port over its limit.
     pub samples: u64,
@@ -120,14 +122,22 @@ impl Report {
         );
         rows.push(row!["conflicts", self.conflicts]);
         rows.extend(self.out_of_turn.map(|jobs| row!["out of turn", jobs]));
-        if let Some(ChaosReport { seed, kills, freezes, rolled_back, wrong_balances, samples, breaches }) =
-            &self.chaos
+        if let Some(ChaosReport {
+            seed,
+            kills,
+            freezes,
+            rolled_back,
+            dead_letters,
+            wrong_balances,
+            samples,
+            breaches,
+        }) = &self.chaos
         {
             rows.push(row!["keys and port", format!("{breaches} breaches in {samples} samples")]);
             rows.push(row!["faults", format!("{kills} kills and {freezes} freezes, with seed {seed}")]);
             rows.push(row![
                 "transfers",
-                format!("{rolled_back} rolled back; {wrong_balances} balances are wrong")
+                format!("{rolled_back} rolled back, {dead_letters} dead letters; {wrong_balances} balances are wrong")
             ]);
         }
         rows.push(row!["account", format!("{lost} lost, {duplicated} duplicated, {unexpected} unexpected")]);

@@ -1,4 +1,4 @@
-//! Checks that the jobs of each exclusive key ran in order and one at a time.
+//! Checks that jobs ran in turn: those of an exclusive key one after another, and a join after its members.
 
 use std::collections::HashMap;
 
@@ -19,6 +19,12 @@ pub(super) struct Span {
 pub(super) fn out_of_turn(spans: &[Span]) -> u64 {
     let ends: HashMap<_, _> = spans.iter().map(|span| (span.n + KEYS, span.end)).collect();
     spans.iter().filter(|span| ends.get(&span.n).is_some_and(|&end| span.start < end)).count() as u64
+}
+
+/// How many other jobs had not ended when the join started.
+pub(super) fn ended_after_start_of(join: u64, spans: &[Span]) -> u64 {
+    let start = spans.iter().find(|span| span.n == join).map_or(u64::MAX, |span| span.start);
+    spans.iter().filter(|span| span.n != join && span.end > start).count() as u64
 }
 
 #[cfg(test)]

@@ -85,10 +85,15 @@ fn enqueue_in_bulk(bench: &Bench<'_>, bar: &ProgressBar) -> anyhow::Result<()> {
         (job, Workload::Serial) => job.exclusive((n % serial::KEYS).to_string()),
         (job, _) => job,
     };
-    for first in (0..bench.jobs).step_by(JOBS_PER_CALL as usize) {
+    let has_join = bench.options.workload == Workload::Join;
+    let (end, mut ids) = (bench.jobs - u64::from(has_join), Vec::new());
+    for first in (0..end).step_by(JOBS_PER_CALL as usize) {
         bench.check_interrupt()?;
-        let ids = bench.client.enqueue_many((first..bench.jobs.min(first + JOBS_PER_CALL)).map(job))?;
-        bar.inc(ids.len() as u64);
+        ids.extend(bench.client.enqueue_many((first..end.min(first + JOBS_PER_CALL)).map(job))?);
+        bar.set_position(ids.len() as u64);
+    }
+    if has_join {
+        bench.client.enqueue(job(end).after_all(ids))?;
     }
     bar.finish_and_clear();
     Ok(())
@@ -135,7 +140,11 @@ fn work_off(bench: &Bench<'_>, mut fleet: Fleet<'_>, report: &mut Report) -> any
     bar.finish_and_clear();
     let runs = fleet.finish(report);
     report.record_account(runs.numbers.len(), &ledger::account(0..bench.jobs, &runs.numbers));
-    report.out_of_turn = (!runs.spans.is_empty()).then(|| serial::out_of_turn(&runs.spans));
+    report.out_of_turn = match bench.options.workload {
+        Workload::Serial => Some(serial::out_of_turn(&runs.spans)),
+        Workload::Join => Some(serial::ended_after_start_of(bench.jobs - 1, &runs.spans)),
+        _ => None,
+    };
     report.record_lateness(runs.lateness_ms);
     Ok(elapsed)
 }
