@@ -182,7 +182,10 @@ impl Throttle {
             return Err(FULL_RECHECK);
         }
         let Some(rate) = limits.rate_limit else { return Ok(allowed) };
-        self.next_by_rate = self.next_by_rate.max(DbTime(now.0 - micros(BURST)));
+        if now.since(self.next_by_rate) > BURST {
+            // Only whole starts add up, or the second job after a lull would come early.
+            self.next_by_rate = DbTime(now.0 - micros(BURST) / spacing(rate) * spacing(rate));
+        }
         if now < self.next_by_rate {
             return Err(self.next_by_rate.since(now));
         }
