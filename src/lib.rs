@@ -40,6 +40,10 @@
 //! | Find, cancel, suspend or revive jobs | [`Jobs`] |
 //! | Throttle a queue, or publish to a topic | [`ListenerPort`], [`Topics`] |
 //! | See what is going on | [`Client::status`], [`Engine::health`], [`Engine::stats`] |
+//! | Learn why a job has not run | [`Jobs::explain`] |
+//! | Trace or audit every job | [`Hook`], [`NewJob::metadata`] |
+//! | Give operators a web page | `Dashboard`, with the feature `dashboard` |
+//! | Test with a clock that you set | `TestEngine`, with the feature `test-kit` |
 //!
 //! The features `sqlite` (default), `postgres` and `mysql` choose the databases. `cli` (default) builds the `fusee`
 //! command; a library user turns it off with `default-features = false`.
@@ -49,6 +53,8 @@
 extern crate self as fusee;
 
 mod config;
+#[cfg(feature = "dashboard")]
+mod dashboard;
 mod engine;
 mod error;
 mod executor;
@@ -61,21 +67,27 @@ mod time;
 mod timers;
 
 pub use self::config::{DatabaseKind, Origin, Setting, Settings, SettingsBuilder};
+#[cfg(feature = "dashboard")]
+pub use self::dashboard::{Access, Dashboard, Permission};
 pub use self::engine::{
-    Advice, Client, Context, Engine, EngineBuilder, Handler, Jobs, LocalTimers, Ports, Session, Sessions,
-    Tables, TaskInfo, Tasks, TimerInfo, Timers, Topics, Within,
+    Advice, Client, Context, Engine, EngineBuilder, Handler, Hook, Jobs, LocalTimers, Ports, Session,
+    Sessions, Tables, TaskInfo, Tasks, TimerInfo, Timers, Topics, Within,
 };
+#[cfg(feature = "test-kit")]
+pub use self::engine::{TestEngine, TestRun};
 pub use self::error::{Error, Result};
-pub use self::executor::{Health, LastError, Progress, RunningJob, ShutdownReport, Stats, StopReason};
+pub use self::executor::{
+    Health, LastError, Outcome, Progress, RunningJob, ShutdownReport, Stats, StopReason,
+};
 pub use self::job::{
     Failure, Firing, InstanceId, Job, JobError, JobId, JobKey, JobResult, JobType, LastRun, ListenerPort,
-    Missed, NewJob, NewTimer, PortLimits, PortName, QueueName, Rate, RetryPolicy, ScheduledTask, SessionId,
-    Subscription, SubscriptionName, TaskName, TopicName,
+    Metadata, Missed, NewJob, NewTimer, PortLimits, PortName, QueueName, Rate, RetryPolicy, ScheduledTask,
+    SessionId, Subscription, SubscriptionName, TaskName, TopicName,
 };
 pub use self::schedule::Schedule;
 pub use self::store::{
-    Action, AsConnection, Connection, Counts, InstanceStatus, JobFilter, JobInfo, JobState, Migration,
-    PortInfo, PortState, Status,
+    Action, AsConnection, Bookmark, Connection, Count, Counts, DeadLetters, InstanceStatus, JobDetail,
+    JobFilter, JobInfo, JobState, Load, Migration, Period, PortInfo, PortState, Reason, Status,
 };
 pub use self::time::parse_duration;
 pub use self::timers::Ownership;

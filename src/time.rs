@@ -1,6 +1,8 @@
 //! Times as they are stored, and lengths of time as people write them.
 
-use std::time::{Duration, SystemTime};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
+use std::time::{Duration, Instant, SystemTime};
 
 use chrono::{DateTime, Utc};
 use jiff::{SignedDuration, Span, SpanRelativeTo};
@@ -16,7 +18,7 @@ pub(crate) const LONGEST_DELAY: Duration = Duration::from_secs(1000 * 365 * 24 *
 pub(crate) struct DbTime(pub i64);
 
 impl DbTime {
-    /// This machine's clock, which is the one that counts for SQLite and for timers in memory.
+    /// This machine's clock.
     pub fn now() -> Self {
         Self(SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_micros() as i64))
     }
@@ -33,6 +35,34 @@ impl DbTime {
     /// Zero if `self` is not the later one.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_micros(self.0.saturating_sub(earlier.0).try_into().unwrap_or(0))
+    }
+}
+
+/// What counts as the time on SQLite and for timers in memory.
+#[derive(Clone, Default)]
+pub(crate) enum Clock {
+    #[default]
+    System,
+    /// The test kit's. Where time does not pass by itself, no thread waits for it: all work is done by the caller.
+    #[cfg_attr(not(feature = "test-kit"), expect(dead_code))]
+    Stopped(Arc<AtomicI64>),
+}
+
+impl Clock {
+    pub fn now(&self) -> DbTime {
+        match self {
+            Self::System => DbTime::now(),
+            Self::Stopped(micros) => DbTime(micros.load(SeqCst)),
+        }
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        matches!(self, Self::Stopped(_))
+    }
+
+    /// The time now, given what it was at an instant. It is never ahead of the clock that was read then.
+    pub fn going_on_from(&self, (then, instant): (DbTime, Instant)) -> DbTime {
+        if self.is_stopped() { self.now() } else { then + instant.elapsed() }
     }
 }
 

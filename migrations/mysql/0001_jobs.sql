@@ -17,10 +17,12 @@ CREATE TABLE IF NOT EXISTS {jobs} (
     crashes       SMALLINT       NOT NULL DEFAULT 0,
     flags         SMALLINT       NOT NULL DEFAULT 0,
     retry         TEXT,
+    metadata      TEXT,
     series        MEDIUMTEXT,
     exclusive_key VARBINARY(200),
     links         MEDIUMTEXT,
     payload       MEDIUMTEXT     NOT NULL,
+    cause         VARCHAR(200),
     errors        MEDIUMTEXT,
     INDEX lane (state, queue, job_type, priority, due_at, seq),
     INDEX turn (exclusive_key, state, priority DESC, seq)
@@ -31,6 +33,8 @@ CREATE TABLE IF NOT EXISTS {instances} (
     name       VARCHAR(200) NOT NULL,
     job_types  MEDIUMTEXT   NOT NULL,
     tasks      MEDIUMTEXT   NOT NULL,
+    queues     MEDIUMTEXT   NOT NULL,
+    workload   MEDIUMTEXT   NOT NULL,
     adopts     BIGINT       NOT NULL,
     mail       BIGINT       NOT NULL DEFAULT 0,
     started_at BIGINT       NOT NULL,
@@ -77,12 +81,12 @@ CREATE TABLE IF NOT EXISTS {nudges} (
     INDEX (due_at)
 ) ENGINE = InnoDB CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
 
--- Row 1 is held by whichever instance acts on the nudges. Row 2 is for timing a commit.
+-- Row 1 is held by whichever instance acts on the nudges. Row 2 is for timing a commit. Row 3 is the inbox's.
 CREATE TABLE IF NOT EXISTS {locks} (
     id         BIGINT PRIMARY KEY,
     touched_at BIGINT NOT NULL
 ) ENGINE = InnoDB CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
-INSERT IGNORE INTO {locks} VALUES (1, 0), (2, 0);
+INSERT IGNORE INTO {locks} VALUES (1, 0), (2, 0), (3, 0);
 
 CREATE TABLE IF NOT EXISTS {ports} (
     queue      VARBINARY(200) PRIMARY KEY,
@@ -104,4 +108,28 @@ CREATE TABLE IF NOT EXISTS {subscriptions} (
     topic    VARBINARY(200) NOT NULL,
     queue    VARBINARY(200) NOT NULL,
     job_type VARBINARY(200) NOT NULL
+) ENGINE = InnoDB CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
+
+CREATE TABLE IF NOT EXISTS {activity} (
+    started_at  BIGINT     NOT NULL,
+    reporter    BINARY(16) NOT NULL,
+    finished    BIGINT     NOT NULL,
+    failed      BIGINT     NOT NULL,
+    backlog_age BIGINT     NOT NULL,
+    PRIMARY KEY (started_at, reporter)
+) ENGINE = InnoDB;
+
+-- For enqueueing with plain SQL: see docs/sql.md. Its due time is in seconds.
+CREATE TABLE IF NOT EXISTS {inbox} (
+    seq           BIGINT       AUTO_INCREMENT PRIMARY KEY,
+    job_type      VARCHAR(200) NOT NULL CHECK (job_type <> ''),
+    payload       MEDIUMTEXT   NOT NULL CHECK (JSON_VALID(payload) AND LENGTH(payload) <= 8388608),
+    queue         VARCHAR(200) NOT NULL DEFAULT 'default' CHECK (queue <> ''),
+    priority      INT          NOT NULL DEFAULT 0,
+    due_at        DOUBLE       CHECK (due_at BETWEEN 0 AND 32503680000),
+    retry         TEXT,
+    exclusive_key VARCHAR(200),
+    unique_key    VARCHAR(200),
+    business_key  VARCHAR(200),
+    metadata      TEXT         CHECK (metadata IS NULL OR JSON_VALID(metadata))
 ) ENGINE = InnoDB CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;

@@ -17,10 +17,12 @@ CREATE TABLE {jobs} (
     queue         text     NOT NULL COLLATE "C",
     job_type      text     NOT NULL COLLATE "C",
     retry         text,
+    metadata      text,
     series        text,
     exclusive_key text COLLATE "C",
     links         text,
     payload       text     NOT NULL,
+    cause         text,
     errors        text
 ) WITH (
     fillfactor = 45,
@@ -39,6 +41,8 @@ CREATE TABLE {instances} (
     name       text   NOT NULL,
     job_types  text   NOT NULL,
     tasks      text   NOT NULL,
+    queues     text   NOT NULL,
+    workload   text   NOT NULL,
     adopts     bigint NOT NULL,
     mail       bigint NOT NULL DEFAULT 0,
     started_at bigint NOT NULL,
@@ -83,12 +87,12 @@ CREATE TABLE {nudges} (
 );
 CREATE INDEX {nudges_due_at} ON {nudges} (due_at);
 
--- Row 1 is held by whichever instance acts on the nudges. Row 2 is for timing a commit.
+-- Row 1 is held by whichever instance acts on the nudges. Row 2 is for timing a commit. Row 3 is the inbox's.
 CREATE TABLE {locks} (
     id         bigint PRIMARY KEY,
     touched_at bigint NOT NULL
 );
-INSERT INTO {locks} VALUES (1, 0), (2, 0);
+INSERT INTO {locks} VALUES (1, 0), (2, 0), (3, 0);
 
 CREATE TABLE {ports} (
     queue      text COLLATE "C" PRIMARY KEY,
@@ -111,6 +115,30 @@ CREATE TABLE {subscriptions} (
     job_type text COLLATE "C" NOT NULL
 );
 
+CREATE TABLE {activity} (
+    started_at  bigint NOT NULL,
+    reporter    uuid   NOT NULL,
+    finished    bigint NOT NULL,
+    failed      bigint NOT NULL,
+    backlog_age bigint NOT NULL,
+    PRIMARY KEY (started_at, reporter)
+);
+
+-- For enqueueing with plain SQL: see docs/sql.md. Its due time is in seconds.
+CREATE TABLE {inbox} (
+    seq           bigint  GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    job_type      text    NOT NULL CHECK (length(job_type) BETWEEN 1 AND 200),
+    payload       text    NOT NULL CHECK (payload::json IS NOT NULL AND octet_length(payload) <= 8388608),
+    queue         text    NOT NULL DEFAULT 'default' CHECK (length(queue) BETWEEN 1 AND 200),
+    priority      integer NOT NULL DEFAULT 0,
+    due_at        float8  CHECK (due_at BETWEEN 0 AND 32503680000),
+    retry         text,
+    exclusive_key text,
+    unique_key    text,
+    business_key  text,
+    metadata      text    CHECK (json_typeof(metadata::json) = 'object')
+);
+
 -- The hot statements are functions for their SET clauses. Those pin the plans, whatever the statistics
 -- say, and leave the session as it was. Each is one round trip, and keeps its plan behind a pooler.
 
@@ -118,22 +146,23 @@ CREATE TABLE {subscriptions} (
 CREATE FUNCTION {insert_jobs}(
     ids uuid[], payloads text[], states bigint[], queues text[], job_types text[], priorities bigint[],
     due_times bigint[], from_now bigint[], all_flags bigint[], retries text[], serieses text[],
-    exclusive_keys text[], all_links text[]
+    exclusive_keys text[], all_links text[], all_metadata text[]
 ) RETURNS void
 LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan
 AS $$
 DECLARE
     clock bigint := {now};
 BEGIN
-    INSERT INTO {jobs} (id, payload, state, queue, job_type, priority, due_at, flags, retry, series, exclusive_key, links)
+    INSERT INTO {jobs} (id, payload, state, queue, job_type, priority, due_at, flags, retry, series, exclusive_key, links, metadata)
     SELECT id, payload, coalesce(state, states[1]), coalesce(queue, queues[1]), coalesce(job_type, job_types[1]),
            coalesce(priority, priorities[1]), coalesce(due_at, due_times[1]) + clock * coalesce(is_delay, from_now[1]),
-           coalesce(flags, all_flags[1]), retry, series, exclusive_key, links
+           coalesce(flags, all_flags[1]), retry, series, exclusive_key, links, metadata
     FROM (
         SELECT unnest(ids) AS id, unnest(payloads) AS payload, unnest(states) AS state, unnest(queues) AS queue,
                unnest(job_types) AS job_type, unnest(priorities) AS priority, unnest(due_times) AS due_at,
                unnest(from_now) AS is_delay, unnest(all_flags) AS flags, unnest(retries) AS retry,
-               unnest(serieses) AS series, unnest(exclusive_keys) AS exclusive_key, unnest(all_links) AS links
+               unnest(serieses) AS series, unnest(exclusive_keys) AS exclusive_key, unnest(all_links) AS links,
+               unnest(all_metadata) AS metadata
     ) new_jobs;
 END $$;
 
@@ -191,11 +220,11 @@ END $$;
 -- The usual values come back as nulls, which cost nothing to send.
 CREATE FUNCTION {claim}(
     wanted_state bigint, claimant uuid, lock_time bigint, expired_by bigint, spared_owner uuid, only_due boolean,
-    most bigint, inline_bytes bigint, queues text[], job_types text[], priorities bigint[],
+    has_port boolean, most bigint, inline_bytes bigint, queues text[], job_types text[], priorities bigint[],
     from_due_times bigint[], from_seqs bigint[], limits bigint[]
 ) RETURNS TABLE (
     slice integer, id uuid, seq bigint, version bigint, due_at bigint, attempts integer, crashes smallint,
-    retry text, payload text, series text, cancelled integer, is_keyed boolean, address tid
+    retry text, payload text, series text, cancelled integer, is_keyed boolean, metadata text, address tid
 )
 LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET jit = off
@@ -207,6 +236,7 @@ DECLARE
     picked tid[];
 BEGIN
     FOR s IN 1 .. cardinality(queues) LOOP
+        CONTINUE WHEN NOT has_port AND EXISTS (SELECT FROM {ports} p WHERE p.queue = queues[s]);
         picked := ARRAY(
             SELECT j.ctid FROM {jobs} j
             WHERE j.state = wanted_state AND j.queue = queues[s] AND j.job_type = job_types[s]
@@ -224,7 +254,7 @@ BEGIN
         WHERE j.ctid = ANY (picked)
         RETURNING slice, j.id, j.seq, nullif(j.version - 1, 0), j.due_at, nullif(j.attempts, 0), nullif(j.crashes, 0),
             j.retry, CASE WHEN octet_length(j.payload) <= inline_bytes THEN j.payload END, j.series,
-            nullif(j.flags & 1, 0), nullif(j.exclusive_key IS NOT NULL, false), j.ctid;
+            nullif(j.flags & 1, 0), nullif(j.exclusive_key IS NOT NULL, false), j.metadata, j.ctid;
         most := most - cardinality(picked);
         EXIT WHEN most = 0;
     END LOOP;
@@ -236,7 +266,7 @@ CREATE FUNCTION {pass_on}(
     keys text[], claimant uuid, most bigint, lock_time bigint, inline_bytes bigint, job_types text[], queues text[]
 ) RETURNS TABLE (
     place bigint, id uuid, seq bigint, version bigint, due_at bigint, attempts integer, crashes smallint,
-    retry text, payload text, series text, cancelled integer, is_keyed boolean, address tid,
+    retry text, payload text, series text, cancelled integer, is_keyed boolean, metadata text, address tid,
     queue text, job_type text, priority integer
 )
 LANGUAGE plpgsql
@@ -259,11 +289,12 @@ BEGIN
     );
     RETURN QUERY
     UPDATE {jobs} j SET state = 0, owner = claimant, locked_until = clock + lock_time, version = j.version + 1
-    WHERE j.ctid = ANY (picked) AND j.job_type = ANY (job_types) AND j.queue <> ALL (throttled)
-      AND (j.queue = ANY (queues) OR cardinality(queues) = 0)
+    -- The first tests are repeated for a row that changed while this waited for it, in a form that no index fits.
+    WHERE j.ctid = ANY (picked) AND j.state + 0 = 2 AND j.due_at + 0 <= clock
+      AND j.job_type = ANY (job_types) AND j.queue <> ALL (throttled) AND (j.queue = ANY (queues) OR cardinality(queues) = 0)
     RETURNING NULL::bigint, j.id, j.seq, j.version - 1, j.due_at, nullif(j.attempts, 0), nullif(j.crashes, 0),
         j.retry, CASE WHEN octet_length(j.payload) <= inline_bytes THEN j.payload END, j.series,
-        NULL::integer, true, j.ctid, j.queue, j.job_type, j.priority;
+        NULL::integer, true, j.metadata, j.ctid, j.queue, j.job_type, j.priority;
     GET DIAGNOSTICS locked = ROW_COUNT;
     IF locked < cardinality(keys) THEN
         -- If every job that was picked is locked, only the keys without one need a look.
@@ -286,7 +317,7 @@ CREATE FUNCTION {finish}(
     most bigint, lock_time bigint, inline_bytes bigint, job_types text[], queues text[]
 ) RETURNS TABLE (
     place bigint, id uuid, seq bigint, version bigint, due_at bigint, attempts integer, crashes smallint,
-    retry text, payload text, series text, cancelled integer, is_keyed boolean, address tid,
+    retry text, payload text, series text, cancelled integer, is_keyed boolean, metadata text, address tid,
     queue text, job_type text, priority integer
 )
 LANGUAGE plpgsql

@@ -16,10 +16,12 @@ CREATE TABLE {jobs} (
     crashes       INTEGER NOT NULL DEFAULT 0,
     flags         INTEGER NOT NULL DEFAULT 0,
     retry         TEXT,
+    metadata      TEXT,
     series        TEXT,
     exclusive_key TEXT,
     links         TEXT,
     payload       TEXT    NOT NULL,
+    cause         TEXT,
     errors        TEXT
 ) STRICT;
 
@@ -31,6 +33,8 @@ CREATE TABLE {instances} (
     name       TEXT    NOT NULL,
     job_types  TEXT    NOT NULL,
     tasks      TEXT    NOT NULL,
+    queues     TEXT    NOT NULL,
+    workload   TEXT    NOT NULL,
     adopts     INTEGER NOT NULL,
     mail       INTEGER NOT NULL DEFAULT 0,
     started_at INTEGER NOT NULL,
@@ -75,12 +79,12 @@ CREATE TABLE {nudges} (
 ) STRICT;
 CREATE INDEX {nudges_due_at} ON {nudges} (due_at);
 
--- Row 1 is held by whichever instance acts on the nudges. Row 2 is for timing a commit.
+-- Row 1 is held by whichever instance acts on the nudges. Row 2 is for timing a commit. Row 3 is the inbox's.
 CREATE TABLE {locks} (
     id         INTEGER PRIMARY KEY,
     touched_at INTEGER NOT NULL
 ) STRICT;
-INSERT INTO {locks} VALUES (1, 0), (2, 0);
+INSERT INTO {locks} VALUES (1, 0), (2, 0), (3, 0);
 
 CREATE TABLE {ports} (
     queue      TEXT PRIMARY KEY,
@@ -101,4 +105,28 @@ CREATE TABLE {subscriptions} (
     topic    TEXT NOT NULL,
     queue    TEXT NOT NULL,
     job_type TEXT NOT NULL
+) STRICT;
+
+CREATE TABLE {activity} (
+    started_at  INTEGER NOT NULL,
+    reporter    BLOB    NOT NULL,
+    finished    INTEGER NOT NULL,
+    failed      INTEGER NOT NULL,
+    backlog_age INTEGER NOT NULL,
+    PRIMARY KEY (started_at, reporter)
+) STRICT;
+
+-- For enqueueing with plain SQL: see docs/sql.md. Its due time is in seconds.
+CREATE TABLE {inbox} (
+    seq           INTEGER PRIMARY KEY,
+    job_type      TEXT    NOT NULL CHECK (length(job_type) BETWEEN 1 AND 200),
+    payload       TEXT    NOT NULL CHECK (json_valid(payload) AND length(CAST(payload AS BLOB)) <= 8388608),
+    queue         TEXT    NOT NULL DEFAULT 'default' CHECK (length(queue) BETWEEN 1 AND 200),
+    priority      INTEGER NOT NULL DEFAULT 0 CHECK (priority BETWEEN -2147483648 AND 2147483647),
+    due_at        REAL    CHECK (due_at BETWEEN 0 AND 32503680000),
+    retry         TEXT,
+    exclusive_key TEXT,
+    unique_key    TEXT,
+    business_key  TEXT,
+    metadata      TEXT    CHECK (json_type(metadata) = 'object')
 ) STRICT;

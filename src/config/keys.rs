@@ -95,6 +95,11 @@ keys! {
     "fusee.maxAsyncHandlers", Derived(|c| c.executor.max_threads.to_string()),
         |c, _, v| c.executor.max_async_handlers = number(v, 1..=1_000_000)?;
 
+    "fusee.dashboard.password", Unset,
+        |c, _, v| c.dashboard_password = Some(v.to_owned()).filter(|password| !password.is_empty());
+    "fusee.dashboard.passwordFile", Unset,
+        |c, _, v| c.dashboard_password = Some(dashboard_password_in(c, v)?);
+
     "fusee.authAlias.*.user", Unset,
         |c, name, v| c.auth_aliases.entry(name.to_lowercase()).or_default().user = Some(v.to_owned());
     "fusee.authAlias.*.password", Unset,

@@ -70,6 +70,11 @@ impl Settings {
         &self.in_force
     }
 
+    /// `fusee.dashboard.password`, or what is in `fusee.dashboard.passwordFile`.
+    pub fn dashboard_password(&self) -> Option<&str> {
+        self.config.dashboard_password.as_deref()
+    }
+
     /// The unknown keys under fusee's prefixes that resemble no known one. They are logged too.
     pub fn warnings(&self) -> &[String] {
         &self.warnings
@@ -105,6 +110,23 @@ impl SettingsBuilder {
     pub fn build(self) -> Result<Settings> {
         let settings = self.build_with(&|name| std::env::var(name).ok())?;
         settings.warnings.iter().for_each(|warning| log::warn!("{warning}"));
+        Ok(settings)
+    }
+
+    /// For an engine on this SQLite file that does not start, whatever the machine and the settings say.
+    #[cfg(feature = "test-kit")]
+    pub(crate) fn build_for_tests(mut self, database: &Path, clock: crate::time::Clock) -> Result<Settings> {
+        self.file.get_or_insert_with(|| "/dev/null".into());
+        let mut settings = self
+            .ignore("fusee.dataSource.")
+            .build_with(&|name| std::env::var(name).ok().filter(|_| name != source::VARIABLE))?;
+        let config = Arc::get_mut(&mut settings.config).expect("just built");
+        (config.start_on_open, config.executor.clock) = (false, clock);
+        config.data_source.url = DatabaseUrl::Sqlite(database.into());
+        for (number, source) in config.data_sources.values_mut().enumerate() {
+            (source.url, source.create_tables) =
+                (DatabaseUrl::Sqlite(database.with_extension(number.to_string())), true);
+        }
         Ok(settings)
     }
 

@@ -1,6 +1,7 @@
 //! Reads single values, and finds the named things that keys are about.
 
 use std::ops::RangeInclusive;
+use std::path::Path;
 use std::time::Duration;
 
 use super::{
@@ -125,6 +126,23 @@ pub(super) fn task<'a>(config: &'a mut Config, name: &str) -> Result<&'a mut Tas
         .ok_or_else(|| Error::Invalid(format!("fusee.task.{name}.schedule is not set")))
 }
 
+fn password_in(path: &Path) -> Result<String> {
+    let unreadable =
+        |error| Error::Invalid(format!("cannot read the password file {}: {error}", path.display()));
+    let text = std::fs::read_to_string(path).map_err(unreadable)?;
+    Ok(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned())
+}
+
+pub(super) fn dashboard_password_in(config: &Config, path: &str) -> Result<String> {
+    match password_in(Path::new(path))? {
+        _ if config.dashboard_password.is_some() => {
+            Err(Error::Invalid("fusee.dashboard.password is set too".to_owned()))
+        }
+        password if password.is_empty() => Err(Error::Invalid("the file is empty".to_owned())),
+        password => Ok(password),
+    }
+}
+
 /// The URL with an authentication alias's user and password.
 pub(super) fn signed_in(url: &DatabaseUrl, name: &str, config: &Config) -> Result<DatabaseUrl> {
     let refuse = |cause: String| Err(Error::Invalid(cause));
@@ -137,12 +155,7 @@ pub(super) fn signed_in(url: &DatabaseUrl, name: &str, config: &Config) -> Resul
     };
     let password = match (&alias.password, &alias.password_file) {
         (Some(_), Some(_)) => return refuse(format!("alias {name} has both a password and a passwordFile")),
-        (None, Some(path)) => match std::fs::read_to_string(path) {
-            Ok(text) => Some(text.trim_end_matches(['\r', '\n']).to_owned()),
-            Err(error) => {
-                return refuse(format!("cannot read the password file {}: {error}", path.display()));
-            }
-        },
+        (None, Some(path)) => Some(password_in(path)?),
         (password, None) => password.clone(),
     };
     let DatabaseUrl::Server(mut url) = url.clone() else {

@@ -10,6 +10,7 @@ use crate::job::{
     JobType, ListenerPort, Missed, NewTimer, QueueName, RetryPolicy, ScheduledTask, Subscription, TaskName,
 };
 use crate::schedule::Schedule;
+use crate::time::Clock;
 
 pub(super) const INTERNAL: &str = "internal";
 
@@ -31,6 +32,7 @@ pub(crate) struct Config {
     pub queues: Option<std::sync::Arc<[QueueName]>>,
     pub ports: BTreeMap<String, ListenerPort>,
     pub subscriptions: BTreeMap<String, Subscription>,
+    pub dashboard_password: Option<String>,
     pub auth_aliases: BTreeMap<String, AuthAlias>,
     pub handlers: BTreeMap<JobType, HandlerConfig>,
 }
@@ -77,6 +79,7 @@ pub(crate) struct ExecutorConfig {
     pub late_threshold: Duration,
     /// How long ended jobs are kept.
     pub history: Duration,
+    pub clock: Clock,
 }
 
 impl ExecutorConfig {
@@ -131,7 +134,7 @@ pub(crate) struct SchedulerConfig {
 impl SchedulerConfig {
     /// The queue that its rows are in.
     pub fn queue(&self) -> QueueName {
-        QueueName::stored(format!("scheduler:{}", self.name))
+        QueueName::of_scheduler(&self.name)
     }
 }
 

@@ -7,7 +7,7 @@ use tokio::runtime::Handle;
 use super::site::{Site, Sites};
 use crate::config::{AcquisitionConfig, ExecutorConfig};
 use crate::error::Result;
-use crate::executor::{AsyncRuntime, Blueprint, Feed, Registered};
+use crate::executor::{AsyncRuntime, Blueprint, Feed, Registered, Watcher};
 use crate::job::{JobType, QueueName};
 use crate::store::{Kind, Registration};
 use crate::time::LONGEST_DELAY;
@@ -24,6 +24,7 @@ pub(super) fn job_types(handlers: &[Registered], site: &Site) -> Arc<[JobType]> 
 pub(super) fn blueprints(
     sites: &Sites,
     handlers: &Arc<[Registered]>,
+    watchers: Vec<Watcher>,
     memory: Option<&Arc<MemoryTimers>>,
     registration: Registration,
 ) -> Result<Vec<Blueprint>> {
@@ -37,6 +38,7 @@ pub(super) fn blueprints(
         listens: site.is_first_on_source,
         registration: registration.clone(),
         handlers: handlers.clone(),
+        watchers: watchers.clone(),
         feeds,
         gate: None,
         runtime: runtime.clone(),

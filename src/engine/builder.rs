@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::declarations::Declarations;
 use super::local_timers::{self, Local};
 use super::site::Sites;
-use super::{Client, Engine, Handler, assembly, off_the_runtime};
+use super::{Client, Engine, Handler, Hook, assembly, hook, off_the_runtime};
 use crate::config::{Config, HandlerConfig, Settings};
 use crate::error::{Error, Result};
 use crate::executor::Registered;
@@ -22,6 +22,7 @@ use crate::timers::{AdoptionHook, MemoryTimers, Ownership, Replication};
 pub struct EngineBuilder {
     settings: Settings,
     handlers: Vec<Handler>,
+    hooks: Vec<Arc<dyn Hook>>,
     declarations: Declarations,
     adoption_hook: Option<AdoptionHook>,
     pool: Option<ApplicationPool>,
@@ -32,6 +33,7 @@ impl EngineBuilder {
         Self {
             settings: settings.clone(),
             handlers: Vec::new(),
+            hooks: Vec::new(),
             declarations: Declarations::default(),
             adoption_hook: None,
             pool: None,
@@ -41,6 +43,12 @@ impl EngineBuilder {
     /// Adds the handler for one job type. The programs named in the settings are added by themselves.
     pub fn handler(mut self, handler: Handler) -> Self {
         self.handlers.push(handler);
+        self
+    }
+
+    /// Adds a hook around every job. Of several, the first is the outermost.
+    pub fn hook(mut self, hook: impl Hook) -> Self {
+        self.hooks.push(Arc::new(hook));
         self
     }
 
@@ -86,7 +94,7 @@ impl EngineBuilder {
         let config = &self.settings.config;
         let (handlers, declarations) =
             (by_job_type(self.handlers, config)?, self.declarations.under(config)?);
-        let client = Client::new(Sites::open(config, self.pool, None)?);
+        let client = Client::new(Sites::open(config, self.pool, None)?, self.hooks.clone());
         let handlers =
             handlers.into_iter().map(|(job_type, handler)| register(job_type, handler, config, &client));
         let handlers: Arc<[_]> = handlers.collect::<Result<_>>()?;
@@ -109,13 +117,15 @@ impl EngineBuilder {
         });
         let registration = Registration {
             name: config.instance_name.clone(),
+            queues: config.queues.as_deref().map(Vec::from),
             job_types: handlers.iter().map(|handler| handler.job_type.clone()).collect(),
             tasks: declarations.tasks.iter().filter_map(|task| task.name.clone().ok()).collect(),
             adopts: local.replication.is_some(),
             timeout: config.executor.instance_timeout,
         };
+        let watchers = self.hooks.into_iter().map(|hook| hook::watcher(hook, client.clone())).collect();
         let blueprints =
-            assembly::blueprints(client.sites(), &handlers, local.memory.as_ref(), registration)?;
+            assembly::blueprints(client.sites(), &handlers, watchers, local.memory.as_ref(), registration)?;
         let engine = Engine {
             client,
             unstarted: Mutex::new(Some((blueprints, declarations))),

@@ -1,15 +1,16 @@
 //! Enqueues and looks up jobs, with or without an engine running.
 
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use super::local_timers::Local;
 use super::site::Sites;
-use super::{Jobs, LocalTimers, Ports, Sessions, Tasks, Timers, Topics, enqueuer, off_the_runtime};
+use super::{Hook, Jobs, LocalTimers, Ports, Sessions, Tasks, Timers, Topics, enqueuer, off_the_runtime};
 use crate::config::{DatabaseKind, Settings};
 use crate::error::{Error, Result};
 use crate::executor::OwnTransaction;
 use crate::job::{JobId, NewJob, ValidJob};
-use crate::store::{AsConnection, Connection, Status, Store, Via};
+use crate::store::{AsConnection, Connection, InstanceStatus, Period, Status, Store, Via};
 
 /// A handle on the jobs in a database. Clones share its connections.
 ///
@@ -24,17 +25,18 @@ pub struct Client {
 struct Shared {
     sites: Sites,
     local: OnceLock<Local>,
+    hooks: Vec<Arc<dyn Hook>>,
 }
 
 impl Client {
     /// Connects to tables that an engine or [`Tables::migrate`](crate::Tables::migrate) has created. It creates
     /// nothing itself.
     pub fn connect(settings: &Settings) -> Result<Self> {
-        Sites::open(&settings.config, None, Some(false)).map(Self::new)
+        Sites::open(&settings.config, None, Some(false)).map(|sites| Self::new(sites, Vec::new()))
     }
 
-    pub(super) fn new(sites: Sites) -> Self {
-        Self { shared: Shared { sites, local: OnceLock::new() }.into(), transaction: None }
+    pub(super) fn new(sites: Sites, hooks: Vec<Arc<dyn Hook>>) -> Self {
+        Self { shared: Shared { sites, local: OnceLock::new(), hooks }.into(), transaction: None }
     }
 
     /// Stores a job, and returns its id once that has committed. Concurrent calls share commits.
@@ -44,7 +46,7 @@ impl Client {
 
     /// Stores all of the jobs or none, and returns their ids in order.
     pub fn enqueue_many(&self, jobs: impl IntoIterator<Item: Into<NewJob>>) -> Result<Vec<JobId>> {
-        self.enqueue_via(&mut Via::Engine, validate(jobs)?)
+        self.enqueue_via(&mut Via::Engine, self.validate(jobs)?)
     }
 
     /// [`Client::enqueue`] for async code. Once it has been polled, dropping it does not withdraw the job.
@@ -57,7 +59,7 @@ impl Client {
         &self,
         jobs: impl IntoIterator<Item: Into<NewJob>>,
     ) -> Result<Vec<JobId>> {
-        let jobs = validate(jobs)?;
+        let jobs = self.validate(jobs)?;
         if enqueuer::must_go_alone(&jobs) {
             let client = self.clone();
             return off_the_runtime(move || client.enqueue_via(&mut Via::Engine, jobs)).await;
@@ -86,10 +88,36 @@ impl Client {
         self.store().kind()
     }
 
-    /// Counts the jobs and persistent timers by state and queue, and lists the running instances.
+    /// Counts the jobs and persistent timers by state and queue, and lists the running instances. In a large table,
+    /// the counts that [`Counts::estimated`](crate::Counts::estimated) names are estimates.
     pub fn status(&self) -> Result<Status> {
-        let status = Status { instances: self.store().instances()?, ..Status::default() };
+        let status = Status { instances: self.instances()?, ..Status::default() };
         self.sites().all()?.iter().try_fold(status, |status, site| site.store.count_into(status))
+    }
+
+    /// The running instances, oldest first.
+    pub fn instances(&self) -> Result<Vec<InstanceStatus>> {
+        self.store().instances()
+    }
+
+    /// What the instances have done in the last `count` periods of this length, oldest first. The last is under way.
+    ///
+    /// The length is rounded up to a multiple of 10 seconds, and the periods reach back a day at most.
+    pub fn activity(&self, length: Duration, count: usize) -> Result<Vec<Period>> {
+        let now = self.store().clock(&mut Via::Engine)?;
+        let mut periods = self.store().activity(now, length, count)?;
+        for site in &self.sites().all()?[1..] {
+            periods
+                .iter_mut()
+                .zip(site.store.activity(now, length, count)?)
+                .for_each(|(sum, more)| sum.merge(more));
+        }
+        Ok(periods)
+    }
+
+    /// The database's clock, which decides what is due. It is also the cheapest way to see that the database answers.
+    pub fn now(&self) -> Result<chrono::DateTime<chrono::Utc>> {
+        Ok(self.store().clock(&mut Via::Engine)?.to_utc())
     }
 
     /// Finds and changes stored jobs.
@@ -125,6 +153,16 @@ impl Client {
     /// The owners of replicated sessions.
     pub fn sessions(&self) -> Sessions<'_> {
         Sessions(self.local().get())
+    }
+
+    fn validate(&self, jobs: impl IntoIterator<Item: Into<NewJob>>) -> Result<Vec<ValidJob>> {
+        jobs.into_iter().map(|job| self.through_hooks(job.into().into_valid()?)).collect()
+    }
+
+    pub(super) fn through_hooks(&self, job: ValidJob) -> Result<ValidJob> {
+        self.shared.hooks.iter().try_fold(job, |job, hook| {
+            job.with_metadata(|job_type, metadata| hook.enqueueing(job_type, metadata))
+        })
     }
 
     pub(super) fn enqueue_via(&self, via: &mut Via<'_>, jobs: Vec<ValidJob>) -> Result<Vec<JobId>> {
@@ -180,7 +218,7 @@ impl Within<'_> {
 
     /// Stores all of the jobs or none, and returns their ids in order.
     pub fn enqueue_many(&mut self, jobs: impl IntoIterator<Item: Into<NewJob>>) -> Result<Vec<JobId>> {
-        self.client.enqueue_via(&mut Via::Caller(self.connection), validate(jobs)?)
+        self.client.enqueue_via(&mut Via::Caller(self.connection), self.client.validate(jobs)?)
     }
 
     /// Finds and changes jobs in the caller's transaction.
@@ -197,8 +235,4 @@ impl Within<'_> {
     pub fn timers(&mut self) -> Timers<'_> {
         Timers { client: self.client, via: Via::Caller(self.connection) }
     }
-}
-
-fn validate(jobs: impl IntoIterator<Item: Into<NewJob>>) -> Result<Vec<ValidJob>> {
-    jobs.into_iter().map(|job| job.into().into_valid()).collect()
 }

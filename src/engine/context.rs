@@ -6,7 +6,7 @@ use chrono::{DateTime, Utc};
 
 use super::Client;
 use crate::executor::{Attempt, StopReason};
-use crate::job::{Firing, JobId, QueueName};
+use crate::job::{Firing, JobId, JobType, Metadata, QueueName, read_metadata};
 
 /// The job that a handler is running, and the way to learn that it should stop.
 #[derive(Clone)]
@@ -28,6 +28,21 @@ impl Context {
     /// The number of this attempt, from 1. Only failures raise it: crashes, snoozes and shutdowns do not.
     pub fn attempt(&self) -> u32 {
         self.attempt.number()
+    }
+
+    /// The job's type.
+    pub fn job_type(&self) -> &JobType {
+        &self.attempt.lease.lane.job_type
+    }
+
+    /// What [`NewJob::metadata`](crate::NewJob::metadata) and the hooks gave the job.
+    pub fn metadata(&self) -> Metadata {
+        read_metadata(self.attempt.lease.metadata.as_deref())
+    }
+
+    /// This machine's time, or in the test kit the test's.
+    pub fn now(&self) -> DateTime<Utc> {
+        self.client.store().local_time().to_utc()
     }
 
     /// The job's queue.

@@ -18,6 +18,7 @@ const GROUP_JOBS: usize = 10_000;
 
 pub(super) struct Enqueuer {
     writer: Arc<Writer>,
+    /// `None` in the test kit, where each caller writes for itself.
     requests: Option<Sender<Request>>,
     thread: Option<JoinHandle<()>>,
 }
@@ -43,6 +44,9 @@ impl Enqueuer {
     pub fn start(store: Arc<Store>, wakeups: Arc<Wakeups>) -> Result<Self> {
         let writer = Arc::new(Writer { store, wakeups, announcers: Default::default() });
         let (requests, inbox) = crossbeam_channel::unbounded();
+        if writer.store.has_stopped_clock() {
+            return Ok(Self { writer, requests: None, thread: None });
+        }
         let owned = writer.clone();
         let thread =
             std::thread::Builder::new().name("fusee-enqueue".to_owned()).spawn(move || owned.run(&inbox));
@@ -98,7 +102,10 @@ impl Enqueuer {
     }
 
     fn send(&self, request: Request) {
-        let _ = self.requests.as_ref().expect("taken only on drop").send(request);
+        match &self.requests {
+            Some(requests) => drop(requests.send(request)),
+            None => self.writer.insert_group([request].into_iter()),
+        }
     }
 }
 

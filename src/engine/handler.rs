@@ -1,5 +1,6 @@
 //! Typed handlers, as applications write them.
 
+use std::borrow::Cow;
 use std::time::Duration;
 
 use super::{Client, Context};
@@ -71,6 +72,11 @@ impl Handler {
 
     fn new(job_type: Result<JobType>, bind: impl FnOnce(Client) -> Runner + Send + 'static) -> Self {
         Self { job_type, options: HandlerConfig::default(), database: None, bind: Box::new(bind) }
+    }
+
+    /// Handles this type in place of its payload's own, as when several subscriptions share a payload.
+    pub fn for_type(self, job_type: impl Into<Cow<'static, str>>) -> Self {
+        Self { job_type: JobType::new(job_type), ..self }
     }
 
     /// Replaces `fusee.retry` for this type.

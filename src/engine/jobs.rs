@@ -4,7 +4,9 @@ use super::Client;
 use super::site::Site;
 use crate::error::{Error, Result};
 use crate::job::JobId;
-use crate::store::{Action, JobFilter, JobInfo, Kind, Via};
+use crate::store::{
+    Action, Bookmark, Count, DeadLetters, JobDetail, JobFilter, JobInfo, Kind, Reason, Search, Via,
+};
 
 /// The management API. [`Client::jobs`] commits each call by itself, and [`Within::jobs`](crate::Within::jobs) with the
 /// caller's transaction, where it sees only the engine's own data source. Each change is logged.
@@ -14,18 +16,47 @@ pub struct Jobs<'a> {
 }
 
 impl Jobs<'_> {
-    /// A job with its errors, or `None` if it has finished and no history is kept.
-    pub fn get(&mut self, id: JobId) -> Result<Option<JobInfo>> {
-        Ok(self.find(&JobFilter::id(id), None, 1)?.pop())
+    /// A job with its payload and errors, or `None` if it has finished and no history is kept.
+    pub fn get(&mut self, id: JobId) -> Result<Option<JobDetail>> {
+        Ok(self.on_each_site(|site, via| site.store.job(via, id))?.into_iter().flatten().next())
     }
 
-    /// Up to `limit` jobs, oldest first. For the next page, pass the last one's id as `after`.
-    pub fn find(&mut self, filter: &JobFilter, after: Option<JobId>, limit: u32) -> Result<Vec<JobInfo>> {
-        let mut jobs: Vec<_> =
-            self.on_each_site(|site, via| site.store.find_jobs(via, filter.clone(), after, limit))?.concat();
-        jobs.sort_by_key(|job| job.id);
-        jobs.truncate(limit as usize);
+    /// Why a job has not run, or `None` if there is no such job.
+    pub fn explain(&mut self, id: JobId) -> Result<Option<Reason>> {
+        Ok(self.on_each_site(|site, via| site.store.explain(via, id))?.into_iter().flatten().next())
+    }
+
+    /// Up to `limit` jobs, by due time: the latest first if the filter's state [has ended](crate::JobState::has_ended),
+    /// and else the soonest. For the next page, pass the last one's bookmark.
+    pub fn find(&mut self, filter: &JobFilter, after: Option<Bookmark>, limit: u32) -> Result<Vec<JobInfo>> {
+        let search = Search { filter: filter.clone(), tasks: None, after, limit: limit as usize };
+        let mut jobs = self.on_each_site(|site, via| site.store.find_jobs(via, search.clone()))?.concat();
+        jobs.sort_by(|a, b| filter.compare(a.bookmark, b.bookmark));
+        jobs.truncate(search.limit);
         Ok(jobs)
+    }
+
+    /// Counts the jobs of a filter, and stops at `limit`.
+    pub fn count(&mut self, filter: &JobFilter, limit: u32) -> Result<Count> {
+        let search = Search { filter: filter.clone(), limit: limit as usize, ..Search::default() };
+        let counts = self.on_each_site(|site, via| site.store.count_jobs(via, search.clone()))?;
+        Ok(Count::up_to(counts.iter().sum(), search.limit))
+    }
+
+    /// The latest 10,000 dead letters or so, grouped by type and cause, with the largest group first.
+    pub fn dead_letters(&mut self) -> Result<Vec<DeadLetters>> {
+        let mut groups = self.on_each_site(|site, via| site.store.dead_letters(via))?.concat();
+        groups.sort_by(|a, b| (&a.job_type, &a.cause).cmp(&(&b.job_type, &b.cause)));
+        groups.dedup_by(|other, kept| {
+            let is_same = (&other.job_type, &other.cause) == (&kept.job_type, &kept.cause);
+            if is_same {
+                (kept.count, kept.latest_at) =
+                    (kept.count + other.count, kept.latest_at.max(other.latest_at));
+            }
+            is_same
+        });
+        groups.sort_by_key(|group| std::cmp::Reverse(group.count.number()));
+        Ok(groups)
     }
 
     /// Acts on one job, or gives an error and changes nothing.

@@ -33,7 +33,7 @@ pub enum Session<'a> {
 impl LocalTimers<'_> {
     /// Arms a timer here alone. This engine must have its handler.
     pub fn arm(&self, timer: NewTimer) -> Result<JobId> {
-        let (job_type, payload, series) = unpack(timer)?;
+        let (job_type, payload, series) = unpack(timer, self.memory()?.now())?;
         self.memory()?.arm(&job_type, payload, series)
     }
 
@@ -46,7 +46,7 @@ impl LocalTimers<'_> {
             Session::Local => refuse("needs a replicated session, and this one is local"),
             Session::Replicated(None) => refuse("needs the session's ownership record"),
             Session::Replicated(Some(ownership)) => {
-                let (job_type, payload, series) = unpack(timer)?;
+                let (job_type, payload, series) = unpack(timer, self.memory()?.now())?;
                 Sessions(self.0).replication()?.arm(ownership, &job_type, payload, series)
             }
         }
@@ -81,14 +81,14 @@ pub(super) fn no_thread() -> Error {
     )
 }
 
-fn unpack(timer: NewTimer) -> Result<(JobType, String, Series)> {
+fn unpack(timer: NewTimer, now: DbTime) -> Result<(JobType, String, Series)> {
     let job = timer.job.into_unnumbered()?;
     if timer.scheduler.is_some() || job.retry.is_some() || job.links.is_some() {
         return Err(Error::Invalid(
             "a timer in memory takes no scheduler, retry policy or business key".to_owned(),
         ));
     }
-    Ok((job.job_type, job.payload, Series::start(timer.schedule, timer.missed, DbTime::now())))
+    Ok((job.job_type, job.payload, Series::start(timer.schedule, timer.missed, now)))
 }
 
 /// The ownership records of replicated sessions. [`Client::sessions`](crate::Client::sessions) gives it, on an engine

@@ -8,12 +8,15 @@ mod context;
 mod declarations;
 mod enqueuer;
 mod handler;
+mod hook;
 mod jobs;
 mod local_timers;
 mod ports;
 mod site;
 mod tables;
 mod tasks;
+#[cfg(feature = "test-kit")]
+mod test_kit;
 mod timers;
 mod tuning;
 
@@ -28,11 +31,14 @@ pub use self::client::{Client, Within};
 pub use self::context::Context;
 use self::declarations::Declarations;
 pub use self::handler::Handler;
+pub use self::hook::Hook;
 pub use self::jobs::Jobs;
 pub use self::local_timers::{LocalTimers, Session, Sessions};
 pub use self::ports::{Ports, Topics};
 pub use self::tables::Tables;
 pub use self::tasks::{TaskInfo, Tasks};
+#[cfg(feature = "test-kit")]
+pub use self::test_kit::{TestEngine, TestRun};
 pub use self::timers::{TimerInfo, Timers};
 pub use self::tuning::Advice;
 use crate::config::Settings;

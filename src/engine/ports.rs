@@ -85,7 +85,8 @@ impl Topics<'_> {
             job_type,
             ..message.clone()
         };
-        self.client.enqueue_via(&mut self.via, subscriptions.map(job).collect())
+        let jobs = subscriptions.map(|subscription| self.client.through_hooks(job(subscription)));
+        self.client.enqueue_via(&mut self.via, jobs.collect::<Result<_>>()?)
     }
 
     /// Every subscription, by name.

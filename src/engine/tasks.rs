@@ -7,7 +7,7 @@ use super::{Client, TimerInfo};
 use crate::error::{Error, Result};
 use crate::job::{LastRun, ScheduledTask, Series, TaskName};
 use crate::schedule::Schedule;
-use crate::store::{Kind, TimerQuery, TimerRow, Via};
+use crate::store::{Kind, Search, TimerRow, Via};
 use crate::time::DbTime;
 use crate::timers::task;
 
@@ -45,8 +45,9 @@ impl Tasks<'_> {
         let declared: Vec<_> = running.chain(in_settings).map(|name| task::id_of(&name)).collect();
         let mut tasks = Vec::new();
         for site in sites.all()? {
-            let query = TimerQuery { tasks: true, limit: u32::MAX, ..TimerQuery::default() };
-            tasks.extend(site.store.find_timers(&mut Via::Engine, query)?.into_iter().filter_map(|row| {
+            let query = Search { tasks: Some(true), limit: u32::MAX as usize, ..Search::default() };
+            tasks.extend(site.store.find_timers(&mut Via::Engine, query)?.into_iter().filter_map(|found| {
+                let row = &found.0;
                 let state = *row.series.task.clone()?;
                 Some(TaskInfo {
                     name: state.name,
@@ -54,7 +55,7 @@ impl Tasks<'_> {
                     overridden: state.is_rescheduled || state.enabled.is_some(),
                     last_run: state.last_run,
                     leftover: !declared.contains(&row.id),
-                    timer: row.into(),
+                    timer: TimerInfo::new(found),
                 })
             }));
         }
@@ -160,8 +161,8 @@ pub(super) fn declare(sites: &Sites, ScheduledTask { name, timer, enabled }: Sch
     let former_homes = || -> Result<Vec<_>> {
         let mut found = Vec::new();
         for site in sites.all()?.into_iter().filter(|site| !std::sync::Arc::ptr_eq(site, &home)) {
-            let query = TimerQuery { tasks: true, id: Some(id), limit: 1, ..TimerQuery::default() };
-            let rows = site.store.find_timers(&mut Via::Engine, query)?.into_iter();
+            let query = Search::series(id, true);
+            let rows = site.store.find_timers(&mut Via::Engine, query)?.into_iter().map(|(row, ..)| row);
             found.extend(rows.filter(|row| row.queue != scheduler.queue()).map(|row| (site.clone(), row)));
         }
         Ok(found)

@@ -10,7 +10,7 @@ use super::site::Site;
 use crate::error::{Error, Result};
 use crate::job::{JobId, JobType, Missed, NewTimer, Placement, Series, ValidJob};
 use crate::schedule::Schedule;
-use crate::store::{Kind, TimerQuery, TimerRow, Via};
+use crate::store::{Bookmark, JobFilter, Kind, Search, TimerRow, Via};
 
 /// Timers that survive restarts and fire once in the cluster, on any instance.
 ///
@@ -39,19 +39,26 @@ pub struct TimerInfo {
     pub missed: Missed,
     /// The scheduled time of its next firing, or of the one under way. `None` for a disabled or spent task.
     pub next_at: Option<DateTime<Utc>>,
+    /// Whether [`Action::Suspend`](crate::Action::Suspend), or for a task disabling it, keeps it from firing.
+    pub suspended: bool,
+    /// Its place in a list.
+    pub bookmark: Bookmark,
 }
 
-impl From<TimerRow> for TimerInfo {
-    fn from(TimerRow { id, queue, job_type, payload, series, .. }: TimerRow) -> Self {
-        let scheduler = queue.as_str().split_once(':').unwrap_or_default().1.to_owned();
+impl TimerInfo {
+    pub(super) fn new((row, bookmark, suspended): (TimerRow, Bookmark, bool)) -> Self {
+        let TimerRow { id, queue, job_type, payload, series, .. } = row;
+        let (scheduler, next_at) = (queue.scheduler().unwrap_or_default().to_owned(), series.next_at());
         Self {
             id,
             scheduler,
             job_type,
             payload,
-            next_at: series.next_at(),
+            next_at,
             missed: series.missed,
             schedule: series.schedule,
+            suspended,
+            bookmark,
         }
     }
 }
@@ -114,24 +121,28 @@ impl Timers<'_> {
 
     /// A timer with its next time, or `None` once it has ended.
     pub fn get(&mut self, id: JobId) -> Result<Option<TimerInfo>> {
-        self.on_timer(id, |site, via| Ok(site.store.find_timers(via, by_id(id))?.pop().map(TimerInfo::from)))
+        self.on_timer(id, |site, via| {
+            Ok(site.store.find_timers(via, Search::series(id, false))?.pop().map(TimerInfo::new))
+        })
     }
 
-    /// Up to `limit` timers, of one type or of all, oldest first. For the next page, pass the last one's id as `after`.
+    /// Up to `limit` timers, of one type or of all, soonest first. For the next page, pass the last one's bookmark.
     pub fn find(
         &mut self,
         job_type: Option<&JobType>,
-        after: Option<JobId>,
+        after: Option<Bookmark>,
         limit: u32,
     ) -> Result<Vec<TimerInfo>> {
-        let mut rows = Vec::new();
+        let filter = JobFilter { job_type: job_type.cloned(), ..JobFilter::default() };
+        let (search, mut timers) =
+            (Search { filter, tasks: Some(false), after, limit: limit as usize }, Vec::new());
         for site in self.client.sites().all()? {
-            let query = TimerQuery { job_type: job_type.cloned(), after, limit, ..TimerQuery::default() };
             let via = if site.data_source.is_none() { &mut self.via } else { &mut Via::Engine };
-            rows.extend(site.store.find_timers(via, query)?);
+            timers.extend(site.store.find_timers(via, search.clone())?.into_iter().map(TimerInfo::new));
         }
-        rows.sort_by_key(|row| row.id);
-        Ok(rows.into_iter().take(limit as usize).map(TimerInfo::from).collect())
+        timers.sort_by_key(|timer| timer.bookmark);
+        timers.truncate(search.limit);
+        Ok(timers)
     }
 
     /// An id does not say which scheduler has the timer, so each is asked in turn.
@@ -149,7 +160,10 @@ impl Timers<'_> {
                 }
                 Err(refusal)
                     if self.client.check_own_source().is_err()
-                        || !site.store.find_timers(&mut Via::Engine, by_id(id))?.is_empty() =>
+                        || !site
+                            .store
+                            .find_timers(&mut Via::Engine, Search::series(id, false))?
+                            .is_empty() =>
                 {
                     return Err(refusal);
                 }
@@ -165,10 +179,6 @@ impl Timers<'_> {
             Via::Caller(_) => self.client.check_own_source().and(site.check_reachable_by_caller()),
         }
     }
-}
-
-fn by_id(id: JobId) -> TimerQuery {
-    TimerQuery { id: Some(id), limit: 1, ..TimerQuery::default() }
 }
 
 fn check_fires(series: &Series) -> Result<()> {

@@ -62,6 +62,25 @@ impl Acquisition {
         }
     }
 
+    /// Looks afresh, and claims until it has some jobs or there are none to be had.
+    #[cfg(feature = "test-kit")]
+    pub fn claim_once(&mut self) -> Result<()> {
+        self.feed.doorbell.slot_freed();
+        self.survey()?;
+        while self.core.load().queued == 0 && self.step()?.is_none() {}
+        Ok(())
+    }
+
+    /// When a lane's first job comes due, or a port is to be asked again.
+    #[cfg(feature = "test-kit")]
+    pub fn next_due(&self, now: DbTime) -> Option<DbTime> {
+        self.lanes
+            .next_due_after(now)
+            .into_iter()
+            .chain(self.lanes.shortest_rest().map(|rest| now + rest))
+            .min()
+    }
+
     /// Makes one claim if it can. Otherwise it returns the time to sleep until.
     fn step(&mut self) -> Result<Option<Instant>> {
         let is_unconfirmed = &self.core.unconfirmed[self.seat];
@@ -73,7 +92,7 @@ impl Acquisition {
         if has_news {
             self.pace.heard_news();
         }
-        let has_work = !self.lanes.crews_with_work(self.due_by(now)).is_empty();
+        let has_work = !self.lanes.crews_with_work(self.due_by()).is_empty();
         if self.pace.next_survey(now, has_work) <= now {
             self.survey()?;
         } else if has_news {
@@ -81,7 +100,7 @@ impl Acquisition {
         }
         let now = Instant::now();
         let rest_ends = self.lanes.end_rests(now, self.feed.doorbell.take_free_slot());
-        let due_by = self.due_by(now);
+        let due_by = self.due_by();
         let crews = self.lanes.crews_with_work(due_by);
         if let Some(room) = self.core.capacity.reserve(self.seat, &crews, self.feed.config.batch_size) {
             return self.claim(room, due_by).map(|()| None);
@@ -95,11 +114,10 @@ impl Acquisition {
     }
 
     /// Never ahead of the database's clock, which has the last word in the claim. Async jobs are always due.
-    fn due_by(&self, now: Instant) -> DbTime {
-        let (database, local) = self.clocks;
+    fn due_by(&self) -> DbTime {
         match self.feed.kind {
             Kind::Async => DbTime(i64::MAX),
-            _ => database + now.saturating_duration_since(local),
+            _ => self.core.config.clock.going_on_from(self.clocks),
         }
     }
 
@@ -125,12 +143,13 @@ impl Acquisition {
             let handler = core.handler_of(&lane)?;
             Some((lane, head, Target { handler, crew: core.handlers[handler].crew() }))
         };
-        let mut heads = survey
+        let mut heads: Vec<_> = survey
             .heads
             .into_iter()
             .filter(|(lane, _)| self.feed.serves(&lane.queue))
             .filter_map(with_target)
             .collect();
+        core.observers.surveyed(survey.now, heads.iter().map(|(_, head, _)| head.due_at).min());
         lanes::keep_highest(&mut heads, depth, survey.now);
         self.lanes.rewind(heads);
         Ok(())
@@ -166,7 +185,7 @@ impl Acquisition {
         match claim.allowance {
             Some(Ok(allowed)) => plan.most = allowed,
             Some(Err(wait)) => {
-                self.lanes.rest(first.queue.clone(), Instant::now() + wait);
+                self.lanes.rest(first.queue.clone(), wait);
                 return Ok(());
             }
             None => {}
@@ -199,9 +218,7 @@ impl Acquisition {
                 locked.filter(|(queue, ticket, _)| self.feed.serves(queue) && is_unknown(ticket));
             let releases = unconfirmed.map(|(_, ticket, release)| (ticket, release)).collect();
             // Even with nothing to free, only a write shows that the outage is over.
-            core.store
-                .write(releases, Offer::default())
-                .and_then(|_| core.store.heartbeat(core.registration.clone()))
+            core.store.write(releases, Offer::default()).and_then(|_| core.heartbeat())
         })
     }
 

@@ -38,18 +38,26 @@ impl Outbox {
     pub fn post(&self, lease: &Arc<Lease>, write: Write, run: Option<(Crew, Duration)>) {
         let _ = self.0.send(Report { lease: lease.clone(), write, waiter: None, run });
     }
+}
 
-    /// Waits until the start is committed. False if it never will be.
-    pub fn record_start(&self, lease: &Arc<Lease>, crashes: u32) -> bool {
-        let (waiter, answer) = crossbeam_channel::bounded(1);
-        let _ = self.0.send(Report {
-            lease: lease.clone(),
-            write: Write::Start { crashes },
-            waiter: Some(waiter),
-            run: None,
-        });
-        answer.recv().unwrap_or(false)
+/// Waits until the start is committed. False if it never will be.
+pub(super) fn record_start(core: &Arc<Core>, lease: &Arc<Lease>, crashes: u32) -> bool {
+    let (waiter, answer) = crossbeam_channel::bounded(1);
+    let _ = core.outbox.0.send(Report {
+        lease: lease.clone(),
+        write: Write::Start { crashes },
+        waiter: Some(waiter),
+        run: None,
+    });
+    if core.config.clock.is_stopped() {
+        let _ = flush(core);
     }
+    answer.recv().unwrap_or(false)
+}
+
+/// Saves the outcomes that wait, in place of the thread.
+pub(super) fn flush(core: &Arc<Core>) -> Result<()> {
+    save(core, &mut core.outbox.1.try_iter().collect(), &mut Vec::new())
 }
 
 /// Runs until the last lease is settled.

@@ -14,6 +14,7 @@ use super::completion::Outbox;
 use super::handler::{Crew, Registered};
 use super::health::Activity;
 use super::lease::{Claimant, Lease, Leases};
+use super::observers::Observers;
 use super::pool::{Pool, Sizes};
 use super::renewal::Liveness;
 use super::runtime::AsyncRuntime;
@@ -23,7 +24,7 @@ use super::task::Task;
 use super::{Blueprint, Doorbell, Feed, Wakeups, worker};
 use crate::config::ExecutorConfig;
 use crate::job::{QueueName, Tally};
-use crate::store::{Kind, Lane, Registration, Store, Write};
+use crate::store::{Kind, Lane, Load, Registration, Store, Write};
 
 /// The job pool's first feed.
 pub(super) const ASYNC_SEAT: Seat = 0;
@@ -66,6 +67,7 @@ pub(super) struct Core {
     /// By queue, the outcomes that their ports have not heard of.
     tallies: Mutex<HashMap<QueueName, Tally>>,
     pub counters: Counters,
+    pub observers: Observers,
 }
 
 #[derive(Default)]
@@ -80,12 +82,14 @@ pub(super) struct Counters {
 
 impl Core {
     pub fn new(blueprint: Blueprint, leader: Option<&Self>) -> Self {
-        let Blueprint { config, store, wakeups, registration, handlers, feeds, gate, runtime, .. } =
-            blueprint;
+        let Blueprint {
+            config, store, wakeups, registration, handlers, watchers, feeds, gate, runtime, ..
+        } = blueprint;
         let threads =
             Sizes { core: config.core_threads, max: config.max_threads, keep_alive: config.keep_alive };
         let tasks = Sizes { core: 0, max: config.max_async_handlers, keep_alive: Duration::ZERO };
         Self {
+            observers: Observers::new(watchers, &handlers),
             handlers,
             registration,
             leader: Mutex::new(leader.map(|leader| leader.leases.claimant())),
@@ -119,6 +123,17 @@ impl Core {
             feeds,
             gate,
         }
+    }
+
+    pub fn load(&self) -> Load {
+        let ExecutorConfig { max_threads, max_async_handlers, queue_size, .. } = self.config;
+        let (threads, queued) =
+            (self.pools[Crew::Threads as usize].workers(), self.pools.iter().map(|pool| pool.queued()).sum());
+        Load { threads, max_threads, max_async_handlers, queued, queue_size, held: self.leases.count() }
+    }
+
+    pub fn heartbeat(&self) -> crate::Result<()> {
+        self.store.heartbeat(self.registration.clone(), self.load())
     }
 
     pub fn handler_of(&self, lane: &Lane) -> Option<usize> {

@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::handler::Crew;
 use crate::job::QueueName;
@@ -15,8 +15,8 @@ use crate::time::DbTime;
 pub(super) struct Lanes {
     lanes: Vec<Cursor>,
     turn: u64,
-    /// The queues whose ports have said to wait, and until when.
-    resting: HashMap<QueueName, Instant>,
+    /// The queues whose ports have said to wait, with when and for how long.
+    resting: HashMap<QueueName, (Instant, Duration)>,
 }
 
 struct Cursor {
@@ -83,14 +83,19 @@ impl Lanes {
         self.lanes.iter_mut().for_each(|cursor| cursor.is_open = true);
     }
 
-    pub fn rest(&mut self, queue: QueueName, until: Instant) {
-        self.resting.insert(queue, until);
+    pub fn rest(&mut self, queue: QueueName, length: Duration) {
+        self.resting.insert(queue, (Instant::now(), length));
+    }
+
+    #[cfg(feature = "test-kit")]
+    pub fn shortest_rest(&self) -> Option<Duration> {
+        self.resting.values().map(|&(_, length)| length).min()
     }
 
     /// Ends the rests that are over, or all of them, and returns when the next will be.
     pub fn end_rests(&mut self, now: Instant, all: bool) -> Option<Instant> {
-        self.resting.retain(|_, until| !all && *until > now);
-        self.resting.values().copied().min()
+        self.resting.retain(|_, (began, length)| !all && *began + *length > now);
+        self.resting.values().map(|&(began, length)| began + length).min()
     }
 
     /// The crews that have due jobs, the one that has waited longer first.

@@ -27,6 +27,7 @@ pub(crate) struct Lease {
     pub crashes: u32,
     pub(super) is_keyed: bool,
     pub retry: Option<String>,
+    pub metadata: Option<String>,
     pub(super) timer: Option<Box<TimerLease>>,
     /// Counted from before the claim or renewal was sent, so it is never later than the database's.
     pub(super) valid_until: AtomicInstant,

@@ -14,6 +14,9 @@ mod handler;
 mod health;
 mod lanes;
 mod lease;
+#[cfg(feature = "test-kit")]
+mod manual;
+mod observers;
 mod opening;
 mod outcome;
 mod pace;
@@ -45,6 +48,10 @@ pub(crate) use self::handler::{Registered, Runner};
 pub(crate) use self::health::Activity;
 pub use self::health::{Health, LastError, Progress, RunningJob};
 use self::lease::Lease;
+#[cfg(feature = "test-kit")]
+pub(crate) use self::manual::ManualExecutors;
+pub use self::observers::Outcome;
+pub(crate) use self::observers::Watcher;
 pub(crate) use self::runtime::AsyncRuntime;
 pub(crate) use self::sync::Latch;
 pub(crate) use self::wakeups::{Doorbell, Wakeups};
@@ -65,6 +72,7 @@ pub(crate) struct Blueprint {
     pub registration: Arc<Registration>,
     /// Sorted by job type.
     pub handlers: Arc<[Registered]>,
+    pub watchers: Vec<Watcher>,
     /// One or two. Those with rows have them in `store`.
     pub feeds: Vec<Feed>,
     /// Only the job pool's has one, and keeps the gate.
@@ -146,6 +154,7 @@ impl Executors {
                 .map(|feed| &feed.doorbell)
                 .chain(&core.gate)
                 .for_each(|doorbell| doorbell.bell.ring());
+            core.wakeups.new_jobs(Kind::Inbox);
             core.pools.iter().for_each(|pool| pool.close());
             Crew::ALL.into_iter().for_each(|crew| core.release_queued(crew));
         }
@@ -246,6 +255,8 @@ fn spawn_threads(core: &Arc<Core>, is_leader: bool, listens: bool) -> Result<()>
     if let Some(doorbell) = core.gate.clone() {
         let owned = core.clone();
         core.threads.spawn("gate", move || gatekeeping::run(&owned, &doorbell))?;
+        let (owned, doorbell) = (core.clone(), core.wakeups.subscribe(Kind::Inbox));
+        core.threads.spawn("inbox", move || gatekeeping::empty_inbox(&owned, &doorbell))?;
     }
     if listens {
         spawn("listener", |core| wakeups::listen(core))?;

@@ -1,8 +1,11 @@
-//! The checks that need no haste: queued jobs that have stopped moving, cancelled jobs, and the ports' statistics.
+//! The work that needs no haste: queued jobs that have stopped moving, cancelled jobs, and statistics.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::time::Duration;
+use std::time::{Duration, Instant};
+
+use metrics::{counter, gauge};
+use uuid::Uuid;
 
 use super::core::Core;
 use super::handler::Crew;
@@ -10,27 +13,49 @@ use super::lease::Lease;
 
 /// Several times the wait that a queued job should expect.
 const SHORTEST_PERIOD: Duration = Duration::from_millis(500);
+const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) fn run(core: &Arc<Core>) {
-    let period = core.config.async_jobs.wait_time.max(SHORTEST_PERIOD);
-    // For each crew, the count of starts at which everything queued at the last look will have left.
-    let mut expected_starts = [0; 2];
-    let mut held_before = Vec::new();
-    while !core.leases.drained.wait(period) {
-        for crew in Crew::ALL {
-            // The queue fills only while jobs are quick. If slow ones follow, they would sit here while others idle.
-            let started = core.counters.started[crew as usize].load(Relaxed);
-            if started < expected_starts[crew as usize] {
-                core.capacity.forget_run_times(crew);
-                core.release_queued(crew);
-            }
-            expected_starts[crew as usize] = started + core.pools[crew as usize].queued() as u64;
+    let (period, reporter) = (core.config.async_jobs.wait_time.max(SHORTEST_PERIOD), Uuid::now_v7());
+    let (mut expected_starts, mut held_before) = ([0; 2], Vec::new());
+    let mut check_at = Instant::now() + period;
+    while !core.leases.drained.wait(REPORT_INTERVAL.min(check_at.saturating_duration_since(Instant::now()))) {
+        if Instant::now() >= check_at {
+            release_stuck(core, &mut expected_starts);
+            notice_cancellations(core, std::mem::replace(&mut held_before, core.leases.unsettled()));
+            check_at = Instant::now() + period;
         }
-        // Renewal is what reports an outage.
-        let _ = core.report_to_ports();
-        notice_cancellations(core, std::mem::replace(&mut held_before, core.leases.unsettled()));
+        report(core, reporter);
     }
+    report(core, reporter);
+}
+
+/// The queue fills only while jobs are quick. If slow ones follow, they would sit here while others idle.
+///
+/// It remembers, for each crew, the count of starts at which everything queued at the last look will have left.
+fn release_stuck(core: &Core, expected_starts: &mut [u64; 2]) {
+    for crew in Crew::ALL {
+        let started = core.counters.started[crew as usize].load(Relaxed);
+        if started < expected_starts[crew as usize] {
+            core.capacity.forget_run_times(crew);
+            core.release_queued(crew);
+        }
+        expected_starts[crew as usize] = started + core.pools[crew as usize].queued() as u64;
+    }
+}
+
+/// Statistics that cannot be written are dropped. Renewal is what reports an outage.
+fn report(core: &Core, reporter: Uuid) {
     let _ = core.report_to_ports();
+    core.observers.take_news().into_iter().for_each(|news| drop(core.store.report_activity(reporter, news)));
+    if core.gate.is_some() {
+        let load = core.load();
+        gauge!("fusee_pool_threads").set(load.threads as f64);
+        gauge!("fusee_queued_jobs").set(load.queued as f64);
+        gauge!("fusee_held_jobs").set(load.held as f64);
+        counter!("fusee_claims_total").absolute(core.counters.claims.load(Relaxed));
+        counter!("fusee_conflicts_total").absolute(core.counters.conflicts.load(Relaxed));
+    }
 }
 
 /// Only jobs that have been here for a whole period are asked about, so short ones cost nothing.

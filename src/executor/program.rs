@@ -30,6 +30,7 @@ pub(crate) fn run(words: &[String], payload: String, attempt: &Attempt) -> JobRe
         .env("FUSEE_JOB_ID", lease.ticket.id.to_string())
         .env("FUSEE_ATTEMPT", attempt.number().to_string())
         .env("FUSEE_SCHEDULED_AT", lease.scheduled_at().to_rfc3339_opts(SecondsFormat::AutoSi, true))
+        .env("FUSEE_METADATA", lease.metadata.as_deref().unwrap_or("{}"))
         .stdin(Stdio::piped())
         .stderr(Stdio::piped())
         .process_group(0)

@@ -80,7 +80,7 @@ pub(super) fn run(core: &Core) {
 }
 
 pub(super) fn beat(core: &Core) -> Result<()> {
-    core.store.heartbeat(core.registration.clone()).map(|()| core.liveness.beat(Instant::now()))
+    core.heartbeat().map(|()| core.liveness.beat(Instant::now()))
 }
 
 fn renew(core: &Core) -> Result<()> {

@@ -57,6 +57,7 @@ impl Delivery {
             crashes: job.crashes,
             is_keyed: job.is_keyed,
             retry: job.retry,
+            metadata: job.metadata,
             timer: job.series.map(|series| {
                 TimerLease { series: *series, clocks: self.clocks, turn: Default::default() }.into()
             }),

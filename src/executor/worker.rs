@@ -11,10 +11,11 @@ use super::attempt::{Attempt, OwnTransaction};
 use super::core::Core;
 use super::feed::Feed;
 use super::handler::{Crew, JobFuture, Runner, TransactionalFn};
-use super::outcome;
+use super::observers::Outcome;
 use super::pool::Worker;
 use super::suspects::{Company, Standing};
 use super::task::Task;
+use super::{completion, outcome};
 use crate::job::{JobError, JobResult};
 use crate::store::{Undone, Write};
 
@@ -33,15 +34,41 @@ pub(super) fn hire(core: &Arc<Core>, crew: Crew, worker: Worker<Task>) {
 
 fn work_on_thread(core: &Arc<Core>, mut worker: Worker<Task>) {
     while let Some(task) = worker.next(&|colleague| hire(core, Crew::Threads, colleague)) {
-        let Some(mut run) = Run::new(core, task).prepare() else { continue };
-        match &core.handlers[run.task.lease.handler].runner {
-            Runner::Blocking(handler) => {
-                let (payload, attempt) = run.start();
-                run.judge(shielded(|| handler(payload, attempt)));
-            }
-            Runner::Transactional(handler) => run.transact(handler),
-            Runner::Async(_) => unreachable!("async handlers have a crew of their own"),
+        run_blocking(core, task);
+    }
+}
+
+fn run_blocking(core: &Arc<Core>, task: Task) {
+    let Some(mut run) = Run::new(core, task).prepare() else { return };
+    match &core.handlers[run.task.lease.handler].runner {
+        Runner::Blocking(handler) => {
+            let (payload, attempt) = run.start();
+            run.judge(shielded(|| handler(payload, attempt)));
         }
+        Runner::Transactional(handler) => run.transact(handler),
+        Runner::Async(_) => unreachable!("async handlers have a crew of their own"),
+    }
+}
+
+/// Runs a job of either crew to its end.
+#[cfg(feature = "test-kit")]
+pub(super) fn run_here(core: &Arc<Core>, task: Task) -> crate::Result<()> {
+    if core.handlers[task.lease.handler].crew() == Crew::Threads {
+        run_blocking(core, task);
+        return Ok(());
+    }
+    let run = || {
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .map_err(crate::Error::thread)?;
+        Run::new(core, task).prepare().iter_mut().for_each(|run| runtime.block_on(run.await_handler()));
+        Ok(())
+    };
+    // A thread that is inside a runtime cannot block on another.
+    match tokio::runtime::Handle::try_current() {
+        Ok(_) => std::thread::scope(|scope| scope.spawn(run).join().expect("the handler is shielded")),
+        Err(_) => run(),
     }
 }
 
@@ -53,19 +80,7 @@ async fn work_on_runtime(core: Arc<Core>, mut worker: Worker<Task>) {
             run => run.prepare(),
         };
         let Some(mut run) = prepared else { continue };
-        let Runner::Async(handler) = &core.handlers[run.task.lease.handler].runner else {
-            unreachable!("this crew has only async handlers")
-        };
-        let (payload, attempt) = run.start();
-        let until_stopped = async {
-            let future: JobFuture = handler(payload, attempt.clone());
-            tokio::select! {
-                biased;
-                result = future => result,
-                reason = attempt.stopped() => Err(reason.into()),
-            }
-        };
-        run.judge(shielded_async(until_stopped).await);
+        run.await_handler().await;
         match run.feed().memory {
             // The outcome of a replicated timer is written at once.
             Some(_) => drop(tokio::task::spawn_blocking(|| drop(run)).await),
@@ -146,7 +161,7 @@ impl Run {
             (self.task.payload, self.task.charge) = (Some(payload), charge);
         }
         if let Some(crashes) = self.start_to_record()
-            && !(self.may_start() && self.core.outbox.record_start(&self.task.lease, crashes))
+            && !(self.may_start() && completion::record_start(&self.core, &self.task.lease, crashes))
         {
             return None;
         }
@@ -161,8 +176,10 @@ impl Run {
             Ok(series) => series,
             Err(error) => return Some(self.judgement(Err(error.clone().into()))),
         };
-        let (now, threshold) =
-            ((timer.clocks.0 + timer.clocks.1.elapsed()).max(lease.due_at), self.core.config.late_threshold);
+        let (now, threshold) = (
+            self.core.config.clock.going_on_from(timer.clocks).max(lease.due_at),
+            self.core.config.late_threshold,
+        );
         let turn = timer.turn.get_or_init(|| match self.task.standing {
             Standing::Condemned(_) => series.interrupted_turn(now),
             Standing::MayStart { .. } => series.turn(now, threshold),
@@ -203,13 +220,38 @@ impl Run {
 
     fn start(&mut self) -> (String, Attempt) {
         self.ending = Ending::Started;
-        (self.task.payload.take().expect("prepared"), self.attempt())
+        (self.task.payload.take().expect("prepared"), self.begin_attempt())
     }
 
-    fn attempt(&self) -> Attempt {
+    async fn await_handler(&mut self) {
+        let (payload, attempt) = self.start();
+        let Runner::Async(handler) = &self.core.handlers[self.task.lease.handler].runner else {
+            unreachable!("this crew has only async handlers")
+        };
+
+        let until_stopped = async {
+            let future: JobFuture = handler(payload, attempt.clone());
+            tokio::select! {
+                biased;
+                result = future => result,
+                reason = attempt.stopped() => Err(reason.into()),
+            }
+        };
+        let result = shielded_async(until_stopped).await;
+        self.judge(result);
+    }
+
+    fn begin_attempt(&self) -> Attempt {
         let (lease, timeout) = (&self.task.lease, self.core.handlers[self.task.lease.handler].timeout);
         lease.signs.timeout_at.set(timeout.map(|timeout| Instant::now() + timeout));
         lease.signs.running.store(true, Relaxed);
+        let attempt = self.attempt();
+        self.core.observers.starting(&attempt);
+        attempt
+    }
+
+    fn attempt(&self) -> Attempt {
+        let lease = &self.task.lease;
         let is_transactional = self.core.handlers[self.task.lease.handler].database.is_some();
         let transaction = is_transactional
             .then(|| OwnTransaction { job: lease.ticket.id, is_foreign: self.feed().is_foreign });
@@ -236,7 +278,7 @@ impl Run {
                     return Err(None);
                 }
                 let payload = payload.take().expect("a transaction that began is not repeated");
-                shielded(|| handler(payload, transaction, run.attempt())).map_err(Some)
+                shielded(|| handler(payload, transaction, run.begin_attempt())).map_err(Some)
             })
         });
         let Some(Some(result)) = ended else { return };
@@ -282,7 +324,11 @@ impl Drop for Run {
         if self.is_in_quarantine {
             self.core.quarantine.leave();
         }
-        self.core.conclude(&self.task, write, has_run.then(|| self.began.elapsed()));
+        let (outcome, run_time) = (Outcome::of(write.as_ref()), self.began.elapsed());
+        if has_run || outcome.is_failure() {
+            self.core.observers.ended(lease, || self.attempt(), &outcome, run_time);
+        }
+        self.core.conclude(&self.task, write, has_run.then_some(run_time));
     }
 }
 

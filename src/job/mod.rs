@@ -17,8 +17,8 @@ pub(crate) use names::checked_name;
 pub use names::{
     InstanceId, JobId, JobKey, JobType, PortName, QueueName, SessionId, SubscriptionName, TaskName, TopicName,
 };
-pub use new_job::NewJob;
-pub(crate) use new_job::{Due, ValidJob};
+pub(crate) use new_job::{Due, ValidJob, read_metadata};
+pub use new_job::{Metadata, NewJob};
 pub use new_timer::{NewTimer, ScheduledTask};
 pub(crate) use outcome::Setback;
 pub use outcome::{JobError, JobResult};

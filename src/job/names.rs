@@ -148,6 +148,19 @@ impl JobId {
     pub(crate) const NONE: Self = Self(Uuid::nil());
 }
 
+impl QueueName {
+    const SCHEDULER: &str = "scheduler:";
+
+    /// The queue that a scheduler's rows are in.
+    pub(crate) fn of_scheduler(name: &str) -> Self {
+        Self::stored([Self::SCHEDULER, name].concat())
+    }
+
+    pub(crate) fn scheduler(&self) -> Option<&str> {
+        self.0.strip_prefix(Self::SCHEDULER)
+    }
+}
+
 impl Default for QueueName {
     fn default() -> Self {
         Self(Cow::Borrowed("default"))

@@ -11,6 +11,15 @@ use crate::error::{Error, Result};
 use crate::time::LONGEST_DELAY;
 
 const MAX_JOIN_MEMBERS: usize = 100_000;
+const MAX_METADATA_BYTES: usize = 8 << 10;
+
+/// Text that travels with a job beside its payload, such as a trace context.
+pub type Metadata = std::collections::BTreeMap<String, String>;
+
+/// Text that cannot be read counts as none.
+pub(crate) fn read_metadata(json: Option<&str>) -> Metadata {
+    json.and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default()
+}
 
 /// A job with its options. Any [`Job`] converts into one that runs as soon as possible.
 ///
@@ -40,12 +49,25 @@ pub(crate) struct ValidJob {
     pub due: Due,
     pub retry: Option<String>,
     pub payload: String,
+    /// As JSON, unless it is empty.
+    pub metadata: Option<String>,
     /// A timer of the timer service has one.
     pub series: Option<String>,
     pub links: Option<Box<Links>>,
 }
 
 impl ValidJob {
+    pub fn with_metadata(self, edit: impl FnOnce(&JobType, &mut Metadata)) -> Result<Self> {
+        let mut metadata = read_metadata(self.metadata.as_deref());
+        edit(&self.job_type, &mut metadata);
+        match (!metadata.is_empty()).then(|| serde_json::to_string(&metadata).expect("strings")) {
+            Some(json) if json.len() > MAX_METADATA_BYTES => {
+                Err(Error::Invalid("the metadata is over the limit of 8 KiB".to_owned()))
+            }
+            metadata => Ok(Self { metadata, ..self }),
+        }
+    }
+
     pub fn has_unique_key(&self) -> bool {
         self.links.as_ref().is_some_and(|links| links.unique.is_some())
     }
@@ -81,6 +103,7 @@ impl NewJob {
                 due: Due::Now,
                 retry: None,
                 payload: payload?,
+                metadata: None,
                 series: None,
                 links: None,
             })
@@ -116,6 +139,15 @@ impl NewJob {
     /// Replaces the retry policy of the job's type, for this job.
     pub fn retry(self, policy: &RetryPolicy) -> Self {
         self.change(|job| job.retry = Some(policy.to_string()))
+    }
+
+    /// Adds an entry to what the handler gets from [`Context::metadata`](crate::Context::metadata). The limit is 8 KiB in all.
+    pub fn metadata(self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        Self(
+            self.0.and_then(|job| {
+                job.with_metadata(|_, metadata| _ = metadata.insert(name.into(), value.into()))
+            }),
+        )
     }
 
     /// Jobs with one key never run at the same time, and due ones start by priority and then in the order enqueued.

@@ -16,7 +16,7 @@ pub(super) fn survey(session: &mut Session<'_>, request: &SurveyRequest) -> Quer
     let expired_by = if request.take_expired { now } else { DbTime::default() };
     let mut heads = Vec::new();
     let mut found_in_type = 0;
-    let mut next = last_lane(session, request.kind, None)?;
+    let mut next = last_lane(session, request.kind.into(), None)?;
     while let Some(lane) = next {
         let is_wanted = request.job_types.contains(&lane.job_type);
         if is_wanted && let Some(head) = head(session, request.kind, &lane, expired_by)? {
@@ -24,7 +24,7 @@ pub(super) fn survey(session: &mut Session<'_>, request: &SurveyRequest) -> Quer
             heads.push(head);
         }
         let priority = if is_wanted && found_in_type < request.depth { lane.priority } else { i32::MIN };
-        next = last_lane(session, request.kind, Some((&lane, priority)))?;
+        next = last_lane(session, request.kind.into(), Some((&lane, priority)))?;
         if next.as_ref().is_some_and(|next| (&next.queue, &next.job_type) != (&lane.queue, &lane.job_type)) {
             found_in_type = 0;
         }
@@ -37,15 +37,13 @@ pub(super) fn clock(session: &mut Session<'_>) -> QueryResult<DbTime> {
 }
 
 /// The last lane, or the last one before a priority of a lane's queue and type.
-fn last_lane(
+pub(super) fn last_lane(
     session: &mut Session<'_>,
-    kind: Kind,
+    state: State,
     before: Option<(&Lane, i32)>,
 ) -> QueryResult<Option<Lane>> {
-    let mut sql = session.sql(
-        "SELECT queue, job_type, priority FROM {jobs} {by_lane} WHERE state = ?",
-        values![State::from(kind)],
-    );
+    let mut sql =
+        session.sql("SELECT queue, job_type, priority FROM {jobs} {by_lane} WHERE state = ?", values![state]);
     if let Some((Lane { queue, job_type, .. }, priority)) = before {
         let below = i64::from(priority) - 1;
         sql =
@@ -65,7 +63,7 @@ fn head(
         "SELECT due_at, seq, (SELECT 1 + is_stopped FROM {ports} WHERE queue = ?)",
         values![lane.queue.as_str()],
     );
-    let sql = in_lane(select, "{by_lane}", kind, lane)
+    let sql = in_lane(select, "{by_lane}", kind.into(), lane)
         .push(" AND locked_until <= ? ORDER BY due_at, seq LIMIT 1", values![expired_by]);
     Ok(session.optional_row(sql, |row| read_head(row, lane.clone(), 2))?.flatten())
 }
@@ -80,10 +78,10 @@ pub(super) fn read_head(
     Ok(Some((Lane { has_port: port > 0, ..lane }, read_position(row)?)).filter(|_| port < 2))
 }
 
-fn in_lane<'a>(select: Sql<'a>, index: &str, kind: Kind, lane: &'a Lane) -> Sql<'a> {
+pub(super) fn in_lane<'a>(select: Sql<'a>, index: &str, state: State, lane: &'a Lane) -> Sql<'a> {
     select.push(" FROM {jobs} ", []).push(index, []).push(
         " WHERE state = ? AND queue = ? AND job_type = ? AND priority = ?",
-        values![State::from(kind), lane.queue.as_str(), lane.job_type.as_str(), lane.priority],
+        values![state, lane.queue.as_str(), lane.job_type.as_str(), lane.priority],
     )
 }
 
@@ -140,21 +138,29 @@ impl<'a> Pick<'a> {
             .push(CRASHES_AFTER_CLAIM, [])
             .push(
                 ", retry, CASE WHEN octet_length(payload) <= ? THEN payload END, series,
-                 flags & 1, exclusive_key IS NOT NULL",
+                 flags & 1, exclusive_key IS NOT NULL, metadata",
                 values![self.request.inline_bytes],
             )
     }
 
     /// Narrows a selection to the lane's due jobs, read through this index.
     pub fn among_due_jobs(&self, select: Sql<'a>, index: &str) -> Sql<'a> {
-        let sql = in_lane(select, index, self.request.kind, &self.slice.lane);
+        let sql = in_lane(select, index, self.request.kind.into(), &self.slice.lane);
         sql.push(if self.request.kind != Kind::Async { " AND due_at <= {now} AND " } else { " AND " }, [])
     }
 
     /// As [`Pick::among_due_jobs`], without those that are locked.
     pub fn among_free_jobs(&self, select: Sql<'a>, index: &str) -> Sql<'a> {
         let is_free = "locked_until <= ? AND owner <> ? AND ";
-        self.among_due_jobs(select, index).push(is_free, values![self.request.expired_by, self.spared_owner])
+        let sql = self
+            .among_due_jobs(select, index)
+            .push(is_free, values![self.request.expired_by, self.spared_owner]);
+        // A port that was declared since the survey must see every claim.
+        match &*self.slice.lane {
+            Lane { has_port: true, .. } => sql,
+            Lane { queue, .. } => sql
+                .push("NOT EXISTS (SELECT 1 FROM {ports} p WHERE p.queue = ?) AND ", values![queue.as_str()]),
+        }
     }
 }
 
@@ -210,5 +216,6 @@ pub(super) fn read_claimed(row: &dyn Row) -> QueryResult<ClaimedJob> {
         series: row.optional_text(9).map(|json| Series::from_json(&json).into()),
         is_cancelled: row.int(10)? != 0,
         is_keyed: row.int(11)? != 0,
+        metadata: row.optional_text(12),
     })
 }

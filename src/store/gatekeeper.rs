@@ -26,17 +26,27 @@ pub(crate) struct Round {
     pub aftermath: Aftermath,
     /// `None` if no nudge is left.
     pub again_in: Option<Duration>,
+    /// Whether the inbox has rows. Asking here spares an idle instance a query.
+    pub has_mail: bool,
 }
 
 impl Store {
     /// Acts on the nudges that are due. When there are none, that takes one read.
     pub fn keep_gate(&self) -> Result<Round> {
-        match self.call(Caller::Engine, Access::Read, nudges::next_in)? {
+        let (again_in, has_mail) = self.call(Caller::Engine, Access::Read, |session| {
+            let first = "SELECT due_at IS NOT NULL, due_at, {now}, (SELECT MIN(seq) FROM {inbox})
+                         FROM (SELECT MIN(due_at) AS due_at FROM {nudges}) nudge";
+            session.row(session.sql(first, []), |row| {
+                Ok(((row.int(0)? != 0).then_some(row.time(1)?.since(row.time(2)?)), row.int(3)? != 0))
+            })
+        })?;
+        let round = match again_in {
             Some(Duration::ZERO) => {
-                self.call(Caller::Engine, Access::Write, |session| session.transaction(round))
+                self.call(Caller::Engine, Access::Write, |session| session.transaction(round))?
             }
-            again_in => Ok(Round { aftermath: Aftermath::default(), again_in }),
-        }
+            again_in => Round { again_in, ..Round::default() },
+        };
+        Ok(Round { has_mail, ..round })
     }
 
     /// Deletes some of the history that is older than `keep`, and says whether more is left.
@@ -58,7 +68,7 @@ impl Store {
 fn round(session: &mut Session<'_>) -> QueryResult<Round> {
     let take_place = session.sql("SELECT id FROM {locks} WHERE id = 1 {skip_locked}", []);
     if session.optional_row(take_place, |_| Ok(()))?.is_none() {
-        return Ok(Round { aftermath: Aftermath::default(), again_in: Some(HELD_RETRY) });
+        return Ok(Round { again_in: Some(HELD_RETRY), ..Round::default() });
     }
     let nudges = nudges::take_due(session)?;
     let (mut keys, mut joins) = (BTreeSet::new(), BTreeMap::<JobId, joins::News>::new());
@@ -74,5 +84,5 @@ fn round(session: &mut Session<'_>) -> QueryResult<Round> {
     }
     joins.into_iter().try_for_each(|(id, news)| joins::settle(session, id, news, &mut later))?;
     later.leave(session)?;
-    Ok(Round { aftermath: session.aftermath, again_in: Some(Duration::ZERO) })
+    Ok(Round { aftermath: session.aftermath, again_in: Some(Duration::ZERO), has_mail: false })
 }

@@ -26,7 +26,7 @@ fn runs<'a>(session: &Session<'_>, mut jobs: &'a [ValidJob]) -> Vec<&'a [ValidJo
                     .as_ref()
                     .filter(|links| links.follow_up.is_some())
                     .map_or(0, |links| links.to_json().len())
-                + job.retry.iter().chain(&job.series).map(String::len).sum::<usize>();
+                + job.retry.iter().chain(&job.series).chain(&job.metadata).map(String::len).sum::<usize>();
             bytes <= STATEMENT_BYTES
         });
         let (run, rest) = jobs.split_at(session.dialect.jobs_per_insert(fitting.count().max(1)));
@@ -57,11 +57,17 @@ pub(super) fn links_as_json(jobs: &[ValidJob]) -> Vec<Option<String>> {
 pub(super) fn with_values(session: &mut Session<'_>, jobs: &[ValidJob]) -> QueryResult<()> {
     let links = links_as_json(jobs);
     // Binding a value costs about as much as storing it, so the columns that few jobs use are left out if none does.
-    let is_plain = jobs.iter().all(|job| job.retry.is_none() && job.series.is_none() && job.links.is_none());
+    let is_plain = jobs.iter().all(|job| {
+        job.retry.is_none() && job.metadata.is_none() && job.series.is_none() && job.links.is_none()
+    });
     let mut sql =
         session.sql("INSERT INTO {jobs} (id, state, queue, job_type, priority, due_at, payload", []);
     sql = sql.push(
-        if is_plain { ") VALUES (" } else { ", retry, series, exclusive_key, links, flags) VALUES (" },
+        if is_plain {
+            ") VALUES ("
+        } else {
+            ", retry, metadata, series, exclusive_key, links, flags) VALUES ("
+        },
         [],
     );
     for (index, (job, links)) in jobs.iter().zip(&links).enumerate() {
@@ -81,9 +87,10 @@ pub(super) fn with_values(session: &mut Session<'_>, jobs: &[ValidJob]) -> Query
         );
         if !is_plain {
             sql = sql.push(
-                ", ?, ?, ?, ?, ?",
+                ", ?, ?, ?, ?, ?, ?",
                 values![
                     job.retry.as_deref(),
+                    job.metadata.as_deref(),
                     job.series.as_deref(),
                     exclusive_key(job),
                     links.as_deref(),

@@ -1,6 +1,5 @@
 //! Read-only views of the jobs, for people.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
@@ -8,12 +7,11 @@ use chrono::{DateTime, Utc};
 use diesel::QueryResult;
 use serde::Serialize;
 
-use super::instances::InstanceStatus;
 use super::session::Session;
 use super::sql::{Row, Sql, values};
-use super::{JobFilter, Kind, State, Ticket, acquire};
+use super::{Bookmark, Kind, Position, Search, State, acquire};
 use crate::error::{Error, Result};
-use crate::job::{Failure, JobId, JobKey, JobType, Links, QueueName};
+use crate::job::{Failure, JobId, JobKey, JobType, Links, Metadata, QueueName, read_metadata};
 use crate::time::DbTime;
 
 /// Appends a row's [`JobState`], by its number in [`JobState::ALL`].
@@ -26,7 +24,7 @@ pub(super) fn push_visible_state(sql: Sql<'_>, now: DbTime) -> Sql<'_> {
 }
 
 /// Where a job stands. A job that has ended is deleted, unless `fusee.history.keep` says otherwise.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum JobState {
@@ -61,9 +59,22 @@ impl JobState {
         Self::Cancelled,
     ];
 
+    /// Whether a job in this state is dead, finished or cancelled.
+    pub fn has_ended(self) -> bool {
+        matches!(self, Self::Dead | Self::Finished | Self::Cancelled)
+    }
+
     /// The values of the `state` column that can show as this.
-    pub(super) fn stored_as(self) -> &'static str {
-        ["0, 1, 5", "0, 1, 5", "1, 2, 5", "2, 7", "3", "4", "8", "9"][self as usize]
+    pub(super) fn stored_as(self) -> &'static [State] {
+        match self {
+            Self::Ready | Self::Running => &[State::Async, State::Timer, State::Service],
+            Self::Scheduled => &[State::Timer, State::Waiting, State::Service],
+            Self::Waiting => &[State::Waiting, State::Joining],
+            Self::Suspended => &[State::Suspended],
+            Self::Dead => &[State::Dead],
+            Self::Finished => &[State::Finished],
+            Self::Cancelled => &[State::Cancelled],
+        }
     }
 
     pub(super) fn read(row: &dyn Row, column: usize) -> QueryResult<Self> {
@@ -73,7 +84,7 @@ impl JobState {
 
 impl fmt::Display for JobState {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&format!("{self:?}").to_lowercase())
+        f.pad(&format!("{self:?}").to_lowercase())
     }
 }
 
@@ -89,53 +100,6 @@ impl FromStr for JobState {
         };
         Self::ALL.into_iter().find(|state| state.to_string().eq_ignore_ascii_case(text)).ok_or_else(refuse)
     }
-}
-
-/// How many unfinished jobs are in each [`JobState`].
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-#[expect(missing_docs, reason = "each field is the state of its name")]
-pub struct Counts {
-    pub ready: u64,
-    pub running: u64,
-    pub scheduled: u64,
-    pub waiting: u64,
-    pub suspended: u64,
-    pub dead: u64,
-}
-
-impl Counts {
-    /// The jobs in every state together.
-    pub fn total(&self) -> u64 {
-        self.ready + self.running + self.scheduled + self.waiting + self.suspended + self.dead
-    }
-
-    fn add(&mut self, state: JobState, jobs: u64) {
-        *match state {
-            JobState::Finished | JobState::Cancelled => return,
-            JobState::Ready => &mut self.ready,
-            JobState::Running => &mut self.running,
-            JobState::Scheduled => &mut self.scheduled,
-            JobState::Waiting => &mut self.waiting,
-            JobState::Suspended => &mut self.suspended,
-            JobState::Dead => &mut self.dead,
-        } += jobs;
-    }
-}
-
-/// The jobs and instances on one set of tables.
-#[derive(Clone, Debug, Default, Serialize)]
-#[non_exhaustive]
-pub struct Status {
-    /// All jobs.
-    #[serde(flatten)]
-    pub jobs: Counts,
-    /// The jobs of each queue that has any.
-    pub queues: BTreeMap<QueueName, Counts>,
-    /// The running instances, oldest first.
-    pub instances: Vec<InstanceStatus>,
-    /// For each type that no running instance has a handler for, how many of its jobs are ready.
-    pub unhandled: BTreeMap<JobType, u64>,
 }
 
 /// One stored job.
@@ -162,69 +126,77 @@ pub struct JobInfo {
     pub unique_key: Option<JobKey>,
     /// Its business key.
     pub business_key: Option<JobKey>,
+    /// The first line of its latest error, with `#` in place of numbers and ids.
+    pub cause: Option<String>,
+    /// Its place in a list.
+    pub bookmark: Bookmark,
+}
+
+/// One stored job, with the parts that may be large. It dereferences to its [`JobInfo`].
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct JobDetail {
+    /// What a list shows of it.
+    #[serde(flatten)]
+    pub info: JobInfo,
     /// Its payload, as JSON text.
     pub payload: String,
+    /// Its metadata.
+    pub metadata: Metadata,
     /// Its errors, oldest first. Past 128 Ki characters in all, the oldest are dropped.
     pub failures: Vec<Failure>,
 }
 
-/// Adds these tables' jobs to a status that has its instances.
-pub(super) fn count(session: &mut Session<'_>, mut status: Status) -> QueryResult<Status> {
-    let now = acquire::clock(session)?;
-    let sql = push_visible_state(session.sql("SELECT queue, job_type, ", []), now)
-        .push(", COUNT(*) FROM {jobs} WHERE state < 8 AND state <> 6 GROUP BY 1, 2, 3", []);
-    session.rows(sql, |row| {
-        let (job_type, state, jobs) =
-            (JobType::stored(row.text(1)), JobState::read(row, 2)?, row.int(3)? as u64);
-        status.jobs.add(state, jobs);
-        status.queues.entry(QueueName::stored(row.text(0))).or_default().add(state, jobs);
-        let is_handled = status.instances.iter().any(|instance| instance.job_types.contains(&job_type));
-        if state == JobState::Ready && !is_handled {
-            *status.unhandled.entry(job_type).or_default() += jobs;
-        }
-        Ok(())
-    })?;
-    Ok(status)
+impl std::ops::Deref for JobDetail {
+    type Target = JobInfo;
+
+    fn deref(&self) -> &JobInfo {
+        &self.info
+    }
 }
 
-pub(super) fn jobs(
-    session: &mut Session<'_>,
-    filter: &JobFilter,
-    after: Option<JobId>,
-    limit: u32,
-) -> QueryResult<Vec<JobInfo>> {
+pub(super) fn jobs(session: &mut Session<'_>, search: &Search) -> QueryResult<Vec<JobInfo>> {
     let now = acquire::clock(session)?;
-    let select =
-        session.sql("SELECT queue, job_type, priority, id, due_at, attempts, payload, errors, links, ", []);
-    session.rows(filter.narrow(push_visible_state(select, now), now, after, limit), |row| {
-        let (lane, links) =
-            (acquire::read_lane(row, 0)?, Links::from_column(row.optional_text(8)).unwrap_or_default());
-        Ok(JobInfo {
-            id: JobId(row.id(3)?),
-            job_type: lane.job_type,
-            queue: lane.queue,
-            priority: lane.priority,
-            state: JobState::read(row, 9)?,
-            due_at: row.time(4)?.to_utc(),
-            attempts: row.count(5)?,
-            exclusive_key: links.exclusive,
-            unique_key: links.unique,
-            business_key: links.business,
-            payload: row.text(6),
-            failures: Failure::parse_log(&row.text(7)),
+    let mut jobs = search.load(session, |select| info_columns(select, now), read_info)?;
+    // Some may have moved on since they were found.
+    jobs.retain(|job| search.filter.state.is_none_or(|state| state == job.state));
+    Ok(jobs)
+}
+
+pub(super) fn job(session: &mut Session<'_>, id: JobId) -> QueryResult<Option<JobDetail>> {
+    let now = acquire::clock(session)?;
+    let sql = info_columns(session.sql("SELECT id, ", []), now)
+        .push(", payload, metadata, errors, seq FROM {jobs} WHERE id = ? AND state <> 6", values![id]);
+    session.optional_row(sql, |row| {
+        Ok(JobDetail {
+            info: read_info(row, Bookmark(Position { due_at: row.time(4)?, seq: row.int(12)? }))?,
+            payload: row.text(9),
+            metadata: read_metadata(row.optional_text(10).as_deref()),
+            failures: Failure::parse_log(&row.text(11)),
         })
     })
 }
 
-pub(super) fn tickets(
-    session: &mut Session<'_>,
-    filter: &JobFilter,
-    after: Option<JobId>,
-    limit: u32,
-) -> QueryResult<Vec<Ticket>> {
-    let now = acquire::clock(session)?;
-    session.rows(filter.narrow(session.sql("SELECT id, seq, version", []), now, after, limit), |row| {
-        acquire::read_ticket(row, 0)
+fn info_columns(select: Sql<'_>, now: DbTime) -> Sql<'_> {
+    push_visible_state(select.push("queue, job_type, priority, due_at, attempts, cause, links, ", []), now)
+}
+
+fn read_info(row: &dyn Row, bookmark: Bookmark) -> QueryResult<JobInfo> {
+    let (lane, links) =
+        (acquire::read_lane(row, 1)?, Links::from_column(row.optional_text(7)).unwrap_or_default());
+    Ok(JobInfo {
+        id: JobId(row.id(0)?),
+        job_type: lane.job_type,
+        queue: lane.queue,
+        priority: lane.priority,
+        state: JobState::read(row, 8)?,
+        due_at: row.time(4)?.to_utc(),
+        attempts: row.count(5)?,
+        exclusive_key: links.exclusive,
+        unique_key: links.unique,
+        business_key: links.business,
+        cause: row.optional_text(6),
+        bookmark,
     })
 }
 
@@ -236,6 +208,12 @@ pub(super) fn has_due_jobs(
     job_types: &[JobType],
     queues: Option<&[QueueName]>,
 ) -> QueryResult<bool> {
+    // Before the jobs, so that no row slips by as it becomes one.
+    if kind != Kind::Service
+        && session.row(session.sql("SELECT MIN(seq) FROM {inbox}", []), |row| row.int(0))? > 0
+    {
+        return Ok(true);
+    }
     let mut sql = session.sql("SELECT 1 FROM {jobs} WHERE ", []);
     sql = match kind {
         Kind::Service => sql.push("state = ? AND due_at <= {now}", values![State::Service]),

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use chrono::{DateTime, Utc};
 use diesel::QueryResult;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::session::Session;
 use super::sql::{Row, values};
-use crate::job::{InstanceId, JobType, TaskName};
+use crate::job::{InstanceId, JobType, QueueName, TaskName};
 
 /// An instance that is running jobs, as far as its heartbeats show.
 #[derive(Clone, Debug, Serialize)]
@@ -20,6 +20,10 @@ pub struct InstanceStatus {
     pub name: String,
     /// The types that it has handlers for.
     pub job_types: Vec<JobType>,
+    /// The queues that it takes jobs from. `None` is all of them.
+    pub queues: Option<Vec<QueueName>>,
+    /// Its job pool, as of its last heartbeat.
+    pub load: Load,
     /// The tasks that it declares.
     pub tasks: Vec<TaskName>,
     /// When it registered.
@@ -28,7 +32,42 @@ pub struct InstanceStatus {
     pub seen_at: DateTime<Utc>,
 }
 
+/// How full an instance's job pool is.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Load {
+    /// Threads in the pool.
+    pub threads: usize,
+    /// `asyncJobExecutor.maxPoolSize`.
+    pub max_threads: usize,
+    /// `fusee.maxAsyncHandlers`.
+    pub max_async_handlers: usize,
+    /// Jobs that wait in the queue.
+    pub queued: usize,
+    /// `asyncJobExecutor.queueSize`.
+    pub queue_size: usize,
+    /// Jobs whose locks it holds.
+    pub held: usize,
+}
+
+impl Load {
+    /// As many outcomes may wait to be saved as jobs to be started.
+    pub(super) fn most_held(&self) -> usize {
+        self.max_threads + self.max_async_handlers + 2 * self.queue_size
+    }
+}
+
+impl InstanceStatus {
+    pub(super) fn takes(&self, queue: &QueueName, job_type: &JobType) -> bool {
+        let serves =
+            queue.scheduler().is_some() || self.queues.as_ref().is_none_or(|queues| queues.contains(queue));
+        serves && self.job_types.contains(job_type)
+    }
+}
+
 pub(crate) struct Registration {
+    pub queues: Option<Vec<QueueName>>,
     pub name: String,
     pub job_types: Vec<JobType>,
     pub tasks: Vec<TaskName>,
@@ -38,25 +77,29 @@ pub(crate) struct Registration {
     pub timeout: Duration,
 }
 
-pub(super) fn heartbeat(session: &mut Session<'_>, registration: &Registration) -> QueryResult<()> {
-    let instance = session.scope.instance;
+pub(super) fn heartbeat(
+    session: &mut Session<'_>,
+    registration: &Registration,
+    load: Load,
+) -> QueryResult<()> {
+    let (instance, load) = (session.scope.instance, to_json(&load));
     let update = session.sql(
-        "UPDATE {instances} SET seen_at = {now}, expires_at = {now} + ? WHERE id = ?",
-        values![registration.timeout, instance],
+        "UPDATE {instances} SET seen_at = {now}, expires_at = {now} + ?, workload = ? WHERE id = ?",
+        values![registration.timeout, load.as_str(), instance],
     );
     if session.execute(update)? > 0 {
         return Ok(());
     }
-    let job_types = serde_json::to_string(&registration.job_types).expect("strings");
-    let tasks = serde_json::to_string(&registration.tasks).expect("strings");
+    let (job_types, tasks, queues) =
+        (to_json(&registration.job_types), to_json(&registration.tasks), to_json(&registration.queues));
     session.execute(session.sql(
-        "INSERT INTO {instances} (id, name, job_types, tasks, adopts, started_at, seen_at, expires_at)
-         VALUES (?, ?, ?, ?, ?, {now}, {now}, {now} + ?)",
+        "INSERT INTO {instances} (id, name, job_types, tasks, queues, workload, adopts, started_at, seen_at, expires_at)
+         VALUES (?, ?, ?, ?, ?, ?, ?, {now}, {now}, {now} + ?)",
         values![
             instance,
             registration.name.as_str(),
             job_types.as_str(),
-            tasks.as_str(),
+            tasks.as_str(), queues.as_str(), load.as_str(),
             i64::from(registration.adopts),
             registration.timeout
         ],
@@ -79,21 +122,28 @@ pub(super) fn deregister(session: &mut Session<'_>) -> QueryResult<()> {
 
 pub(super) fn living(session: &mut Session<'_>) -> QueryResult<Vec<InstanceStatus>> {
     let sql = session.sql(
-        "SELECT id, name, job_types, started_at, seen_at, tasks FROM {instances} WHERE expires_at >= {now} ORDER BY started_at",
+        "SELECT id, name, job_types, started_at, seen_at, tasks, queues, workload FROM {instances}
+         WHERE expires_at >= {now} ORDER BY started_at",
         [],
     );
     session.rows(sql, |row| {
         Ok(InstanceStatus {
             id: InstanceId(row.id(0)?),
             name: row.text(1),
-            job_types: names(row, 2),
-            tasks: names(row, 5),
+            job_types: read_json(row, 2),
+            tasks: read_json(row, 5),
+            queues: read_json(row, 6),
+            load: read_json(row, 7),
             started_at: row.time(3)?.to_utc(),
             seen_at: row.time(4)?.to_utc(),
         })
     })
 }
 
-pub(super) fn names<T: serde::de::DeserializeOwned>(row: &dyn Row, column: usize) -> Vec<T> {
+fn to_json(value: &impl Serialize) -> String {
+    serde_json::to_string(value).expect("plain data")
+}
+
+pub(super) fn read_json<T: serde::de::DeserializeOwned + Default>(row: &dyn Row, column: usize) -> T {
     serde_json::from_str(&row.text(column)).unwrap_or_default()
 }

@@ -44,18 +44,35 @@ pub(super) fn settle(
     let sql =
         session.sql("SELECT id, seq, version, due_at, attempts, state FROM {jobs} WHERE id = ?", values![id]);
     let row = session.optional_row(sql, |row| {
-        Ok((acquire::read_ticket(row, 0)?, row.time(3)?, row.count(4)?, row.int(5)? == State::Joining as i64))
+        Ok((acquire::read_ticket(row, 0)?, row.time(3)?, row.count(4)?, row.int(5)?))
     })?;
-    let Some((ticket, due_at, attempts, true)) = row else { return Ok(()) };
+    let (ticket, due_at, attempts) = match row {
+        Some((ticket, due_at, attempts, state)) if state == State::Joining as i64 => {
+            (ticket, due_at, attempts)
+        }
+        Some((.., state)) if state < State::Finished as i64 => return Ok(()),
+        _ => return forget_members(session, id, later),
+    };
     let failure = match news {
         News { failure: None, unmarked_from: Some(from) } => mark_members(session, id, from, later)?,
         News { failure, .. } => failure,
     };
-    if failure.is_none() && members_left(session, id, 1)? > 0 {
-        return Ok(());
-    }
+    // One statement, so that a member which is being cancelled shows as one kind or the other.
+    let name = id.to_string();
+    let sql = "SELECT kind, slot FROM {keys} {by_key} WHERE name = ? AND kind >= ? ORDER BY kind DESC, slot DESC LIMIT 1";
+    let last = session
+        .optional_row(session.sql(sql, values![name.as_str(), KeyKind::Member as i64]), |row| {
+            Ok((row.int(0)?, row.id(1)?))
+        })?;
+    let failure = match last {
+        Some((kind, member)) if kind == KeyKind::LostMember as i64 => {
+            Some(format!("the job {member} that it waits for was cancelled"))
+        }
+        Some(_) if failure.is_none() => return Ok(()),
+        _ => failure,
+    };
     let Some(join) = links::hold(session, &[ticket], "state = 7")?.pop() else {
-        let kind = if failure.is_some() { NudgeKind::MemberFailed } else { NudgeKind::MemberFinished };
+        let kind = if failure.is_some() { NudgeKind::MemberDead } else { NudgeKind::MemberGone };
         later.add(kind, id, Due::After(HELD_RETRY), failure);
         return Ok(());
     };
@@ -76,19 +93,44 @@ pub(super) fn settle(
         log::error!("the join {id} is a dead letter: {}", failure.message);
         // It never had its key, so it must not seem to hold it.
         session.execute(session.sql("UPDATE {jobs} SET exclusive_key = NULL WHERE id = ?", values![id]))?;
+        // Whoever revives it has accepted the loss.
+        let forget = session.delete_from("{keys}", "{by_key}");
+        session.execute(
+            forget.push(
+                "{uncovered} name = ? AND kind = ?",
+                values![name.as_str(), KeyKind::LostMember as i64],
+            ),
+        )?;
         links::end(session, &[&join], Ending::Dead)?;
     }
     Ok(())
 }
 
+/// Clears up after a join that has ended.
+fn forget_members(session: &mut Session<'_>, join: JobId, later: &mut Nudges) -> QueryResult<()> {
+    let (name, of_join) = (join.to_string(), "{uncovered} name = ? AND kind IN (2, 3)");
+    let select =
+        session.sql("SELECT slot FROM {keys} {by_key} WHERE ", []).push(of_join, values![name.as_str()]);
+    let free =
+        session.rows(select.push(" LIMIT ? {skip_locked}", values![MARKED_PER_ROUND]), |row| row.id(0))?;
+    if !free.is_empty() {
+        let delete = session.delete_from("{keys}", "{by_key}").push(of_join, values![name.as_str()]);
+        session.execute(delete.push_list(" AND slot", free.into_iter().map(Into::into)))?;
+    }
+    if members_left(session, join, 1)? > 0 {
+        later.add(NudgeKind::MemberGone, join, Due::After(HELD_RETRY), None);
+    }
+    Ok(())
+}
+
 /// Counts up to `most`.
-pub(super) fn members_left(session: &mut Session<'_>, join: JobId, most: usize) -> QueryResult<u64> {
+pub(super) fn members_left(session: &mut Session<'_>, join: JobId, most: usize) -> QueryResult<usize> {
     let name = join.to_string();
     let sql = session.sql(
-        "SELECT COUNT(*) FROM (SELECT 1 AS one FROM {keys} {by_key} WHERE name = ? AND kind = ? LIMIT ?) members",
+        "SELECT COUNT(*) FROM (SELECT 1 AS one FROM {keys} {by_key} WHERE name = ? AND kind >= ? LIMIT ?) members",
         values![name.as_str(), KeyKind::Member as i64, most],
     );
-    session.row(sql, |row| Ok(row.count(0)?.into()))
+    session.row(sql, |row| Ok(row.int(0)? as usize))
 }
 
 /// Marks the next members, so that their ends leave nudges, and forgets those that have finished. If one is dead or

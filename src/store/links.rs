@@ -26,6 +26,8 @@ pub(super) enum KeyKind {
     Business,
     /// Its name is the id of the join that waits for it.
     Member,
+    /// A member that is gone without having finished.
+    LostMember,
 }
 
 /// What must be known about a row, under its lock, to end it.
@@ -131,22 +133,35 @@ pub(super) fn end(session: &mut Session<'_>, rows: &[&Linked], ending: Ending) -
         for (join, member) in session.rows(with_job_ids(sql, chunk).push(" {for_update}", []), |row| {
             Ok((row.text(0), JobId(row.id(1)?)))
         })? {
-            let failed =
-                |how| (NudgeKind::MemberFailed, Some(format!("the job {member} that it waits for {how}")));
-            let (kind, note) = match ending {
-                Ending::Finished => (NudgeKind::MemberFinished, None),
-                Ending::Dead => failed("is a dead letter"),
-                Ending::Cancelled | Ending::Discarded => failed("was cancelled"),
-            };
-            nudges.add(kind, join, Due::Now, note);
+            match ending {
+                Ending::Dead => {
+                    let note = format!("the job {member} that it waits for is a dead letter");
+                    nudges.add(NudgeKind::MemberDead, join, Due::Now, Some(note));
+                }
+                _ => nudges.add(NudgeKind::MemberGone, join, Due::Now, None),
+            }
+        }
+    }
+
+    if matches!(ending, Ending::Cancelled | Ending::Discarded) {
+        for chunk in members.chunks(IDS_PER_STATEMENT) {
+            let lose = "UPDATE {keys} {by_job} SET kind = ? WHERE {uncovered} kind = ?";
+            session.execute(with_job_ids(
+                session.sql(lose, values![KeyKind::LostMember as i64, KeyKind::Member as i64]),
+                chunk,
+            ))?;
+        }
+        // The gatekeeper forgets a join's members. Locking their rows here would hold up their ends.
+        for join in those(&|row| row.has(|links| links.is_join)) {
+            nudges.add(NudgeKind::MemberGone, join.id, Due::Now, None);
         }
     }
 
     // A dead letter stays findable and stays a member. A piece of history only stays findable.
     let dropped = match ending {
         Ending::Dead => "kind = 0",
-        _ if is_kept => "kind <> 1",
-        _ => "kind >= 0",
+        _ if is_kept => "kind IN (0, 2)",
+        _ => "kind <> 3",
     };
     let keyed = those(&|row| may_be_member(row) || row.has(Links::has_keys));
     for chunk in keyed.chunks(IDS_PER_STATEMENT) {
@@ -154,16 +169,6 @@ pub(super) fn end(session: &mut Session<'_>, rows: &[&Linked], ending: Ending) -
             session.delete_from("{keys}", "{by_job}").push("{uncovered} ", []).push(dropped, []),
             chunk,
         ))?;
-    }
-    if matches!(ending, Ending::Cancelled | Ending::Discarded) {
-        for join in those(&|row| row.has(|links| links.is_join)).iter().map(|ticket| ticket.id.to_string()) {
-            session.execute(
-                session.delete_from("{keys}", "{by_key}").push(
-                    "{uncovered} kind = ? AND name = ?",
-                    values![KeyKind::Member as i64, join.as_str()],
-                ),
-            )?;
-        }
     }
 
     let tickets: Vec<_> = rows.iter().map(|row| row.ticket).collect();

@@ -1,6 +1,6 @@
 //! What operators and applications can do to stored jobs. Each action is decided on a locked row.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use chrono::{DateTime, Utc};
 use diesel::QueryResult;
@@ -9,13 +9,15 @@ use super::links::{self, Ending, Linked};
 use super::nudges::{NudgeKind, Nudges};
 use super::session::Session;
 use super::sql::values;
-use super::{Access, JobFilter, JobState, State, Store, Ticket, Via, acquire, insert, inspect, unique};
+use super::{
+    Access, JobFilter, JobState, Search, State, Store, Ticket, Via, acquire, insert, inspect, unique,
+};
 use crate::error::{Error, Result};
 use crate::job::{Due, JobId, ValidJob};
 use crate::time::DbTime;
 
 /// How many jobs of a filter are changed in one step.
-const BATCH: u32 = 900;
+const BATCH: usize = 900;
 
 /// A change to a stored job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,7 +33,7 @@ pub enum Action {
     SetAttempts(u32),
     /// Ends an unfinished job or a persistent timer. A running handler is told to stop, and its transaction is refused.
     Cancel,
-    /// Holds back a job that has not started.
+    /// Holds back a job that has not started, or a persistent timer between its firings.
     Suspend,
     /// Lets a suspended job go on.
     Resume,
@@ -71,22 +73,28 @@ impl Store {
         except: Option<JobId>,
     ) -> Result<(u64, Option<Error>)> {
         let (mut changed, mut refusal, mut after) = (0, None, None);
+        // A job that is given a later time comes round again.
+        let mut moved = HashSet::new();
         loop {
             let look = |via: &mut Via<'_>| {
-                let filter = filter.clone();
-                self.run(via, Access::Read, move |session| inspect::tickets(session, &filter, after, BATCH))
+                let search = Search { filter: filter.clone(), tasks: None, after, limit: BATCH };
+                self.read(via, move |session| search.run(session))
             };
-            let mut tickets = look(via)?;
+            let mut found = look(via)?;
             // MySQL's snapshot may be too old to show a job, and a locking search would hold up every enqueue.
             if self.dialect.locks_gaps() && matches!(via, Via::Caller(_)) {
-                tickets.extend(look(&mut Via::Engine)?);
-                tickets.sort_by_key(|ticket| ticket.id);
-                tickets.dedup_by_key(|ticket| ticket.id);
-                tickets.truncate(BATCH as usize);
+                found.extend(look(&mut Via::Engine)?);
+                found.sort_by(|a, b| filter.compare(a.0, b.0));
+                found.dedup_by_key(|(_, ticket)| ticket.id);
+                found.truncate(BATCH);
             }
-            let is_last = tickets.len() < BATCH as usize;
-            after = tickets.last().map(|ticket| ticket.id);
-            tickets.retain(|ticket| Some(ticket.id) != except);
+            let is_last = found.len() < BATCH;
+            after = found.last().map(|(bookmark, _)| *bookmark);
+            let is_new = |ticket: &Ticket| {
+                Some(ticket.id) != except
+                    && (!matches!(action, Action::Reschedule(_)) || moved.insert(ticket.id))
+            };
+            let tickets: Vec<_> = found.into_iter().map(|(_, ticket)| ticket).filter(is_new).collect();
             if !tickets.is_empty() {
                 let states = filter.state;
                 let results =
@@ -190,12 +198,14 @@ impl Edit {
 impl Subject {
     fn admits(&self, action: Action) -> Result<()> {
         use JobState::*;
+        let has_own_call =
+            self.is_task || self.is_timer && !matches!(action, Action::Suspend | Action::Resume);
         let fits = match (action, self.visible) {
             (Action::Revive, state) => state == Dead,
             (Action::Delete, state) => matches!(state, Dead | Finished | Cancelled),
             (_, Dead | Finished | Cancelled) => false,
             (Action::Cancel, _) => !self.is_task,
-            _ if self.is_timer => false,
+            _ if has_own_call => false,
             (Action::SetPriority(_), _) => true,
             (_, Running) => false,
             (Action::RunNow, state) => state == Scheduled && self.state != State::Joining as i64,
@@ -206,7 +216,7 @@ impl Subject {
         let id = self.linked.ticket.id;
         match fits {
             true => Ok(()),
-            false if self.is_timer && self.visible != Dead => {
+            false if has_own_call && self.visible != Dead => {
                 Err(Error::Conflict(format!("{id} is a timer or a task, which have calls of their own")))
             }
             false => Err(Error::WrongState { id, state: self.visible }),
@@ -281,6 +291,11 @@ fn write(session: &mut Session<'_>, edit: Edit, tickets: &[Ticket]) -> QueryResu
 
 /// Gives a job that has not started the payload, priority, retry policy and due time of a new one. Its keys stay.
 pub(super) fn replace(session: &mut Session<'_>, id: JobId, job: &ValidJob) -> QueryResult<()> {
+    // A lock on a running job's row would keep its owner from renewing and finishing it.
+    let is_running = session.sql("SELECT 1 FROM {jobs} WHERE id = ? AND locked_until > {now}", values![id]);
+    if session.optional_row(is_running, |_| Ok(()))?.is_some() {
+        return Ok(());
+    }
     let sql = session.sql("SELECT id, seq, version FROM {jobs} WHERE id = ? {latest}", values![id]);
     let Some(ticket) = session.optional_row(sql, |row| acquire::read_ticket(row, 0))? else { return Ok(()) };
     let now = acquire::clock(session)?;
@@ -296,12 +311,12 @@ pub(super) fn replace(session: &mut Session<'_>, id: JobId, job: &ValidJob) -> Q
     };
     write(session, Edit { attempts: Some(0), ..edit }, &[ticket])?;
     session.execute(session.sql(
-        "UPDATE {jobs} SET job_type = ?, queue = ?, priority = ?, retry = ?, payload = ? WHERE id = ?",
+        "UPDATE {jobs} SET job_type = ?, queue = ?, priority = ?, retry = ?, metadata = ?, payload = ? WHERE id = ?",
         values![
             job.job_type.as_str(),
             job.queue.as_str(),
             job.priority,
-            job.retry.as_deref(),
+            job.retry.as_deref(), job.metadata.as_deref(),
             job.payload.as_str(),
             id
         ],

@@ -4,11 +4,14 @@
 #![cfg_attr(not(all(feature = "sqlite", feature = "postgres")), allow(dead_code, unused_imports))]
 
 mod acquire;
+mod activity;
+mod census;
 mod connections;
 mod dialect;
 mod driver;
-mod filter;
+mod explain;
 mod gatekeeper;
+mod inbox;
 mod insert;
 mod inspect;
 mod instances;
@@ -20,11 +23,14 @@ mod model;
 mod model_test;
 mod nudges;
 mod owned;
+mod parts;
 mod ports;
 mod schema;
+mod search;
 mod session;
 mod sessions;
 mod sql;
+mod status;
 mod timers;
 mod transaction;
 mod turns;
@@ -35,22 +41,26 @@ use std::time::Duration;
 
 use diesel::QueryResult;
 
+pub use self::activity::Period;
 pub(crate) use self::connections::ApplicationPool;
 use self::connections::{Access, Caller, Connections};
 use self::dialect::Dialect;
 pub use self::driver::{AsConnection, Connection};
-pub use self::filter::JobFilter;
-pub use self::inspect::{Counts, JobInfo, JobState, Status};
-pub use self::instances::InstanceStatus;
+pub use self::explain::{DeadLetters, Reason};
+pub use self::inspect::{JobDetail, JobInfo, JobState};
 pub(crate) use self::instances::Registration;
+pub use self::instances::{InstanceStatus, Load};
 pub use self::manage::Action;
 pub(crate) use self::model::*;
 pub(crate) use self::ports::PortRow;
 pub use self::ports::{PortInfo, PortState};
 pub use self::schema::Migration;
+pub(crate) use self::search::Search;
+pub use self::search::{Bookmark, JobFilter};
 use self::session::{Scope, Session};
 pub(crate) use self::sessions::{Peer, Replica, SessionChange, SessionRecord};
-pub(crate) use self::timers::{TimerQuery, TimerRow};
+pub use self::status::{Count, Counts, Status};
+pub(crate) use self::timers::TimerRow;
 pub(crate) use self::transaction::{Transaction, Undone};
 use crate::config::{DataSourceConfig, DatabaseKind, ExecutorConfig};
 use crate::error::{Error, Result};
@@ -95,6 +105,7 @@ impl Store {
             instance,
             lock_time: executor.shortest_lock_time(),
             keeps_history: !executor.history.is_zero(),
+            clock: executor.clock.clone(),
         };
         let connections = Connections::new(dialect, config.clone(), pool, scope)?;
         let limit = FIRST_CONTACT.min(config.timeout);
@@ -155,6 +166,15 @@ impl Store {
     /// Whether this instance can be cut off from the database while others go on using it.
     pub fn can_be_partitioned(&self) -> bool {
         !self.dialect.is_embedded()
+    }
+
+    /// What counts as the time for timers in memory.
+    pub fn local_time(&self) -> DbTime {
+        self.connections.scope.clock.now()
+    }
+
+    pub fn has_stopped_clock(&self) -> bool {
+        self.connections.scope.clock.is_stopped()
     }
 
     pub fn has_one_writer(&self) -> bool {
@@ -293,8 +313,8 @@ impl Store {
         self.call(Caller::Engine, Access::Read, move |session| owned::locked_here(session, kind))
     }
 
-    pub fn heartbeat(&self, registration: Arc<Registration>) -> Result<()> {
-        self.call_urgently(move |session| instances::heartbeat(session, &registration))
+    pub fn heartbeat(&self, registration: Arc<Registration>, load: Load) -> Result<()> {
+        self.call_urgently(move |session| instances::heartbeat(session, &registration, load))
     }
 
     pub fn deregister(&self) -> Result<()> {
@@ -326,21 +346,33 @@ impl Store {
     }
 
     pub fn count_into(&self, status: Status) -> Result<Status> {
-        self.call(Caller::Client, Access::Read, move |session| inspect::count(session, status.clone()))
+        self.call(Caller::Client, Access::Read, move |session| census::count(session, status.clone()))
     }
 
     pub fn clock(&self, via: &mut Via<'_>) -> Result<DbTime> {
         self.run(via, Access::Read, acquire::clock)
     }
 
-    pub fn find_jobs(
-        &self,
-        via: &mut Via<'_>,
-        filter: JobFilter,
-        after: Option<JobId>,
-        limit: u32,
-    ) -> Result<Vec<JobInfo>> {
-        self.run(via, Access::Read, move |session| inspect::jobs(session, &filter, after, limit))
+    pub fn find_jobs(&self, via: &mut Via<'_>, search: Search) -> Result<Vec<JobInfo>> {
+        self.read(via, move |session| inspect::jobs(session, &search))
+    }
+
+    pub fn count_jobs(&self, via: &mut Via<'_>, search: Search) -> Result<usize> {
+        self.read(via, move |session| search.count(session))
+    }
+
+    pub fn job(&self, via: &mut Via<'_>, id: JobId) -> Result<Option<JobDetail>> {
+        self.run(via, Access::Read, move |session| inspect::job(session, id))
+    }
+
+    pub fn explain(&self, via: &mut Via<'_>, id: JobId) -> Result<Option<Reason>> {
+        self.read(via, move |session| {
+            inspect::job(session, id)?.map(|job| explain::reason(session, &job)).transpose()
+        })
+    }
+
+    pub fn dead_letters(&self, via: &mut Via<'_>) -> Result<Vec<DeadLetters>> {
+        self.read(via, explain::dead_letters)
     }
 
     pub fn has_due_jobs(
@@ -383,6 +415,20 @@ impl Store {
         let session = &mut Session::new(connection.driver().0, &self.connections.scope);
         self.check_kind(session.driver.kind())?;
         Ok(if access == Access::Write { session.atomically(work) } else { work(session) }?)
+    }
+
+    /// As [`Store::run`], for reads that must keep to their indexes.
+    fn read<T: Send + 'static>(
+        &self,
+        via: &mut Via<'_>,
+        work: impl Fn(&mut Session<'_>) -> QueryResult<T> + Send + 'static,
+    ) -> Result<T> {
+        let is_own = matches!(via, Via::Engine);
+        self.run(
+            via,
+            Access::Read,
+            move |session| if is_own { session.reading(&work) } else { work(session) },
+        )
     }
 
     fn call_urgently<T: Send + 'static>(

@@ -16,10 +16,12 @@ pub(crate) enum Kind {
     Service,
     /// No jobs, but the nudges that may release some. It only has wake-ups.
     Nudge,
+    /// Rows that are about to be jobs. It only has wake-ups too.
+    Inbox,
 }
 
 impl Kind {
-    pub const ALL: [Self; 4] = [Self::Async, Self::Timer, Self::Service, Self::Nudge];
+    pub const ALL: [Self; 5] = [Self::Async, Self::Timer, Self::Service, Self::Nudge, Self::Inbox];
 
     pub fn of(job: &ValidJob) -> Self {
         match job.due {
@@ -38,6 +40,7 @@ impl Kind {
             Self::Timer => "timer",
             Self::Service => "scheduler",
             Self::Nudge => "nudge",
+            Self::Inbox => "inbox",
         }
     }
 }
@@ -61,6 +64,10 @@ pub(crate) enum State {
 }
 
 impl State {
+    pub const UNFINISHED: [Self; 7] =
+        [Self::Async, Self::Timer, Self::Waiting, Self::Suspended, Self::Dead, Self::Service, Self::Joining];
+    pub const ENDED: [Self; 2] = [Self::Finished, Self::Cancelled];
+
     pub fn of(job: &ValidJob) -> Self {
         if job.links.as_ref().is_some_and(|links| links.is_join) {
             Self::Joining
@@ -76,7 +83,7 @@ impl From<Kind> for State {
             Kind::Async => Self::Async,
             Kind::Timer => Self::Timer,
             Kind::Service => Self::Service,
-            Kind::Nudge => Self::Waiting,
+            Kind::Nudge | Kind::Inbox => Self::Waiting,
         }
     }
 }
@@ -167,6 +174,7 @@ pub(crate) struct ClaimedJob {
     pub crashes: u32,
     pub retry: Option<String>,
     pub payload: Option<String>,
+    pub metadata: Option<String>,
     pub series: Option<Box<Result<Series>>>,
     /// It was cancelled while an instance that has since died was running it.
     pub is_cancelled: bool,

@@ -298,9 +298,8 @@ impl Run {
                 _ if row.due > self.hour => JobState::Scheduled,
                 _ => JobState::Ready,
             };
-            let job =
-                self.stores[0].find_jobs(&mut Via::Engine, JobFilter::id(id), None, 1).unwrap().remove(0);
-            let errors: Vec<_> = job.failures.into_iter().map(|failure| failure.message).collect();
+            let job = self.stores[0].job(&mut Via::Engine, id).unwrap().unwrap();
+            let errors: Vec<_> = job.failures.iter().map(|failure| failure.message.clone()).collect();
             assert_eq!((job.state, job.attempts, &errors), (state, row.attempts, &row.errors), "{row:?}");
         }
     }

@@ -3,7 +3,6 @@
 //! A nudge is a new row in the commit that causes it, so leaving one never waits for anybody.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
 
 use diesel::QueryResult;
 
@@ -23,9 +22,9 @@ pub(super) enum NudgeKind {
     Key,
     /// A join's members must be marked. The note, if any, is the first that may not be yet.
     Unmarked,
-    MemberFinished,
-    /// The note says which member, and how it ended.
-    MemberFailed,
+    MemberGone,
+    /// The note is the join's error.
+    MemberDead,
 }
 
 /// The nudges that one batch leaves, each once.
@@ -77,12 +76,6 @@ impl Nudge {
     }
 }
 
-/// How long until the first is due, or `None` if there is none.
-pub(super) fn next_in(session: &mut Session<'_>) -> QueryResult<Option<Duration>> {
-    let sql = session.sql("SELECT due_at, {now} FROM {nudges} ORDER BY due_at LIMIT 1", []);
-    session.optional_row(sql, |row| Ok(row.time(0)?.since(row.time(1)?)))
-}
-
 /// Reads and deletes the first of those that are due. It runs in the gatekeeper's transaction.
 pub(super) fn take_due(session: &mut Session<'_>) -> QueryResult<Vec<Nudge>> {
     use NudgeKind::*;
@@ -91,7 +84,7 @@ pub(super) fn take_due(session: &mut Session<'_>) -> QueryResult<Vec<Nudge>> {
         values![ROWS_PER_ROUND],
     );
     let nudges = session.rows(sql, |row| {
-        let kind = [Key, Unmarked, MemberFinished, MemberFailed][row.count(1)?.min(3) as usize];
+        let kind = [Key, Unmarked, MemberGone, MemberDead][row.count(1)?.min(3) as usize];
         Ok(Nudge { seq: row.int(0)?, kind, names: row.text(2), note: row.optional_text(3) })
     })?;
     if !nudges.is_empty() {

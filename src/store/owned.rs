@@ -11,7 +11,7 @@ use super::links::{self, Ending, Linked};
 use super::nudges::Nudges;
 use super::session::Session;
 use super::sql::values;
-use super::{Kind, Offer, State, Taken, Ticket, Unlock, Verdict, Write, Written, timers};
+use super::{Kind, Offer, State, Taken, Ticket, Unlock, Verdict, Write, Written, timers, unique};
 use crate::job::{Due, Failure, JobId, QueueName};
 use crate::time::{DbTime, micros};
 
@@ -34,7 +34,11 @@ pub(super) fn write(
     }
     let mut verdicts = vec![Verdict::Written; writes.len()];
     if !left.is_empty() {
-        session.retrying(|session| write_carefully(session, writes, &left, &mut verdicts))?;
+        match session.retrying(|session| write_carefully(session, writes, &left, &mut verdicts)) {
+            // The caller must hear of the jobs that it now holds. The failure will show again.
+            Err(_) if !taken.jobs.is_empty() => left.iter().for_each(|&at| verdicts[at] = Verdict::Busy),
+            result => result?,
+        }
     }
     Ok(Written { verdicts, aftermath: session.aftermath, taken })
 }
@@ -48,7 +52,11 @@ fn write_carefully(
 ) -> QueryResult<()> {
     let tickets_at = |places: &[usize]| places.iter().map(|&at| writes[at].0).collect::<Vec<_>>();
     let result = session.transaction(|session| {
-        let held = still_owned(session, &tickets_at(places), " {skip_locked}")?;
+        let mut held = still_owned(session, &tickets_at(places), " {skip_locked}")?;
+        let ending =
+            places.iter().filter(|&&at| !matches!(writes[at].1, Write::Renew(_) | Write::Start { .. }));
+        let stuck = unique::held_by_others(session, ending.filter_map(|&at| held.get(&writes[at].0)))?;
+        held.0.retain(|row| !stuck.contains(&row.ticket.id));
         let (granted, refused): (Vec<usize>, Vec<usize>) = places.iter().partition(|&&at| {
             let is_refused = |row: &Linked| row.is_cancelled() && matches!(writes[at].1, Write::Start { .. });
             held.get(&writes[at].0).is_some_and(|row| !is_refused(row))
@@ -179,6 +187,8 @@ pub(super) struct Change {
     #[serde(skip_serializing_if = "Option::is_none")]
     new_error: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    new_cause: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     new_due_at: Option<DbTime>,
     #[serde(skip_serializing_if = "Option::is_none")]
     new_series: Option<String>,
@@ -194,6 +204,7 @@ impl Change {
             new_attempts: unlock.attempts.min(i32::MAX as u32),
             new_crashes: unlock.crashes,
             new_error: unlock.failure.as_ref().map(Failure::to_entry),
+            new_cause: unlock.failure.as_ref().map(Failure::cause),
             new_due_at: None,
             new_series: None,
         }
@@ -215,6 +226,7 @@ fn unlock_at_once(session: &mut Session<'_>, changes: &[Change]) -> QueryResult<
         "{{update_changed}} SET owner = {{nobody}}, locked_until = 0, version = version + 1,
             state = COALESCE(new_state, state), due_at = COALESCE(new_due_at, {{now}} + delay, due_at),
             attempts = new_attempts, crashes = new_crashes, series = COALESCE(new_series, series),
+             cause = COALESCE(new_cause, cause),
             errors = CASE WHEN new_error IS NULL THEN errors
                 ELSE SUBSTR(CONCAT(new_error, COALESCE(errors, '')), 1, {}) END
          {{from_changes}}",
@@ -241,7 +253,7 @@ pub(super) fn finish_in_transaction<'s>(
     {
         return Ok(true);
     }
-    session.dialect.pin_plans(session)?;
+    session.dialect.plan_pins().map(|pins| session.run_script(pins)).transpose()?;
     match still_owned(session, &[ticket], " {for_update}")?.get(&ticket).filter(|row| !row.is_cancelled()) {
         Some(row) => apply(session, [(row, &write)].into_iter()).map(|()| true),
         None => Ok(false),

@@ -3,6 +3,7 @@
 //! A claim from a port's queue locks the port's row, so claims take turns. Each job that it admits gets a slot, and the
 //! jobs in flight are those slots whose locks are live. An outcome therefore frees a slot without touching the port.
 
+use std::fmt;
 use std::time::Duration;
 
 use chrono::{DateTime, Utc};
@@ -33,6 +34,12 @@ pub enum PortState {
     Paused,
     /// An operator has stopped it.
     Stopped,
+}
+
+impl fmt::Display for PortState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
 }
 
 /// A port with its statistics.
@@ -101,35 +108,7 @@ impl Store {
     }
 
     pub fn ports(&self) -> Result<Vec<PortInfo>> {
-        self.call(Caller::Client, Access::Read, |session| {
-            let (ports, now) = (
-                session.rows(session.sql(PORTS, []).push(" ORDER BY name", []), read)?,
-                acquire::clock(session)?,
-            );
-            let describe = |PortRow { queue, name, is_stopped, limits, throttle }| {
-                let in_flight =
-                    slots(session, &queue)?.iter().filter(|(_, locked_until)| *locked_until > now).count();
-                let state = match () {
-                    () if is_stopped => PortState::Stopped,
-                    () if throttle.is_paused(&limits) => PortState::Paused,
-                    () if throttle.is_blocking(&limits, in_flight) => PortState::Blocked,
-                    () => PortState::Started,
-                };
-                let Throttle { total, errors, times_blocked, reset_at, .. } = throttle;
-                Ok(PortInfo {
-                    name,
-                    destination: queue,
-                    state,
-                    limits,
-                    in_flight: in_flight as u64,
-                    total,
-                    errors,
-                    times_blocked,
-                    reset_at: reset_at.to_utc(),
-                })
-            };
-            ports.into_iter().map(describe).collect()
-        })
+        self.call(Caller::Client, Access::Read, list)
     }
 
     pub fn edit_port(
@@ -195,6 +174,34 @@ impl Store {
             )
         })
     }
+}
+
+pub(super) fn list(session: &mut Session<'_>) -> QueryResult<Vec<PortInfo>> {
+    let (ports, now) =
+        (session.rows(session.sql(PORTS, []).push(" ORDER BY name", []), read)?, acquire::clock(session)?);
+    let describe = |PortRow { queue, name, is_stopped, limits, throttle }| {
+        let in_flight =
+            slots(session, &queue)?.iter().filter(|(_, locked_until)| *locked_until > now).count();
+        let state = match () {
+            () if is_stopped => PortState::Stopped,
+            () if throttle.is_paused(&limits) => PortState::Paused,
+            () if throttle.is_blocking(&limits, in_flight) => PortState::Blocked,
+            () => PortState::Started,
+        };
+        let Throttle { total, errors, times_blocked, reset_at, .. } = throttle;
+        Ok(PortInfo {
+            name,
+            destination: queue,
+            state,
+            limits,
+            in_flight: in_flight as u64,
+            total,
+            errors,
+            times_blocked,
+            reset_at: reset_at.to_utc(),
+        })
+    };
+    ports.into_iter().map(describe).collect()
 }
 
 /// Claims as many as the queue's port allows. It runs in a transaction.

@@ -6,6 +6,7 @@ use super::dialect::Dialect;
 use super::session::Session;
 use super::sql::Sql;
 use crate::error::{Error, Result};
+use crate::time::Clock;
 
 const RELEASE: &str = env!("CARGO_PKG_VERSION");
 /// For each schema version, the oldest release that can run on it.
@@ -63,7 +64,7 @@ pub(super) fn ensure(session: &mut Session<'_>, may_change: bool, place: &str) -
 
 /// The SQL that takes the tables from a version to the latest.
 pub(super) fn script(dialect: &'static dyn Dialect, prefix: &str, from: usize) -> String {
-    let mut sql = Sql::new(dialect, prefix).push(VERSIONS_TABLE, []);
+    let mut sql = Sql::new(dialect, prefix, &Clock::System).push(VERSIONS_TABLE, []);
     for (index, (migration, release)) in
         dialect.migrations().iter().zip(OLDEST_RELEASES).enumerate().skip(from)
     {

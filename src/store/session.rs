@@ -11,6 +11,7 @@ use super::driver::Driver;
 use super::sql::{Row, Sql, Value};
 use super::{Aftermath, Ticket};
 use crate::job::InstanceId;
+use crate::time::Clock;
 
 /// Which tables a store uses, and as whom.
 pub(crate) struct Scope {
@@ -19,6 +20,7 @@ pub(crate) struct Scope {
     /// Also how long a server lets one of the engine's transactions idle, which frees the rows of a frozen process.
     pub lock_time: Duration,
     pub keeps_history: bool,
+    pub clock: Clock,
 }
 
 pub(crate) struct Session<'a> {
@@ -37,7 +39,7 @@ impl<'a> Session<'a> {
     where
         'a: 'v,
     {
-        Sql::new(self.dialect, &self.scope.prefix).push(template, values)
+        Sql::new(self.dialect, &self.scope.prefix, &self.scope.clock).push(template, values)
     }
 
     /// A `DELETE` that finds its rows through this index, up to where its condition goes.
@@ -118,6 +120,11 @@ impl<'a> Session<'a> {
         self.begin(Purpose::Engine, self.scope.lock_time)?;
         let result = work(self);
         self.end(result)
+    }
+
+    /// Reads through indexes, whatever the statistics say. It takes no lock.
+    pub fn reading<T>(&mut self, work: impl FnOnce(&mut Self) -> QueryResult<T>) -> QueryResult<T> {
+        if self.dialect.plan_pins().is_some() { self.transaction(work) } else { work(self) }
     }
 
     /// Single statements run at the server's default isolation. If that is stricter than READ COMMITTED and refuses

@@ -161,7 +161,7 @@ fn peers(session: &mut Session<'_>) -> QueryResult<Vec<Peer>> {
         let silent_for = Duration::from_micros(row.int(2)?.max(0).cast_unsigned());
         Ok(Peer {
             id: InstanceId(row.id(0)?),
-            job_types: instances::names(row, 1),
+            job_types: instances::read_json(row, 1),
             silent_for,
             mail: row.int(3)?,
         })

@@ -16,7 +16,7 @@ use uuid::Uuid;
 use super::State;
 use super::dialect::{Dialect, Fragment};
 use crate::job::{InstanceId, JobId};
-use crate::time::{DbTime, micros};
+use crate::time::{Clock, DbTime, micros};
 
 pub(crate) enum Value<'a> {
     Int(i64),
@@ -46,6 +46,7 @@ value_from! {
     Duration => |value| Self::Int(micros(value));
     &'a str => |value| Self::Text(Some(value));
     Option<&'a str> => |value| Self::Text(value);
+    Uuid => |value| Self::Id(value);
     JobId => |value| Self::Id(value.0);
     InstanceId => |value| Self::Id(value.0);
 }
@@ -59,6 +60,7 @@ pub(super) use values;
 pub(crate) struct Sql<'a> {
     dialect: &'static dyn Dialect,
     prefix: &'a str,
+    clock: &'a Clock,
     text: String,
     /// Each value with its offset in `text`.
     values: Vec<(usize, Value<'a>)>,
@@ -66,8 +68,8 @@ pub(crate) struct Sql<'a> {
 }
 
 impl<'a> Sql<'a> {
-    pub fn new(dialect: &'static dyn Dialect, prefix: &'a str) -> Self {
-        Self { dialect, prefix, text: String::new(), values: Vec::new(), reusable: true }
+    pub fn new(dialect: &'static dyn Dialect, prefix: &'a str, clock: &'a Clock) -> Self {
+        Self { dialect, prefix, clock, text: String::new(), values: Vec::new(), reusable: true }
     }
 
     #[must_use]
@@ -114,7 +116,7 @@ impl<'a> Sql<'a> {
             match self.dialect.fragment(name) {
                 Some(Fragment::Text(fragment)) => self.expand(fragment, values),
                 Some(Fragment::LocalClock) => {
-                    self.values.push((self.text.len(), Value::Int(DbTime::now().0)));
+                    self.values.push((self.text.len(), Value::Int(self.clock.now().0)));
                 }
                 None => self.text.extend([self.prefix, name]),
             }

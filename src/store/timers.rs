@@ -6,7 +6,7 @@ use super::links::{self, Ending, Linked};
 use super::owned::{self, Change};
 use super::session::Session;
 use super::sql::{Row, values};
-use super::{Access, Caller, Fired, State, Store, Unlock, Via, acquire, insert};
+use super::{Access, Bookmark, Caller, Fired, Search, State, Store, Unlock, Via, acquire, insert};
 use crate::error::Result;
 use crate::job::{JobId, JobType, Placement, QueueName, Series, ValidJob};
 use crate::time::DbTime;
@@ -24,19 +24,15 @@ pub(crate) struct TimerRow {
     pub series: Series,
 }
 
-/// Which timers to list, in the order of their ids.
-#[derive(Clone, Default)]
-pub(crate) struct TimerQuery {
-    pub tasks: bool,
-    pub id: Option<JobId>,
-    pub job_type: Option<JobType>,
-    pub after: Option<JobId>,
-    pub limit: u32,
-}
-
 impl Store {
-    pub fn find_timers(&self, via: &mut Via<'_>, query: TimerQuery) -> Result<Vec<TimerRow>> {
-        self.run(via, Access::Read, move |session| find(session, &query))
+    /// Each with its place in the list, and whether it is suspended.
+    pub fn find_timers(&self, via: &mut Via<'_>, search: Search) -> Result<Vec<(TimerRow, Bookmark, bool)>> {
+        self.read(via, move |session| {
+            let columns = "queue, job_type, payload, retry, series, state";
+            let read =
+                |row: &dyn Row, bookmark| Ok((read(row)?, bookmark, row.int(6)? == State::Suspended as i64));
+            search.load(session, |select| select.push(columns, []), read)
+        })
     }
 
     /// Returns the timer as `change` left it, or `None` if there is none.
@@ -95,17 +91,6 @@ fn priority(is_task: bool) -> i32 {
     is_task.into()
 }
 
-fn find(session: &mut Session<'_>, query: &TimerQuery) -> QueryResult<Vec<TimerRow>> {
-    let mut sql = session.sql(COLUMNS, []).push(" AND priority = ?", values![priority(query.tasks)]);
-    for (condition, id) in [(" AND id = ?", query.id), (" AND id > ?", query.after)] {
-        sql = id.into_iter().fold(sql, |sql, id| sql.push(condition, values![id]));
-    }
-    if let Some(job_type) = &query.job_type {
-        sql = sql.push(" AND job_type = ?", values![job_type.as_str()]);
-    }
-    session.rows(sql.push(" ORDER BY id LIMIT ?", values![query.limit]), read)
-}
-
 fn read(row: &dyn Row) -> QueryResult<TimerRow> {
     Ok(TimerRow {
         id: JobId(row.id(0)?),
@@ -144,7 +129,11 @@ fn edit(
         );
         if row.series.placement() != before.series.placement() {
             let (state, due_at) = place(row.series.placement());
-            sql = sql.push(", state = ?, due_at = ?, attempts = 0", values![state, due_at]);
+            // A suspended timer stays so. For a task, that is a part of its series.
+            sql = sql.push(
+                ", state = CASE WHEN state = 3 AND priority = 0 THEN 3 ELSE ? END, due_at = ?, attempts = 0",
+                values![state, due_at],
+            );
         }
         session.execute(sql.push(" WHERE id = ?", values![id]))?;
     }
@@ -163,6 +152,7 @@ impl TimerRow {
             due,
             retry,
             payload,
+            metadata: None,
             series: Some(series.to_json()),
             links: None,
         }
@@ -221,12 +211,13 @@ pub(super) fn advance(session: &mut Session<'_>, firings: &[(&Linked, &Fired)]) 
     // A firing that is out of attempts becomes a dead letter of its own, and the series goes on.
     for (ticket, attempts) in dead {
         session.execute(session.sql(
-            "INSERT INTO {jobs} (id, state, queue, job_type, priority, due_at, attempts, retry, payload, errors)
-             SELECT ?, ?, 'default', job_type, 0, {now}, ?, retry, payload, errors FROM {jobs} timer WHERE timer.id = ?",
+            "INSERT INTO {jobs} (id, state, queue, job_type, priority, due_at, attempts, retry, payload, cause, errors)
+             SELECT ?, ?, 'default', job_type, 0, {now}, ?, retry, payload, cause, errors FROM {jobs} timer WHERE timer.id = ?",
             values![JobId::generate(), State::Dead, attempts, ticket.id],
         ))?;
     }
-    session
-        .execute_on(&cleared, |session| session.sql("UPDATE {jobs} {by_key} SET errors = NULL WHERE ", []))?;
+    session.execute_on(&cleared, |session| {
+        session.sql("UPDATE {jobs} {by_key} SET cause = NULL, errors = NULL WHERE ", [])
+    })?;
     links::end(session, &over, Ending::Finished)
 }

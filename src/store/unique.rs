@@ -1,10 +1,10 @@
 //! Unique keys, which the primary key of the keys table enforces.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use diesel::QueryResult;
 
-use super::links::{IDS_PER_STATEMENT, KeyKind};
+use super::links::{IDS_PER_STATEMENT, KeyKind, Linked};
 use super::session::Session;
 use super::sql::values;
 use super::{insert, manage};
@@ -37,16 +37,34 @@ pub(super) fn take(
         let rows =
             wanted.iter().map(|(key, &job)| values![KeyKind::Unique as i64, key.as_str(), JobId::NONE, job]);
         session.insert_rows("{keys} (kind, name, slot, job_id)", "(?, ?, ?, ?)", rows, " {unless_taken}")?;
-        for keys in wanted.keys().collect::<Vec<_>>().chunks(IDS_PER_STATEMENT) {
-            let sql = session.sql(
-                "SELECT name, job_id FROM {keys} {by_key} WHERE {uncovered} kind = ?",
-                values![KeyKind::Unique as i64],
-            );
-            let sql =
-                sql.push_list(" AND name", keys.iter().map(|key| key.as_str().into())).push(" {latest}", []);
-            holders.extend(session.rows(sql, |row| Ok((row.text(0), JobId(row.id(1)?))))?);
+        for keys in wanted.keys().map(String::as_str).collect::<Vec<_>>().chunks(IDS_PER_STATEMENT) {
+            holders.extend(self::holders(session, keys, " {latest}")?);
         }
         wanted.retain(|key, _| !holders.contains_key(key));
     }
     Ok(holders)
+}
+
+/// The jobs whose keys another transaction has locked by asking for them, as it does on MySQL. They cannot end yet.
+pub(super) fn held_by_others<'a>(
+    session: &mut Session<'_>,
+    jobs: impl Iterator<Item = &'a Linked>,
+) -> QueryResult<HashSet<JobId>> {
+    let dialect = session.dialect;
+    let keys =
+        jobs.take_while(|_| dialect.locks_gaps()).filter_map(|job| job.links.as_ref()?.unique.as_ref());
+    let mut held = HashSet::new();
+    for keys in keys.map(|key| key.as_str()).collect::<Vec<_>>().chunks(IDS_PER_STATEMENT) {
+        held.extend(holders(session, keys, "")?.into_iter().map(|(_, job)| job));
+        holders(session, keys, " {skip_locked}")?.iter().for_each(|(_, job)| _ = held.remove(job));
+    }
+    Ok(held)
+}
+
+fn holders(session: &mut Session<'_>, keys: &[&str], locking: &str) -> QueryResult<Vec<(String, JobId)>> {
+    let select = "SELECT name, job_id FROM {keys} {by_key} WHERE {uncovered} kind = ?";
+    let sql = session
+        .sql(select, values![KeyKind::Unique as i64])
+        .push_list(" AND name", keys.iter().map(|&key| key.into()));
+    session.rows(sql.push(locking, []), |row| Ok((row.text(0), JobId(row.id(1)?))))
 }

@@ -76,6 +76,10 @@ impl MemoryTimers {
         }
     }
 
+    pub fn now(&self) -> DbTime {
+        self.store.local_time()
+    }
+
     pub fn arm(&self, job_type: &JobType, payload: String, series: Series) -> Result<JobId> {
         self.arm_replica(job_type, payload, series, None)
     }
@@ -140,7 +144,7 @@ impl MemoryTimers {
         };
         let timer = &mut table.timers[key];
         let mut series = timer.series.clone();
-        series.restart(schedule, DbTime::now());
+        series.restart(schedule, self.now());
         let due = first_due(&series)?;
         (timer.series, timer.attempts) = (series, 0);
         let is_replica = self.note_progress(timer, false);
@@ -259,11 +263,11 @@ impl InMemory for MemoryTimers {
             };
             Some((lane, Position { due_at: table.first(heap)?.0, seq: 0 }))
         });
-        Survey { heads: heads.collect(), now: DbTime::now() }
+        Survey { heads: heads.collect(), now: self.now() }
     }
 
     fn claim(&self, request: &ClaimRequest) -> Claim {
-        let (mut table, now, mut jobs) = (self.table.lock(), DbTime::now(), Vec::new());
+        let (mut table, now, mut jobs) = (self.table.lock(), self.now(), Vec::new());
         for (index, slice) in request.slices.iter().enumerate() {
             let Ok(heap) = self.heap_of(&slice.lane.job_type) else { continue };
             for _ in 0..slice.limit.min(request.most - jobs.len()) {
@@ -288,6 +292,7 @@ impl InMemory for MemoryTimers {
                     series: Some(Box::new(Ok(timer.series.clone()))),
                     is_cancelled: false,
                     is_keyed: false,
+                    metadata: None,
                 });
             }
         }
@@ -309,7 +314,7 @@ impl InMemory for MemoryTimers {
             Err(_) => {
                 let mut table = self.table.lock();
                 table.timers.get(key)?;
-                self.set_due(&mut table, key, DbTime::now() + OWNERSHIP_RETRY);
+                self.set_due(&mut table, key, self.now() + OWNERSHIP_RETRY);
             }
         }
         None
@@ -330,7 +335,7 @@ impl InMemory for MemoryTimers {
         }
         match placement {
             Placement::Due(due) => self.set_due(&mut table, key, due),
-            Placement::Retry(delay) => self.set_due(&mut table, key, DbTime::now() + delay),
+            Placement::Retry(delay) => self.set_due(&mut table, key, self.now() + delay),
             _ => drop(table.remove(key)),
         }
         drop(table);

@@ -89,12 +89,14 @@ fn each_load_test_accounts_for_its_jobs_and_removes_its_tables(db: &Db) {
         ("serial", 3000),
         ("enqueue-bulk", 2500),
         ("enqueue-single", 200),
+        ("enqueue-within", 100),
+        ("join --handler=async --sleep=1ms", 300),
+        ("burst --queues=3 --types=4 --priorities=5 --fail-once --dashboard", 300),
+        ("drain --handler=transactional --payload-bytes=9000 --open-transaction", 100),
         ("latency", 20),
     ];
     for (workload, jobs) in timed.into_iter().chain(db.flavor.sqlite().then_some(("timers", 50))) {
-        let report = json_of(fusee(db, &SHORT_LOCKS).args([
-            "load-test",
-            workload,
+        let report = json_of(fusee(db, &SHORT_LOCKS).arg("load-test").args(workload.split(' ')).args([
             "--tuned",
             "--instances=2",
             &format!("--jobs={jobs}"),
@@ -106,6 +108,10 @@ fn each_load_test_accounts_for_its_jobs_and_removes_its_tables(db: &Db) {
         assert_eq!(report["shares"].as_array().unwrap().iter().filter_map(Value::as_u64).sum::<u64>(), jobs);
         assert!(report["jobs_per_s"].as_f64().or(report["min_ms"].as_f64()).unwrap() >= 0.0, "{report}");
     }
+    let steady = json_of(fusee(db, &[]).args(["load-test", "steady", "--duration=1s", "--rate=200"]));
+    assert_eq!((&steady["handled"], steady["stages"].as_array().unwrap().len()), (&steady["jobs"], 10));
+    let pages = json_of(fusee(db, &[]).args(["load-test", "pages", "--jobs=100"]));
+    assert!(pages["median_ms"]["overview"].as_f64().unwrap() > 0.0, "{pages}");
     let own = [
         ("fusee.timerService.tablePrefix", "kept_"),
         ("fusee.task.t.schedule", "PT0S"),

@@ -214,7 +214,7 @@ fn status_counts_each_state(db: &Db) {
     let totals: Vec<_> = status.queues.iter().map(|(queue, jobs)| (queue.as_str(), jobs.total())).collect();
     assert_eq!(totals, [("Later", 3), ("default", 3), ("later", 4)]);
     assert_eq!((status.instances[0].id, status.instances[0].name.as_str()), (engine.id(), "north"));
-    assert_eq!(status.unhandled, [("unknown".parse().unwrap(), 4)].into());
+    assert_eq!(status.unhandled, [("unknown".parse().unwrap(), fusee::Count::Exactly(4))].into());
     assert_eq!(
         [running, scheduled, ready].map(|id| db.job(id).state),
         [JobState::Running, JobState::Scheduled, JobState::Ready]

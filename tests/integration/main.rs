@@ -3,10 +3,12 @@
 //! `scripts/test` gets the servers and runs it. Each test is named `database::file::test`, so any part filters.
 
 mod cli;
+mod dashboard;
 mod embedding;
 mod faults;
 mod jobs;
 mod management;
+mod operating;
 mod ports;
 mod replication;
 mod settings;
@@ -51,6 +53,8 @@ fn main() {
         workflow::TESTS,
         management::TESTS,
         ports::TESTS,
+        operating::TESTS,
+        dashboard::TESTS,
     ]
     .into_iter()
     .chain(faults::TESTS)

@@ -49,7 +49,7 @@ fn jobs_are_found_by_each_condition_and_in_pages(db: &Db) {
     ] {
         assert_eq!(find(filter, None, 9), ids[expected]);
     }
-    assert_eq!([find(all(), None, 2), find(all(), Some(ids[1]), 2)], [&ids[..2], &ids[2..]]);
+    assert_eq!([find(all(), None, 2), find(all(), Some(db.job(ids[1]).bookmark), 2)], [&ids[..2], &ids[2..]]);
 }
 
 fn an_action_fits_the_state_or_changes_nothing(db: &Db) {

@@ -79,7 +79,7 @@ fn a_timer_is_created_and_cancelled_with_the_callers_transaction(db: &Db) {
         (Some("2040-01-01T00:00:00Z".parse().unwrap()), "internal")
     );
     assert_eq!(client.timers().find(Some(&created.job_type), None, 9).unwrap().len(), 1);
-    assert_eq!(client.timers().find(None, Some(created.id), 9).unwrap().len(), 0);
+    assert_eq!(client.timers().find(None, Some(created.bookmark), 9).unwrap().len(), 0);
     let cancel =
         |timers: &mut fusee::Timers<'_>| timers.cancel(created.id).unwrap().then_some(created.id).unwrap();
     assert!(in_transaction(false, &cancel).is_some());

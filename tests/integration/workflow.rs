@@ -22,10 +22,11 @@ crate::tests! {
         callers_that_race_for_a_unique_key_store_one_job,
         a_join_starts_once_after_all_of_its_jobs,
         a_join_dies_with_a_dead_or_cancelled_job,
+        a_suspended_join_remembers_a_cancelled_job,
         a_job_passes_a_backlog_that_is_blocked_in_every_way,
     ],
     postgres: [the_next_job_of_a_key_is_locked_as_the_last_one_finishes],
-    servers: [a_late_commit_for_a_key_or_a_join_still_runs],
+    servers: [a_late_commit_for_a_key_or_a_join_still_runs, an_open_transaction_on_a_join_or_a_unique_key_holds_up_no_other_outcome],
 }
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -214,6 +215,41 @@ fn a_join_dies_with_a_dead_or_cancelled_job(db: &Db) {
     }
     db.await_jobs_left(3);
     db.journal.assert_each_started_once([0, 2, 2]);
+}
+
+fn a_suspended_join_remembers_a_cancelled_job(db: &Db) {
+    let member = db.enqueue(blocking(0, &[]).after(HOUR));
+    let (join, mut jobs) = (db.enqueue(blocking(1, &[]).after_all([member])), db.client().jobs());
+    jobs.apply(join, Action::Suspend).unwrap();
+    jobs.apply(member, Action::Cancel).unwrap();
+    let _engine = db.engine(&QUICK);
+    wait_until("the gatekeeper", || db.numbers("SELECT seq AS n FROM {}nudges").is_empty());
+    jobs.apply(join, Action::Resume).unwrap();
+    assert_mentions(&db.await_dead(join).failures[0].message, &[&member.to_string(), "cancelled"]);
+    jobs.apply(join, Action::Revive).unwrap();
+    db.await_jobs_left(0);
+    assert_eq!((db.journal.order(), db.numbers("SELECT kind AS n FROM {}keys")), (vec![1], vec![]));
+}
+
+fn an_open_transaction_on_a_join_or_a_unique_key_holds_up_no_other_outcome(db: &Db) {
+    let ids = db.enqueue_many([blocking(0, &[Step::Gate]), blocking(1, &[Step::Gate]).unique("k")]);
+    let join = db.enqueue(blocking(9, &[]).after_all([ids[0]]));
+    let _engine = db.engine(&QUICK);
+    db.journal.await_starts(2);
+    wait_until("the gatekeeper", || db.numbers("SELECT seq AS n FROM {}nudges").is_empty());
+    let mut connection = db.connect();
+    connection.begin();
+    connection.within(db.client()).jobs().apply(join, Action::Cancel).unwrap();
+    assert_eq!(
+        connection.enqueue(db.client(), vec![blocking(9, &[]).unique_replacing("k")]).unwrap(),
+        [ids[1]]
+    );
+    db.journal.open_gate();
+    wait_until("the member's end", || db.client().jobs().get(ids[0]).unwrap().is_none());
+    connection.end(true);
+    db.await_jobs_left(0);
+    wait_until("the keys to go", || db.numbers("SELECT kind AS n FROM {}keys").is_empty());
+    db.journal.assert_each_started_once(0..2);
 }
 
 /// `fusee load-test latency --blocked` measures what the backlog costs.

@@ -59,6 +59,9 @@ pub struct Options {
     /// A name to find it by, such as an order number
     #[arg(long, value_name = "KEY")]
     business_key: Option<String>,
+    /// An entry for its metadata, which a program gets in FUSEE_METADATA
+    #[arg(long, value_name = "NAME=VALUE", value_parser = parse_entry)]
+    metadata: Vec<(String, String)>,
     /// Start once these jobs have finished
     #[arg(long, value_name = "ID,...", value_delimiter = ',')]
     after_all: Vec<JobId>,
@@ -101,6 +104,7 @@ impl Options {
         if !self.after_all.is_empty() {
             job = job.after_all(self.after_all.iter().copied());
         }
+        job = self.metadata.iter().fold(job, |job, (name, value)| job.metadata(name, value));
         job.check().map(|()| job)
     }
 }
@@ -127,6 +131,10 @@ fn read_jobs(path: &Path, options: &Options) -> anyhow::Result<Vec<NewJob>> {
         }
     }
     Ok(jobs)
+}
+
+fn parse_entry(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned())).ok_or("give NAME=VALUE")
 }
 
 pub fn parse_time(text: &str) -> Result<DateTime<Utc>, &'static str> {

@@ -20,14 +20,14 @@ pub fn status(settings: &Settings, output: Output) -> anyhow::Result<()> {
 
 fn queues(status: &Status) -> String {
     let counts = |name: &str, jobs: &Counts| {
-        row![name, jobs.ready, jobs.running, jobs.scheduled, jobs.waiting, jobs.suspended, jobs.dead]
+        [name.to_owned()].into_iter().chain(jobs.by_state().map(|(_, count)| count.to_string())).collect()
     };
     let mut rows = vec![row!["QUEUE", "READY", "RUNNING", "SCHEDULED", "WAITING", "SUSPENDED", "DEAD"]];
     rows.extend(status.queues.iter().map(|(queue, jobs)| counts(queue.as_str(), jobs)));
     if status.queues.len() != 1 {
         rows.push(counts("(all)", &status.jobs));
     }
-    table(rows)
+    table(rows) + if status.jobs.estimated.is_empty() { "" } else { "A number with ~ is an estimate.\n" }
 }
 
 fn instances(status: &Status) -> String {
@@ -37,9 +37,10 @@ fn instances(status: &Status) -> String {
     let rows = status.instances.iter().map(|instance| {
         let job_types: Vec<_> = instance.job_types.iter().map(|job_type| job_type.as_str()).collect();
         let started_at = crate::timers::time(Some(instance.started_at));
-        row![instance.name, instance.id, started_at, job_types.join(", ")]
+        let fusee::Load { threads, queued, .. } = instance.load;
+        row![instance.name, instance.id, started_at, threads, queued, job_types.join(", ")]
     });
-    table([row!["INSTANCE", "ID", "STARTED", "TYPES"]].into_iter().chain(rows))
+    table([row!["INSTANCE", "ID", "STARTED", "THREADS", "QUEUED", "TYPES"]].into_iter().chain(rows))
 }
 
 pub fn config(settings: &Settings, output: Output) -> anyhow::Result<()> {

@@ -1,19 +1,28 @@
 //! `fusee jobs`.
 
+use std::io::{self, IsTerminal};
+
+use anyhow::{anyhow, ensure};
 use chrono::{DateTime, Utc};
 use clap::{Args, Subcommand};
-use fusee::{Action, Client, JobFilter, JobId, JobInfo, JobKey, JobState, JobType, QueueName, Settings};
+use fusee::{
+    Action, Bookmark, Client, JobDetail, JobFilter, JobId, JobInfo, JobKey, JobState, JobType, Jobs,
+    QueueName, Reason, Settings,
+};
 use serde_json::json;
 
+use crate::BadInput;
 use crate::enqueue::parse_time;
 use crate::output::{Output, row, table};
 use crate::timers::time;
 
+pub const PAGE: u32 = 100;
+
 #[derive(Subcommand)]
 pub enum Command {
-    /// List jobs, oldest first (the default)
+    /// List jobs by due time (the default)
     List(Search),
-    /// Show a job with its payload and errors
+    /// Show a job with its payload and errors, and why it has not run
     Show { id: JobId },
     /// Make scheduled jobs due now
     RunNow(Target),
@@ -47,17 +56,25 @@ pub enum Command {
     Resume(Target),
     /// Run dead letters again
     Revive(Target),
-    /// Throw away dead letters or history
-    Delete(Target),
+    /// Throw away dead letters or history. For more than one id, it counts them and asks first
+    Delete {
+        #[command(flatten)]
+        target: Target,
+        /// Do not ask
+        #[arg(long, short)]
+        yes: bool,
+    },
+    /// Group the dead letters by their errors
+    Dead,
 }
 
 #[derive(Args, Default)]
 pub struct Search {
     #[command(flatten)]
     conditions: Conditions,
-    /// Start after this id, the last of the page before
-    #[arg(long, value_name = "ID")]
-    after: Option<JobId>,
+    /// Go on from where the page before ended
+    #[arg(long, value_name = "BOOKMARK")]
+    after: Option<Bookmark>,
     /// The most to list [default: 100]
     #[arg(long)]
     limit: Option<u32>,
@@ -76,7 +93,7 @@ pub struct Target {
     all: bool,
 }
 
-#[derive(Args, Default)]
+#[derive(Args, Clone, Default)]
 struct Conditions {
     /// ready, running, scheduled, waiting, suspended, dead, finished or cancelled
     #[arg(long)]
@@ -90,6 +107,9 @@ struct Conditions {
     /// Only jobs with this business key
     #[arg(long, value_name = "KEY")]
     business_key: Option<JobKey>,
+    /// Only jobs whose latest error is this one, as `fusee jobs dead` shows it
+    #[arg(long)]
+    cause: Option<String>,
     /// Only jobs due at or after this time
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     due_from: Option<DateTime<Utc>>,
@@ -99,8 +119,10 @@ struct Conditions {
 }
 
 impl From<Conditions> for JobFilter {
-    fn from(Conditions { state, job_type, queue, business_key, due_from, due_before }: Conditions) -> Self {
-        Self { id: None, state, job_type, queue, business_key, due_from, due_before }
+    fn from(
+        Conditions { state, job_type, queue, business_key, cause, due_from, due_before }: Conditions,
+    ) -> Self {
+        Self { id: None, state, job_type, queue, business_key, cause, due_from, due_before }
     }
 }
 
@@ -109,13 +131,23 @@ pub fn jobs(settings: &Settings, command: Option<Command>, output: Output) -> an
     let mut jobs = client.jobs();
     let (target, action) = match command.unwrap_or(Command::List(Search::default())) {
         Command::List(Search { conditions, after, limit }) => {
-            let found = jobs.find(&conditions.into(), after, limit.unwrap_or(100))?;
+            let found = jobs.find(&conditions.into(), after, limit.unwrap_or(PAGE))?;
+            mention_next_page(found.iter().map(|job| job.bookmark), limit);
             return output.show(&found, || list(&found));
         }
         Command::Show { id } => {
-            let job =
-                jobs.get(id)?.ok_or_else(|| anyhow::anyhow!("there is no job {id}; it may have finished"))?;
-            return output.show(&job, || details(&job));
+            let found = jobs.get(id)?.zip(jobs.explain(id)?);
+            let (job, reason) = found.ok_or_else(|| anyhow!("there is no job {id}; it may have finished"))?;
+            let shown = Shown { why: reason.to_string(), job, reason };
+            return output.show(&shown, || details(&shown));
+        }
+        Command::Dead => {
+            let groups = jobs.dead_letters()?;
+            let rows = groups
+                .iter()
+                .map(|group| row![group.count, group.job_type, time(Some(group.latest_at)), group.cause]);
+            return output
+                .show(&groups, || table([row!["JOBS", "TYPE", "LATEST", "CAUSE"]].into_iter().chain(rows)));
         }
         Command::RunNow(target) => (target, Action::RunNow),
         Command::Reschedule { at, target } => (target, Action::Reschedule(at)),
@@ -125,13 +157,44 @@ pub fn jobs(settings: &Settings, command: Option<Command>, output: Output) -> an
         Command::Suspend(target) => (target, Action::Suspend),
         Command::Resume(target) => (target, Action::Resume),
         Command::Revive(target) => (target, Action::Revive),
-        Command::Delete(target) => (target, Action::Delete),
+        Command::Delete { target, yes } => {
+            if target.id.is_none() && !yes {
+                confirm_deletion(&mut jobs, &target.conditions.clone().into())?;
+            }
+            (target, Action::Delete)
+        }
     };
     let changed = match target.id {
         Some(id) => jobs.apply(id, action).map(|()| 1),
         None => jobs.apply_all(&target.conditions.into(), action),
     }?;
     output.show(&json!({ "changed": changed }), || format!("{changed} changed\n"))
+}
+
+fn confirm_deletion(jobs: &mut Jobs<'_>, filter: &JobFilter) -> anyhow::Result<()> {
+    let states = JobState::ALL
+        .into_iter()
+        .filter(|&state| state.has_ended() && filter.state.is_none_or(|wanted| wanted == state));
+    let counts =
+        states.map(|state| jobs.count(&JobFilter { state: Some(state), ..filter.clone() }, u32::MAX));
+    let count: u64 = counts.map(|count| count.map(fusee::Count::number)).sum::<fusee::Result<_>>()?;
+    if count == 0 {
+        return Ok(());
+    }
+    ensure!(
+        io::stdin().is_terminal(),
+        BadInput(format!("this would delete {count} of the jobs; add --yes to go ahead"))
+    );
+    eprint!("This deletes {count} of the jobs for good. Go ahead? [y/N] ");
+    let answer = io::stdin().lines().next().transpose()?.unwrap_or_default();
+    ensure!(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()), "nothing was deleted");
+    Ok(())
+}
+
+pub fn mention_next_page(page: impl Iterator<Item = Bookmark>, limit: Option<u32>) {
+    if let Some(last) = page.skip((limit.unwrap_or(PAGE) as usize).saturating_sub(1)).last() {
+        log::info!("there may be more; go on with --after {last}");
+    }
 }
 
 fn list(jobs: &[JobInfo]) -> String {
@@ -142,13 +205,22 @@ fn list(jobs: &[JobInfo]) -> String {
     table([row!["ID", "TYPE", "QUEUE", "STATE", "DUE", "FAILED", "BUSINESS KEY"]].into_iter().chain(rows))
 }
 
-fn details(job: &JobInfo) -> String {
+#[derive(serde::Serialize)]
+struct Shown {
+    #[serde(flatten)]
+    job: JobDetail,
+    reason: Reason,
+    why: String,
+}
+
+fn details(Shown { job, why, .. }: &Shown) -> String {
     let mut rows = vec![
         row!["id", job.id],
         row!["type", job.job_type],
         row!["queue", job.queue],
         row!["priority", job.priority],
         row!["state", job.state],
+        row!["why", why],
         row!["due", time(Some(job.due_at))],
         row!["failed attempts", job.attempts],
     ];
@@ -158,6 +230,7 @@ fn details(job: &JobInfo) -> String {
         ("business key", &job.business_key),
     ];
     rows.extend(keys.into_iter().filter_map(|(label, key)| Some(row![label, key.as_ref()?])));
+    rows.extend(job.metadata.iter().map(|(name, value)| row!["metadata", format!("{name}={value}")]));
     rows.push(row!["payload", job.payload]);
     rows.extend(job.failures.iter().map(|failure| row![time(Some(failure.at)), failure.message]));
     table(rows)

@@ -1,18 +1,20 @@
 //! The `fusee` command. Each subcommand is a thin call of the library's public API.
 
 mod enqueue;
+mod help;
 mod inspect;
 mod jobs;
 mod load_test;
 mod output;
 mod ports;
 mod run;
+mod serve;
 mod timers;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use fusee::Settings;
 use serde::{Deserialize, Serialize};
 
@@ -49,6 +51,8 @@ struct Sources {
 enum Command {
     /// Run an instance, with the programs named in the settings as its handlers
     Run(run::Options),
+    /// Serve the dashboard, /metrics and /health, by default on 127.0.0.1:8080
+    Serve(serve::Options),
     /// Store a job and print its id
     Enqueue(enqueue::Options),
     /// Count the jobs by state and queue, and list the running instances
@@ -95,6 +99,8 @@ enum Command {
     },
     /// Measure a workload on scratch tables, and account for every job
     LoadTest(load_test::Options),
+    /// Print a script that completes commands in a shell
+    Completions { shell: clap_complete::Shell },
     /// One process of a load test
     #[command(hide = true)]
     LoadTestInstance,
@@ -122,7 +128,8 @@ impl Sources {
 }
 
 fn main() -> ExitCode {
-    let mut cli = Cli::parse();
+    let mut cli = Cli::from_arg_matches(&help::with_examples(Cli::command()).get_matches())
+        .unwrap_or_else(|error| error.exit());
     cli.sources.set = every_set();
     let default_level = if matches!(cli.command, Command::LoadTestInstance) { "error" } else { "info" };
     env_logger::Builder::from_env(env_logger::Env::new().default_filter_or(default_level))
@@ -159,6 +166,8 @@ fn execute(Cli { sources, json, command }: Cli) -> anyhow::Result<()> {
     match command {
         Command::Run(options) => run::run(&sources.load()?, &options),
         Command::Enqueue(options) => enqueue::enqueue(&sources.load()?, &options, output),
+        Command::Serve(options) => serve::serve(&sources.load()?, &options),
+        Command::Completions { shell } => help::completions(Cli::command(), shell),
         Command::Status => inspect::status(&sources.load()?, output),
         Command::Config => inspect::config(&sources.load()?, output),
         Command::Migrate { print } => run::migrate(&sources.load()?, print, output),

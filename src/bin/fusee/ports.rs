@@ -69,11 +69,11 @@ pub fn ports(settings: &Settings, command: Option<PortsCommand>, output: Output)
 fn show_ports(ports: &[PortInfo], output: Output) -> anyhow::Result<()> {
     let rows = ports.iter().map(|port| {
         let most = port.limits.max_sessions.map_or("-".to_owned(), |most| most.to_string());
-        let state = format!("{:?}", port.state).to_lowercase();
+
         row![
             port.name,
             port.destination,
-            state,
+            port.state,
             port.in_flight,
             most,
             port.total,

@@ -2,10 +2,11 @@
 
 use chrono::{DateTime, SecondsFormat, Utc};
 use clap::{Args, Subcommand};
-use fusee::{Client, JobId, JobType, Schedule, Settings, TaskInfo, TaskName};
+use fusee::{Bookmark, Client, JobId, JobType, Schedule, Settings, TaskInfo, TaskName};
 use serde_json::json;
 
 use crate::enqueue::parse_time;
+use crate::jobs::{PAGE, mention_next_page};
 use crate::output::{Output, row, table};
 
 #[derive(Subcommand)]
@@ -63,7 +64,7 @@ pub enum TasksCommand {
 
 #[derive(Subcommand)]
 pub enum TimersCommand {
-    /// List persistent timers, oldest first (the default)
+    /// List persistent timers, soonest first (the default)
     List(TimerSearch),
     /// Cancel a persistent timer
     Cancel { id: JobId },
@@ -74,9 +75,9 @@ pub struct TimerSearch {
     /// Only timers of this type
     #[arg(long = "type", value_name = "TYPE")]
     job_type: Option<JobType>,
-    /// Start after this id, the last of the page before
-    #[arg(long, value_name = "ID")]
-    after: Option<JobId>,
+    /// Go on from where the page before ended
+    #[arg(long, value_name = "BOOKMARK")]
+    after: Option<Bookmark>,
     /// The most to list [default: 100]
     #[arg(long)]
     limit: Option<u32>,
@@ -156,7 +157,8 @@ pub fn timers(settings: &Settings, command: Option<TimersCommand>, output: Outpu
             output.show(&json!({ "cancelled": id }), String::new)
         }
         TimersCommand::List(TimerSearch { job_type, after, limit }) => {
-            let timers = client.timers().find(job_type.as_ref(), after, limit.unwrap_or(100))?;
+            let timers = client.timers().find(job_type.as_ref(), after, limit.unwrap_or(PAGE))?;
+            mention_next_page(timers.iter().map(|timer| timer.bookmark), limit);
             let rows = timers.iter().map(|timer| {
                 row![
                     timer.id,

@@ -3,6 +3,7 @@
 mod courier;
 mod gate;
 mod pool;
+mod shelf;
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -13,6 +14,7 @@ pub(super) use self::gate::Caller;
 use self::gate::{Gate, Limits, Permit};
 pub(crate) use self::pool::ApplicationPool;
 use self::pool::{Loan, OwnPool, Source};
+use self::shelf::Shelf;
 use super::dialect::{Channel, Dialect, Hear};
 use super::session::{Scope, Session};
 use crate::config::DataSourceConfig;
@@ -68,8 +70,11 @@ impl Connections {
         }
         let shared = Shared {
             is_applications: pool.is_some(),
-            source: pool
-                .map_or_else(|| Arc::new(OwnPool::new(dialect, config.clone())) as _, |pool| pool.source),
+            source: match pool {
+                Some(pool) => pool.source,
+                None if scope.clock.is_stopped() => Arc::new(Shelf::new(dialect, config.clone())),
+                None => Arc::new(OwnPool::new(dialect, config.clone())),
+            },
             config,
             gate: Gate::new(Limits::of_pool(size)),
             writer: dialect.is_embedded().then(|| Gate::new(Limits::ONE_AT_A_TIME)),
@@ -80,7 +85,10 @@ impl Connections {
 
     /// The same connections and budget, for other tables.
     pub fn with_prefix(&self, prefix: &str) -> Self {
-        Self { scope: Scope { prefix: prefix.to_owned(), ..*self.scope }.into(), shared: self.shared.clone() }
+        Self {
+            scope: Scope { prefix: prefix.to_owned(), clock: self.scope.clock.clone(), ..*self.scope }.into(),
+            shared: self.shared.clone(),
+        }
     }
 
     /// Runs the store's own statements, and gives up on a server that has not answered within `limit`.

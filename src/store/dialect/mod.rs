@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use diesel::QueryResult;
 
+use super::census::{self, Sample};
 use super::driver::Driver;
 use super::session::Session;
 use super::sql::{Row, Sql, Value};
@@ -20,6 +21,7 @@ use super::{Claim, ClaimRequest, ClaimedJob, Offer, Survey, SurveyRequest, Taken
 use crate::config::{DataSourceConfig, DatabaseKind};
 use crate::error::{Error, Result};
 use crate::job::{JobId, ValidJob};
+use crate::time::DbTime;
 
 /// Fails in a read-only session, so that a handler is not blamed for one.
 pub(super) const EMPTY_WRITE: &str = "DELETE FROM {jobs} WHERE FALSE";
@@ -95,9 +97,10 @@ pub(crate) trait Dialect: Sync {
         None
     }
 
-    /// Keeps the store's statements on their indexes for the rest of an application's transaction.
-    fn pin_plans(&self, _session: &mut Session<'_>) -> QueryResult<()> {
-        Ok(())
+    /// Keeps statements on their indexes for the rest of a transaction, where they cannot name one. The engine's own
+    /// transactions begin with it.
+    fn plan_pins(&self) -> Option<&'static str> {
+        None
     }
 
     /// Undoes what [`Dialect::begin`] set for an application's transaction, once that has ended.
@@ -187,6 +190,11 @@ pub(crate) trait Dialect: Sync {
         _taken: &mut Taken,
     ) -> QueryResult<Vec<usize>> {
         Ok((0..tickets.len()).collect())
+    }
+
+    /// Some rows from all over the jobs table, or none if it is surely small.
+    fn sample(&self, session: &mut Session<'_>, now: DbTime) -> QueryResult<Sample> {
+        census::sample_by_seq(session, now)
     }
 
     /// The database's way to wake other instances, if it has one.

@@ -116,13 +116,15 @@ impl Dialect for MysqlDialect {
             "latest" => "FOR UPDATE",
             "nobody" => "0x00000000000000000000000000000000",
             "listed_names" => "JSON_TABLE(?, '$[*]' COLUMNS (value VARCHAR(200) CHARACTER SET utf8mb4 PATH '$')) n",
+"integer" => "SIGNED",
 "listed_name" => "CAST(n.value AS BINARY)",
 "update_changed" => {
                 "UPDATE JSON_TABLE(?, '$[*]' COLUMNS (
                     changed_seq BIGINT PATH '$.seq', new_state BIGINT PATH '$.new_state', delay BIGINT PATH '$.delay',
                     new_attempts BIGINT PATH '$.new_attempts', new_crashes BIGINT PATH '$.new_crashes',
                     new_error MEDIUMTEXT CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.new_error',
-                    new_due_at BIGINT PATH '$.new_due_at',
+                    new_cause VARCHAR(200) CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.new_cause',
+                     new_due_at BIGINT PATH '$.new_due_at',
                     new_series MEDIUMTEXT CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.new_series'
                  )) AS changes STRAIGHT_JOIN {jobs} {by_key} ON seq = changed_seq"
             }

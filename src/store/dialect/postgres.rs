@@ -16,6 +16,7 @@ use super::{Channel, Dialect, EMPTY_WRITE, Fragment, Purpose, connect_error};
 use crate::config::{DataSourceConfig, DatabaseUrl};
 use crate::error::{Error, Result};
 use crate::job::ValidJob;
+use crate::store::census::{self, Sample};
 use crate::store::driver::Driver;
 use crate::store::session::Session;
 use crate::store::sql::{self, Codec, Row, Sql, values};
@@ -23,8 +24,12 @@ use crate::store::{
     Claim, ClaimRequest, ClaimedJob, Kind, Offer, Slice, State, Survey, SurveyRequest, Taken, Ticket,
     acquire, insert, links,
 };
+use crate::time::DbTime;
 
 const OLDEST_VERSION: i64 = 13;
+/// The most that fit, at the table's fill factor.
+const ROWS_PER_PAGE: i64 = 30;
+const SAMPLED_PAGES: i64 = 400;
 /// libpq's own defaults wait for minutes on a host that has gone silent.
 const URL_DEFAULTS: [(&str, &str); 5] = [
     ("connect_timeout", "5"),
@@ -38,7 +43,7 @@ const PIN_PLANS: &str =
     "SET LOCAL enable_seqscan = off; SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off;
     SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off";
 /// It follows the columns that every database returns for a claimed job.
-const ADDRESS_COLUMN: usize = 12;
+const ADDRESS_COLUMN: usize = 13;
 
 pub(super) struct PostgresDialect;
 
@@ -102,11 +107,12 @@ impl Dialect for PostgresDialect {
             "by_turn" | "by_job" | "latest" | "uncovered" => "",
             "nobody" => "DEFAULT",
             "listed_names" => "json_array_elements_text(?::json) n",
+"integer" => "bigint",
 "listed_name" => "n.value",
 "update_changed" => "UPDATE {jobs}",
             "from_changes" => {
                 "FROM json_to_recordset(?::json) AS changes (id uuid, new_state bigint, delay bigint,
-                    new_attempts bigint, new_crashes bigint, new_error text, new_due_at bigint, new_series text)
+                    new_attempts bigint, new_crashes bigint, new_error text, new_cause text, new_due_at bigint, new_series text)
                  WHERE {jobs}.id = changes.id"
             }
             _ => return None,
@@ -125,8 +131,8 @@ impl Dialect for PostgresDialect {
         Some(limit_idling(idle_limit))
     }
 
-    fn pin_plans(&self, session: &mut Session<'_>) -> QueryResult<()> {
-        session.run_script(PIN_PLANS)
+    fn plan_pins(&self) -> Option<&'static str> {
+        Some(PIN_PLANS)
     }
 
     fn push_keys<'a>(&self, sql: Sql<'a>, tickets: &[Ticket]) -> Sql<'a> {
@@ -137,7 +143,7 @@ impl Dialect for PostgresDialect {
         let links = insert::links_as_json(jobs);
         let due = |job: &ValidJob| insert::due_time(job.due);
         let sql = session.sql(
-            "SELECT {insert_jobs}(?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            "SELECT {insert_jobs}(?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             values![
                 Value::Ids(jobs.iter().map(|job| job.id.0).collect()),
                 texts(jobs, |job| Some(&job.payload)),
@@ -152,6 +158,7 @@ impl Dialect for PostgresDialect {
                 sparse_texts(jobs, |job| job.series.as_deref()),
                 sparse_texts(jobs, insert::exclusive_key),
                 sparse_texts(&links, Option::as_deref),
+                sparse_texts(jobs, |job| job.metadata.as_deref()),
             ],
         );
         session.execute(sql).map(drop)
@@ -200,7 +207,7 @@ impl Dialect for PostgresDialect {
     fn claim(&self, session: &mut Session<'_>, request: &ClaimRequest) -> QueryResult<Claim> {
         let slices: &[Slice] = &request.slices;
         let sql = session.sql(
-            "SELECT * FROM {claim}(?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            "SELECT * FROM {claim}(?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             values![
                 State::from(request.kind),
                 session.scope.instance,
@@ -208,6 +215,7 @@ impl Dialect for PostgresDialect {
                 request.expired_by,
                 request.spared_owner(session.scope.instance),
                 Value::Bool(request.kind != Kind::Async),
+                Value::Bool(slices.iter().any(|slice| slice.lane.has_port)),
                 request.most,
                 request.inline_bytes,
                 texts(slices, |slice| Some(slice.lane.queue.as_str())),
@@ -263,6 +271,19 @@ impl Dialect for PostgresDialect {
             }
             result => result.map(|_| missed),
         }
+    }
+
+    fn sample(&self, session: &mut Session<'_>, now: DbTime) -> QueryResult<Sample> {
+        let size = "SELECT pg_relation_size('{jobs}') / current_setting('block_size')::bigint";
+        let (pages, mut sample) = (session.row(session.sql(size, []), |row| row.int(0))?, Sample::default());
+        if pages * ROWS_PER_PAGE > census::COUNTED_EXACTLY {
+            let rows = Sample::columns(session.sql("SELECT ", []), now).push(
+                " FROM {jobs} TABLESAMPLE SYSTEM (100.0 * ? / ?) REPEATABLE (0)",
+                values![SAMPLED_PAGES, pages],
+            );
+            sample.add(session.rows(rows, Sample::read)?, pages as f64 / SAMPLED_PAGES as f64);
+        }
+        Ok(sample)
     }
 
     fn channel(&self) -> Option<&'static dyn Channel> {

@@ -93,13 +93,14 @@ impl Dialect for SqliteDialect {
             "by_job" | "latest" | "uncovered" => "",
             "nobody" => "zeroblob(16)",
             "listed_names" => "json_each(?) n",
+"integer" => "INTEGER",
 "listed_name" => "n.value",
 "update_changed" => "UPDATE {jobs}",
             "from_changes" => {
                 "FROM (SELECT value ->> 'seq' AS changed_seq, value ->> 'new_state' AS new_state,
                     value ->> 'delay' AS delay, value ->> 'new_attempts' AS new_attempts,
                     value ->> 'new_crashes' AS new_crashes, value ->> 'new_error' AS new_error,
-                    value ->> 'new_due_at' AS new_due_at, value ->> 'new_series' AS new_series FROM json_each(?))
+                    value ->> 'new_cause' AS new_cause, value ->> 'new_due_at' AS new_due_at, value ->> 'new_series' AS new_series FROM json_each(?))
                  WHERE seq = changed_seq"
             }
             _ => return None,

@@ -262,7 +262,10 @@ fn jobs_of_a_new_type_wait_untouched_for_the_new_release(db: &Db) {
     old.wait_until_idle().unwrap();
     db.await_instances(1);
     assert_eq!(db.numbers("SELECT version + attempts AS n FROM {}jobs"), [0, 0]);
-    assert_eq!(db.client().status().unwrap().unhandled, [("blocking".parse().unwrap(), 2)].into());
+    assert_eq!(
+        db.client().status().unwrap().unhandled,
+        [("blocking".parse().unwrap(), fusee::Count::Exactly(2))].into()
+    );
     let _new = Process::instance(db, "new", &[]);
     db.await_jobs_left(0);
     db.journal.assert_each_started_once(0..2);

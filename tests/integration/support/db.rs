@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use fusee::{
-    Client, Counts, Engine, EngineBuilder, JobFilter, JobId, JobInfo, JobState, NewJob, Settings, Tables,
+    Client, Counts, Engine, EngineBuilder, JobDetail, JobFilter, JobId, JobState, NewJob, Settings, Tables,
 };
 use tempfile::TempDir;
 
@@ -145,7 +145,7 @@ impl Db {
         wait_for("the database", || self.client().status().ok()).jobs
     }
 
-    pub fn job(&self, id: JobId) -> JobInfo {
+    pub fn job(&self, id: JobId) -> JobDetail {
         self.client().jobs().get(id).unwrap().expect("the job is gone")
     }
 
@@ -155,7 +155,7 @@ impl Db {
     }
 
     #[track_caller]
-    pub fn await_dead(&self, id: JobId) -> JobInfo {
+    pub fn await_dead(&self, id: JobId) -> JobDetail {
         wait_for("a dead letter", || Some(self.job(id)).filter(|job| job.state == JobState::Dead))
     }
 

@@ -7,6 +7,7 @@ pub mod process;
 pub mod proxy;
 pub mod script;
 pub mod server;
+pub mod web;
 
 use std::time::{Duration, Instant};
 

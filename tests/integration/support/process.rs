@@ -22,6 +22,8 @@ pub fn serve_if_instance() {
     let (stage, pairs): (Stage, Vec<_>) = serde_json::from_str(&orders).unwrap();
     setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) }).unwrap();
     env_logger::Builder::new().filter_level(log::LevelFilter::Info).init();
+    // tokio keeps a pair of sockets for signals, from its first runtime on.
+    drop(tokio::runtime::Runtime::new());
     // libmariadb lets the sockets of the tests' own connections through to this process.
     let inherited = connections();
     let mut builder =
@@ -109,7 +111,11 @@ impl Process {
     }
 
     pub fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_child(&self.child), signal).unwrap();
+        kill_process(self.id(), signal).unwrap();
+    }
+
+    pub fn id(&self) -> Pid {
+        Pid::from_child(&self.child)
     }
 
     fn is_frozen(&self) -> bool {

@@ -264,7 +264,7 @@ pub fn free_port() -> u16 {
 }
 
 /// On the `PATH`, or where Debian keeps servers.
-fn find(program: &str) -> PathBuf {
+pub fn find(program: &str) -> PathBuf {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let postgres = std::fs::read_dir("/usr/lib/postgresql")
         .into_iter()

@@ -1,4 +1,4 @@
-//! The application under the chaos test: accounts, and transfers between them, in SQL that every database takes.
+//! The application beside the jobs: accounts, and transfers between them, in SQL that every database takes.
 
 // A build with no database has no bank to open.
 #![cfg_attr(not(any(feature = "sqlite", feature = "postgres", feature = "mysql")), allow(unused))]
@@ -9,8 +9,10 @@ use std::time::Duration;
 use diesel::query_dsl::LoadQuery;
 use diesel::sql_types::BigInt;
 use diesel::{QueryResult, QueryableByName, RunQueryDsl, sql_query};
-use fusee::{Client, Connection, Context, DatabaseKind, Handler, Job, JobResult, RetryPolicy};
+use fusee::{Client, Connection, Context, DatabaseKind, Handler, Job, JobResult, NewJob, RetryPolicy};
 use serde::{Deserialize, Serialize};
+
+use super::shape::Probe;
 
 pub(super) const ACCOUNTS: u32 = 10_000;
 /// One attempt in this many fails after its writes.
@@ -38,12 +40,22 @@ pub(super) struct Books {
     pub balances: Vec<i64>,
 }
 
+type Rest = Box<dyn Fn(&Probe, &Context) -> JobResult + Send + Sync>;
+
 pub(super) trait Bank: Sync {
     fn create(&self) -> fusee::Result<()>;
     fn remove(&self) -> fusee::Result<()>;
     /// Records and enqueues transfers in one transaction, which it then commits or rolls back.
     fn order(&self, transfers: &[Transfer], commit: bool) -> fusee::Result<()>;
     fn handler(&self) -> Handler;
+    /// Inserts a row for each job, and then runs `rest`.
+    fn probe_handler(&self, rest: Rest) -> Handler;
+    /// A transaction with one job in it, or else one bare row.
+    fn insert_one(&self, n: u64, job: Option<NewJob>) -> fusee::Result<()>;
+    /// Keeps a snapshot open while `wait` runs.
+    fn hold_snapshot(&self, wait: &mut dyn FnMut()) -> fusee::Result<()>;
+    /// The size of the jobs table with its indexes, or on SQLite of the database.
+    fn table_bytes(&self) -> fusee::Result<i64>;
     fn books(&self) -> fusee::Result<Books>;
     fn execute(&self, sql: &str) -> fusee::Result<()>;
     /// The values of a query's one column, named `n`.
@@ -83,12 +95,19 @@ struct Number {
 }
 
 impl<C: Connection> SqlBank<C> {
-    /// MySQL commits DDL by itself, and the transaction around it then reports that it was lost.
     fn define(&self, sql: &str) -> fusee::Result<()> {
+        self.define_then(sql, &mut || {})
+    }
+
+    /// For statements that end the transaction around them, as DDL does on MySQL, which then reports that it was lost.
+    fn define_then(&self, sql: &str, then: &mut dyn FnMut()) -> fusee::Result<()> {
         let mut has_run = false;
-        let result = self
-            .client
-            .transaction(|connection: &mut C| Ok(connection.batch_execute(sql).map(|()| has_run = true)?));
+        let result = self.client.transaction(|connection: &mut C| {
+            Ok(connection.batch_execute(sql).map(|()| {
+                has_run = true;
+                then()
+            })?)
+        });
         if has_run && matches!(C::KIND, DatabaseKind::Mysql | DatabaseKind::Mariadb) {
             Ok(())
         } else {
@@ -154,6 +173,44 @@ where
             if fastrand::u32(..FAILURE_ODDS) == 0 { Err("a planned failure".into()) } else { Ok(()) }
         };
         Handler::transactional(handler).retry(RetryPolicy::forever(Duration::from_millis(50)))
+    }
+
+    fn probe_handler(&self, rest: Rest) -> Handler {
+        let prefix = self.prefix.clone();
+        Handler::transactional(move |probe: Probe, connection: &mut C, context| {
+            connection.batch_execute(&format!("INSERT INTO {prefix}effects VALUES ({})", probe.n))?;
+            rest(&probe, context)
+        })
+    }
+
+    fn insert_one(&self, n: u64, job: Option<NewJob>) -> fusee::Result<()> {
+        self.client.transaction(|connection: &mut C| match job {
+            Some(job) => self.client.within(connection).enqueue(job).map(drop),
+            None => Ok(connection.batch_execute(&format!("INSERT INTO {}orders VALUES ({n})", self.prefix))?),
+        })
+    }
+
+    fn hold_snapshot(&self, wait: &mut dyn FnMut()) -> fusee::Result<()> {
+        let begin = match C::KIND {
+            DatabaseKind::Sqlite => "BEGIN",
+            DatabaseKind::Postgres => "BEGIN ISOLATION LEVEL REPEATABLE READ",
+            _ => "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; START TRANSACTION",
+        };
+        self.define_then(&format!("COMMIT; {begin}; SELECT COUNT(*) FROM {}orders", self.prefix), wait)
+    }
+
+    fn table_bytes(&self) -> fusee::Result<i64> {
+        let table = format!("'{}jobs'", self.prefix);
+        let sql = match C::KIND {
+            DatabaseKind::Sqlite => {
+                "SELECT page_count * page_size AS n FROM pragma_page_count, pragma_page_size".to_owned()
+            }
+            DatabaseKind::Postgres => format!("SELECT pg_total_relation_size({table}) AS n"),
+            _ => format!(
+                "SELECT CAST(data_length + index_length + data_free AS SIGNED) AS n FROM information_schema.tables WHERE table_name = {table}"
+            ),
+        };
+        Ok(self.numbers(&sql)?.iter().sum())
     }
 
     fn books(&self) -> fusee::Result<Books> {

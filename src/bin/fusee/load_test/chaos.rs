@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use rustix::process::Signal;
 
 use super::Bench;
-use super::bank::{self, ACCOUNTS, Bank, Books, Transfer};
+use super::bank::{ACCOUNTS, Bank, Books, Transfer};
 use super::fleet::Fleet;
 use super::ledger::{self, Account};
 use super::report::{ChaosReport, Report};
@@ -51,12 +51,7 @@ struct Heard {
 }
 
 pub(super) fn run(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> {
-    let bank = bank::open(bench.client.clone(), &bench.prefix);
-    let result = bank.create().map_err(Into::into).and_then(|()| run_on(bench, &*bank, report));
-    result.and(patiently(bench, || bank.remove()))
-}
-
-fn run_on(bench: &Bench<'_>, bank: &dyn Bank, report: &mut Report) -> anyhow::Result<()> {
+    let bank = &*bench.bank();
     let seed = bench.options.seed;
     let mut chaos = ChaosReport { seed, ..ChaosReport::default() };
     let mut fleet = Fleet::launch(bench, bench.sources.clone(), 0)?;
@@ -74,7 +69,7 @@ fn run_on(bench: &Bench<'_>, bank: &dyn Bank, report: &mut Report) -> anyhow::Re
 
     let (books, heard) = (patiently(bench, || bank.books())?, production.heard.into_inner());
     let (account, wrong_balances) = audit(&books, &heard, seed);
-    report.record_account(books.effects.len(), &account);
+    report.record_account(books.effects.len() as u64, &account);
     report.chaos = Some(ChaosReport { rolled_back: heard.rolled_back.len() as u64, wrong_balances, ..chaos });
     Ok(())
 }
@@ -218,7 +213,7 @@ fn audit(books: &Books, heard: &Heard, seed: u64) -> (Account, u64) {
 }
 
 /// Waits out a database that is down.
-fn patiently<T>(bench: &Bench<'_>, call: impl Fn() -> fusee::Result<T>) -> anyhow::Result<T> {
+pub(super) fn patiently<T>(bench: &Bench<'_>, call: impl Fn() -> fusee::Result<T>) -> anyhow::Result<T> {
     let began = Instant::now();
     loop {
         match call() {

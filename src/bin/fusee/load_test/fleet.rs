@@ -9,8 +9,9 @@ use crossbeam_channel::{Receiver, Sender};
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::Bench;
-use super::instance::{Bulletin, Orders, Runs};
+use super::instance::{Bulletin, Orders, memory_mb};
 use super::report::{Report, rounded};
+use super::shape::Runs;
 use crate::Sources;
 
 pub(super) struct Fleet<'a> {
@@ -68,6 +69,7 @@ impl<'a> Fleet<'a> {
             sources: self.sources.clone(),
             workload: options.workload,
             prefix: prefix.clone(),
+            shape: options.shape.clone(),
             produce,
         };
         let mut member = Member { seat, process, latest: None, has_ended: false };
@@ -96,6 +98,15 @@ impl<'a> Fleet<'a> {
 
     pub fn finished(&self) -> u64 {
         self.bulletins().map(|(_, bulletin)| bulletin.finished).sum()
+    }
+
+    /// Of the largest instance, at present.
+    pub fn rss_mb(&self) -> Option<f64> {
+        self.members
+            .iter()
+            .filter_map(|member| memory_mb(member.process.id(), "VmRSS:"))
+            .reduce(f64::max)
+            .map(rounded)
     }
 
     pub fn check_alive(&self) -> anyhow::Result<()> {

@@ -6,12 +6,11 @@ use std::time::{Duration, Instant};
 use anyhow::Context as _;
 use chrono::{DateTime, Utc};
 use crossbeam_channel::RecvTimeoutError;
-use fusee::{Client, Context, Engine, Handler, Job, JobResult, ListenerPort, NewJob};
-use parking_lot::Mutex;
-use rustix::time::{ClockId, clock_gettime};
+use fusee::{Client, Engine, EngineBuilder, ListenerPort};
+use rustix::time::ClockId;
 use serde::{Deserialize, Serialize};
 
-use super::serial::Span;
+use super::shape::{RUNS, Runs, Shape, clock, unix_millis};
 use super::workloads::STOPPED_QUEUE;
 use super::{Workload, bank, chaos};
 use crate::Sources;
@@ -20,44 +19,16 @@ const REPORT_INTERVAL: Duration = Duration::from_millis(5);
 /// Lets the instances go idle before anything is timed.
 const SETTLING_TIME: Duration = Duration::from_millis(1500);
 
-static RUNS: Mutex<Runs> =
-    Mutex::new(Runs { numbers: Vec::new(), lateness_ms: Vec::new(), spans: Vec::new() });
-
-/// The job of every timed workload. `n` is its identity, and `t` the Unix time in ms to measure from, or 0.
-#[derive(Serialize, Deserialize)]
-pub(super) struct Probe {
-    pub n: u64,
-    pub t: f64,
-}
-
-impl Job for Probe {
-    const TYPE: &str = "noop";
-}
-
 /// The first line of input. The second is the signal to start, and its end the signal to stop.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Orders {
     pub sources: Sources,
     pub workload: Workload,
     pub prefix: String,
+    pub shape: Shape,
     /// How many jobs this instance is to enqueue itself.
     pub produce: u64,
     pub has_blocked_jobs: bool,
-}
-
-#[derive(Default, Serialize, Deserialize)]
-pub(super) struct Runs {
-    pub numbers: Vec<u64>,
-    pub lateness_ms: Vec<f64>,
-    pub spans: Vec<Span>,
-}
-
-impl Runs {
-    pub fn append(&mut self, mut more: Self) {
-        self.numbers.append(&mut more.numbers);
-        self.lateness_ms.append(&mut more.lateness_ms);
-        self.spans.append(&mut more.spans);
-    }
 }
 
 /// The first says that the instance is ready. The runs are those since the last; the rest are totals.
@@ -75,12 +46,13 @@ pub fn serve() -> anyhow::Result<()> {
     let mut orders: Orders = serde_json::from_str(&input.next().context("no orders")??)?;
     orders.sources.set.push("jobExecutorStarter.startOnSystemStartup=false".to_owned());
     let settings = orders.sources.load()?;
-    let handler = match orders.workload {
-        Workload::Chaos => bank::open(Client::connect(&settings)?, &orders.prefix).handler(),
-        Workload::Serial | Workload::Join => Handler::blocking(count_and_time),
-        _ => Handler::blocking(count),
+    let bank = bank::open(Client::connect(&settings)?, &orders.prefix);
+    let handlers = match orders.workload {
+        Workload::Chaos => vec![bank.handler()],
+        workload => orders.shape.handlers(&*bank, matches!(workload, Workload::Serial | Workload::Join)),
     };
-    let mut builder = Engine::builder(&settings).handler(handler);
+    drop(bank);
+    let mut builder = handlers.into_iter().fold(Engine::builder(&settings), EngineBuilder::handler);
     if orders.workload == Workload::Chaos {
         builder = builder.port(chaos::port());
     }
@@ -99,7 +71,10 @@ pub fn serve() -> anyhow::Result<()> {
     std::thread::spawn(move || {
         input_ended.send(io::copy(&mut io::stdin(), &mut io::sink()).map(drop).map_err(Into::into))
     });
-    std::thread::spawn(move || produce(&client, &orders).map_err(|error| failure.send(Err(error))));
+    std::thread::spawn(move || {
+        produce(&client, orders.workload, &orders.shape, orders.produce)
+            .map_err(|error| failure.send(Err(error)))
+    });
     let bulletin = |engine: &Engine| {
         let stats = engine.stats();
         let (runs, cpu_s) = (std::mem::take(&mut *RUNS.lock()), cpu_seconds() - cpu_before);
@@ -116,45 +91,27 @@ pub fn serve() -> anyhow::Result<()> {
             publish(&news)?;
         }
     }
-    let mut last = Bulletin { peak_rss_mb: peak_rss_mb(), ..bulletin(&engine) };
+    let mut last = Bulletin { peak_rss_mb: memory_mb(std::process::id(), "VmHWM:"), ..bulletin(&engine) };
     engine.shutdown();
     last.runs.append(std::mem::take(&mut RUNS.lock()));
     publish(&last)
 }
 
-fn count(probe: Probe, _: &Context) -> JobResult {
-    let lateness = (probe.t > 0.0).then(|| unix_millis() - probe.t);
-    let mut runs = RUNS.lock();
-    runs.numbers.push(probe.n);
-    runs.lateness_ms.extend(lateness);
-    Ok(())
-}
-
-fn count_and_time(probe: Probe, context: &Context) -> JobResult {
-    let nanos = || clock(ClockId::Monotonic).as_nanos() as u64;
-    let (n, start) = (probe.n, nanos());
-    count(probe, context)?;
-    RUNS.lock().spans.push(Span { n, start, end: nanos() });
-    Ok(())
-}
-
-fn produce(client: &Client, orders: &Orders) -> anyhow::Result<()> {
-    let jobs = orders.produce;
+pub(super) fn produce(client: &Client, workload: Workload, shape: &Shape, jobs: u64) -> anyhow::Result<()> {
     std::thread::sleep(SETTLING_TIME);
-    if orders.workload == Workload::Latency {
+    if workload == Workload::Latency {
         let start = Instant::now();
         for n in 0..jobs {
             std::thread::sleep(
                 (start + Duration::from_millis(n * 10)).saturating_duration_since(Instant::now()),
             );
-            client.enqueue(Probe { n, t: unix_millis() })?;
+            client.enqueue(shape.job(n, unix_millis()))?;
         }
     } else {
         let first = Utc::now().timestamp_millis() + 2000;
         client.enqueue_many((0..jobs).map(|n| {
             let due = first + (n * 5000 / jobs) as i64;
-            NewJob::new(&Probe { n, t: due as f64 })
-                .at(DateTime::from_timestamp_millis(due).expect("near now"))
+            shape.job(n, due as f64).at(DateTime::from_timestamp_millis(due).expect("near now"))
         }))?;
     }
     Ok(())
@@ -164,20 +121,12 @@ fn publish(bulletin: &Bulletin) -> anyhow::Result<()> {
     Ok(io::stdout().write_all((serde_json::to_string(bulletin)? + "\n").as_bytes())?)
 }
 
-fn unix_millis() -> f64 {
-    Utc::now().timestamp_micros() as f64 / 1e3
-}
-
 fn cpu_seconds() -> f64 {
     clock(ClockId::ProcessCPUTime).as_secs_f64()
 }
 
-fn clock(id: ClockId) -> Duration {
-    clock_gettime(id).try_into().unwrap_or_default()
-}
-
 /// Only Linux tells.
-fn peak_rss_mb() -> Option<f64> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    Some(status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse::<f64>().ok()? / 1024.0)
+pub(super) fn memory_mb(process: u32, field: &str) -> Option<f64> {
+    let status = std::fs::read_to_string(format!("/proc/{process}/status")).ok()?;
+    Some(status.split_once(field)?.1.split_whitespace().next()?.parse::<f64>().ok()? / 1024.0)
 }

@@ -12,12 +12,38 @@ pub(super) struct Account {
     pub unexpected: u64,
 }
 
+/// One bit for each job, so that a long run stays small.
+#[derive(Default)]
+pub(super) struct Ledger {
+    seen: HashMap<u64, u64>,
+    pub sightings: u64,
+}
+
+impl Ledger {
+    pub fn see(&mut self, jobs: impl IntoIterator<Item = u64>) {
+        for job in jobs {
+            *self.seen.entry(job / 64).or_default() |= 1 << (job % 64);
+            self.sightings += 1;
+        }
+    }
+
+    pub fn account(&self, expected: impl IntoIterator<Item = u64>) -> Account {
+        let distinct: u64 = self.seen.values().map(|bits| u64::from(bits.count_ones())).sum();
+        let mut account = Account { lost: 0, duplicated: self.sightings - distinct, unexpected: distinct };
+        for job in expected {
+            match self.seen.get(&(job / 64)).is_some_and(|bits| bits >> (job % 64) & 1 == 1) {
+                true => account.unexpected -= 1,
+                false => account.lost += 1,
+            }
+        }
+        account
+    }
+}
+
 pub(super) fn account(expected: impl IntoIterator<Item = u64>, seen: &[u64]) -> Account {
-    let mut sightings = HashMap::<u64, u64>::with_capacity(seen.len());
-    seen.iter().for_each(|&job| *sightings.entry(job).or_default() += 1);
-    let duplicated = (seen.len() - sightings.len()) as u64;
-    let lost = expected.into_iter().filter(|job| sightings.remove(job).is_none()).count() as u64;
-    Account { lost, duplicated, unexpected: sightings.len() as u64 }
+    let mut ledger = Ledger::default();
+    ledger.see(seen.iter().copied());
+    ledger.account(expected)
 }
 
 #[cfg(test)]
@@ -27,6 +53,6 @@ mod tests {
     #[test]
     fn a_duplicate_does_not_hide_a_loss() {
         assert_eq!(account(0..3, &[2, 0, 1]), Account::default());
-        assert_eq!(account(0..4, &[0, 1, 1, 9]), Account { lost: 2, duplicated: 1, unexpected: 1 });
+        assert_eq!(account(0..4, &[0, 1, 1, 65]), Account { lost: 2, duplicated: 1, unexpected: 1 });
     }
 }

@@ -2,14 +2,21 @@
 
 mod bank;
 mod chaos;
+mod company;
 mod fleet;
 pub mod instance;
 mod ledger;
+mod pages;
 mod report;
 mod serial;
+mod shape;
+mod steady;
 mod workloads;
 
+use std::time::Duration;
+
 use anyhow::ensure;
+use chrono::{DateTime, Utc};
 use clap::ValueEnum;
 use fusee::{Client, Settings, Tables};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -52,12 +59,29 @@ pub struct Options {
     /// Store this many timers for next year first, to see what they cost
     #[arg(long, default_value_t = 0, value_name = "N")]
     future_timers: u64,
+    /// Keep a REPEATABLE READ transaction open meanwhile
+    #[arg(long)]
+    open_transaction: bool,
+    /// Keep the dashboard's overview open meanwhile
+    #[arg(long)]
+    dashboard: bool,
+    /// For latency: enqueue from another process
+    #[arg(long)]
+    remote: bool,
+    /// For steady: how long to go on
+    #[arg(long, default_value = "10m", value_parser = fusee::parse_duration)]
+    duration: Duration,
+    /// For steady: the jobs to enqueue each second [default: as many as get done]
+    #[arg(long, value_name = "N")]
+    rate: Option<u32>,
     /// For chaos: the least number of kills and freezes
     #[arg(long, default_value_t = 10)]
     faults: u32,
     /// For chaos: decides the faults and the transfers
     #[arg(long, default_value_t = 1)]
     seed: u64,
+    #[command(flatten)]
+    shape: shape::Shape,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
@@ -75,10 +99,18 @@ enum Workload {
     EnqueueBulk,
     /// Enqueue 20,000 jobs, one a call, from 8 callers
     EnqueueSingle,
+    /// Enqueue 20,000 jobs, each in a transaction of its own, from 8 callers
+    EnqueueWithin,
     /// Time 300 jobs, 10 ms apart, from the enqueue call to the handler
     Latency,
     /// Time how late 2,000 timers fire, due evenly over 5 s
     Timers,
+    /// Work off 100,000 timer jobs that are due at one instant
+    Burst,
+    /// Enqueue and work off jobs together, and report on each tenth of the time
+    Steady,
+    /// Time the status, a look-up and each page of the dashboard, with 50,000 jobs stored
+    Pages,
     /// Move money in 20,000 transactional jobs while instances are killed and frozen, and audit the tables
     Chaos,
 }
@@ -87,8 +119,10 @@ impl Workload {
     fn usual_jobs(self) -> u32 {
         match self {
             Self::Drain | Self::Recovery => 200_000,
-            Self::Join | Self::EnqueueBulk => 100_000,
-            Self::Serial | Self::EnqueueSingle | Self::Chaos => 20_000,
+            Self::Join | Self::Burst | Self::EnqueueBulk => 100_000,
+            Self::Pages => 50_000,
+            Self::Steady => 0,
+            Self::Serial | Self::EnqueueSingle | Self::EnqueueWithin | Self::Chaos => 20_000,
             Self::Latency => 300,
             Self::Timers => 2_000,
         }
@@ -103,6 +137,8 @@ struct Bench<'a> {
     sources: Sources,
     client: Client,
     interrupt: Interrupt,
+    /// By the database's clock. The bystanders were stored before it.
+    began: DateTime<Utc>,
 }
 
 pub fn run(sources: &Sources, options: &Options, output: Output) -> anyhow::Result<()> {
@@ -119,7 +155,7 @@ pub fn run(sources: &Sources, options: &Options, output: Output) -> anyhow::Resu
     tables.migrate()?;
     let report = measure(&settings, |client| {
         let jobs = options.jobs.unwrap_or(options.workload.usual_jobs()).into();
-        Bench { options, jobs, prefix, sources, client, interrupt }
+        Bench { options, jobs, prefix, sources, client, interrupt, began: DateTime::default() }
     });
     let removal = tables.remove();
     let report = report?;
@@ -130,18 +166,23 @@ pub fn run(sources: &Sources, options: &Options, output: Output) -> anyhow::Resu
 }
 
 fn measure<'a>(settings: &Settings, bench: impl FnOnce(Client) -> Bench<'a>) -> anyhow::Result<Report> {
-    let bench = bench(Client::connect(settings)?);
+    let mut bench = bench(Client::connect(settings)?);
     let mut report = Report::new(&bench, settings);
     workloads::store_bystanders(&bench)?;
-    match bench.options.workload {
-        Workload::Drain | Workload::Recovery | Workload::Serial | Workload::Join => {
-            workloads::drain(&bench, &mut report)
+    bench.began = bench.client.now()?;
+    let (bench, bank) = (&bench, bench.bank());
+    let result = bank.create().map_err(Into::into).and_then(|()| {
+        use Workload::*;
+        match bench.options.workload {
+            Drain | Recovery | Serial | Join | Burst => workloads::drain(bench, &mut report),
+            EnqueueBulk | EnqueueSingle | EnqueueWithin => workloads::enqueue(bench, &mut report),
+            Latency | Timers => workloads::lateness(bench, &mut report),
+            Steady => steady::run(bench, &mut report),
+            Pages => pages::run(bench, &mut report),
+            Chaos => chaos::run(bench, &mut report),
         }
-        Workload::EnqueueBulk | Workload::EnqueueSingle => workloads::enqueue(&bench, &mut report),
-        Workload::Latency | Workload::Timers => workloads::lateness(&bench, &mut report),
-        Workload::Chaos => chaos::run(&bench, &mut report),
-    }?;
-    Ok(report)
+    });
+    result.and(chaos::patiently(bench, || bank.remove())).map(|()| report)
 }
 
 /// The block goes over the file and under `--set`.
@@ -153,6 +194,10 @@ fn tuned(sources: &Sources) -> Sources {
 }
 
 impl Bench<'_> {
+    fn bank(&self) -> Box<dyn bank::Bank> {
+        bank::open(self.client.clone(), &self.prefix)
+    }
+
     fn progress_bar(&self, phase: &'static str) -> ProgressBar {
         let style = ProgressStyle::with_template("{msg:10} {wide_bar} {human_pos}/{human_len} {elapsed:>4}");
         ProgressBar::new(self.jobs).with_style(style.expect("a valid template")).with_message(phase)

@@ -9,6 +9,7 @@ use indicatif::HumanCount;
 use serde::Serialize;
 
 use super::ledger::Account;
+use super::steady::Stage;
 use super::{Bench, Workload};
 use crate::output::{row, table};
 
@@ -18,7 +19,7 @@ pub(super) struct Report {
     version: &'static str,
     workload: String,
     database: String,
-    jobs: u64,
+    pub jobs: u64,
     instances: u16,
     jobs_per_s: Option<f64>,
     seconds: Option<f64>,
@@ -42,6 +43,13 @@ pub(super) struct Report {
     pub shares: Vec<u64>,
     #[serde(flatten)]
     pub chaos: Option<ChaosReport>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub stages: Vec<Stage>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub median_ms: BTreeMap<String, f64>,
+    /// The same transactions with a bare INSERT in place of the enqueue.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bare_per_s: Option<f64>,
     /// Those that differ from the defaults.
     settings: BTreeMap<String, String>,
 }
@@ -90,8 +98,8 @@ impl Report {
         (self.min_ms, self.p50_ms, self.p99_ms) = (percentile(0), percentile(50), percentile(99));
     }
 
-    pub fn record_account(&mut self, handled: usize, account: &Account) {
-        self.handled = handled as u64;
+    pub fn record_account(&mut self, handled: u64, account: &Account) {
+        self.handled = handled;
         (self.lost, self.duplicated, self.unexpected) =
             (account.lost, account.duplicated, account.unexpected);
     }
@@ -114,6 +122,17 @@ impl Report {
         }
         if let (Some(min), Some(p50), Some(p99)) = (self.min_ms, self.p50_ms, self.p99_ms) {
             rows.push(row!["delay", format!("least {min} ms, median {p50} ms, p99 {p99} ms")]);
+        }
+        rows.extend(
+            self.bare_per_s.map(|rate| row!["bare INSERT", format!("{}/s", HumanCount(rate as u64))]),
+        );
+        rows.extend(self.median_ms.iter().map(|(name, millis)| row![name, format!("{millis} ms")]));
+        for (number, Stage { jobs_per_s, backlog, rss_mb, table_mb }) in (1..).zip(&self.stages) {
+            let sizes = format!("memory {:.0} MiB, table {table_mb:.0} MiB", rss_mb.unwrap_or(f64::NAN));
+            rows.push(row![
+                format!("stage {number}"),
+                format!("{jobs_per_s:.0} jobs/s, backlog {backlog}, {sizes}")
+            ]);
         }
         let shares: Vec<_> = self.shares.iter().map(|&jobs| HumanCount(jobs).to_string()).collect();
         rows.push(row!["instances", format!("{instances}, which finished {}", shares.join(" + "))]);

@@ -1,0 +1,143 @@
+//! The jobs of the timed workloads, their handlers, and the options that vary both.
+
+use std::time::Duration;
+
+use chrono::Utc;
+use fusee::{Context, Handler, Job, JobResult, NewJob, RetryPolicy};
+use parking_lot::Mutex;
+use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
+
+use super::bank::Bank;
+use super::serial::Span;
+
+pub(super) static RUNS: Mutex<Runs> =
+    Mutex::new(Runs { numbers: Vec::new(), lateness_ms: Vec::new(), spans: Vec::new() });
+
+#[derive(clap::Args, Clone, Serialize, Deserialize)]
+#[command(next_help_heading = "Varying the jobs")]
+pub(super) struct Shape {
+    /// Deal the jobs over this many queues
+    #[arg(long, default_value_t = 1, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=10_000))]
+    queues: u64,
+    /// Deal the jobs over this many types
+    #[arg(long, default_value_t = 1, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=10_000))]
+    types: u64,
+    /// Deal the jobs over this many priorities
+    #[arg(long, default_value_t = 1, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=1_000_000))]
+    priorities: u64,
+    /// Add this many bytes of random text to each payload
+    #[arg(long, default_value_t = 0, value_name = "N")]
+    pub payload_bytes: usize,
+    /// The kind of handler. A transactional one inserts a row
+    #[arg(long, value_enum, default_value_t = Kind::Blocking)]
+    pub handler: Kind,
+    /// Have each run take this long
+    #[arg(long, value_name = "DURATION", value_parser = fusee::parse_duration)]
+    sleep: Option<Duration>,
+    /// Have each job fail its first attempt, and be retried at once
+    #[arg(long)]
+    fail_once: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
+pub(super) enum Kind {
+    Blocking,
+    Async,
+    Transactional,
+}
+
+/// `n` is its identity, and `t` the Unix time in ms to measure from, or 0.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Probe {
+    pub n: u64,
+    pub t: f64,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub text: String,
+}
+
+impl Job for Probe {
+    const TYPE: &str = "noop";
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Runs {
+    pub numbers: Vec<u64>,
+    pub lateness_ms: Vec<f64>,
+    pub spans: Vec<Span>,
+}
+
+impl Runs {
+    pub fn append(&mut self, mut more: Self) {
+        self.numbers.append(&mut more.numbers);
+        self.lateness_ms.append(&mut more.lateness_ms);
+        self.spans.append(&mut more.spans);
+    }
+}
+
+impl Shape {
+    pub fn job(&self, n: u64, t: f64) -> NewJob {
+        let probe = Probe {
+            n,
+            t,
+            text: std::iter::repeat_with(fastrand::alphanumeric).take(self.payload_bytes).collect(),
+        };
+        let job = match n % self.types {
+            0 => NewJob::new(&probe),
+            number => {
+                NewJob::from_json(type_name(number), serde_json::to_string(&probe).expect("plain data"))
+            }
+        };
+        let job = job.priority((n % self.priorities) as i32);
+        match n % self.queues {
+            0 => job,
+            number => job.queue(format!("queue-{number}")),
+        }
+    }
+
+    pub fn handlers(&self, bank: &dyn Bank, takes_spans: bool) -> Vec<Handler> {
+        let Self { sleep, fail_once, .. } = *self;
+        let record = move |probe: &Probe, context: &Context| match fail_once && context.attempt() == 1 {
+            true => Err("a planned failure".into()),
+            false => record(probe, takes_spans),
+        };
+        let blocking = move |probe: &Probe, context: &Context| {
+            sleep.into_iter().for_each(std::thread::sleep);
+            record(probe, context)
+        };
+        let handler = || match self.handler {
+            Kind::Blocking => Handler::blocking(move |probe, context| blocking(&probe, context)),
+            Kind::Transactional => bank.probe_handler(Box::new(blocking)),
+            Kind::Async => Handler::asynchronous(move |probe, context| async move {
+                if let Some(length) = sleep {
+                    tokio::time::sleep(length).await;
+                }
+                record(&probe, &context)
+            }),
+        };
+        let at_once = || RetryPolicy::forever(Duration::ZERO);
+        (0..self.types).map(|number| handler().for_type(type_name(number)).retry(at_once())).collect()
+    }
+}
+
+fn type_name(number: u64) -> String {
+    if number == 0 { Probe::TYPE.to_owned() } else { format!("{}-{number}", Probe::TYPE) }
+}
+
+fn record(probe: &Probe, takes_span: bool) -> JobResult {
+    let nanos = || clock(ClockId::Monotonic).as_nanos() as u64;
+    let (start, lateness) = (takes_span.then(nanos), (probe.t > 0.0).then(|| unix_millis() - probe.t));
+    let mut runs = RUNS.lock();
+    runs.numbers.push(probe.n);
+    runs.lateness_ms.extend(lateness);
+    runs.spans.extend(start.map(|start| Span { n: probe.n, start, end: nanos() }));
+    Ok(())
+}
+
+pub(super) fn unix_millis() -> f64 {
+    Utc::now().timestamp_micros() as f64 / 1e3
+}
+
+pub(super) fn clock(id: ClockId) -> Duration {
+    clock_gettime(id).try_into().unwrap_or_default()
+}

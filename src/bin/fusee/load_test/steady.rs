@@ -1,0 +1,90 @@
+//! A producer and the instances together, for minutes on end.
+
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+
+use super::fleet::Fleet;
+use super::ledger::Ledger;
+use super::report::{Report, rounded};
+use super::{Bench, company, workloads};
+
+const STAGES: u32 = 10;
+/// With no rate to keep, the producer stays this far ahead at most.
+const LEAD: u64 = 50_000;
+const JOBS_PER_CALL: u64 = 1000;
+
+/// How things stood in a tenth of the run.
+#[derive(Serialize)]
+pub(super) struct Stage {
+    pub jobs_per_s: f64,
+    /// At its end, as are the sizes.
+    pub backlog: u64,
+    pub rss_mb: Option<f64>,
+    pub table_mb: f64,
+}
+
+pub(super) fn run(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> {
+    let mut fleet = Fleet::launch(bench, bench.sources.clone(), 0)?;
+    let (produced, finished, mut ledger) = (AtomicU64::new(0), AtomicU64::new(0), Ledger::default());
+    fleet.start();
+    let (began, stage) = (Instant::now(), bench.options.duration / STAGES);
+    let mut watch = |stages: std::ops::Range<u32>, report: &mut Report| {
+        for number in stages {
+            let before = fleet.finished();
+            while began.elapsed() < stage * (number + 1) {
+                fleet.listen(Duration::from_millis(20));
+                fleet.check_alive()?;
+                ledger.see(fleet.runs.numbers.drain(..));
+                finished.store(fleet.finished(), SeqCst);
+            }
+            report.stages.push(Stage {
+                jobs_per_s: rounded((fleet.finished() - before) as f64 / stage.as_secs_f64()),
+                backlog: due(bench, began).unwrap_or(produced.load(SeqCst)).saturating_sub(fleet.finished()),
+                rss_mb: fleet.rss_mb(),
+                table_mb: rounded(bench.bank().table_bytes()? as f64 / f64::from(1 << 20)),
+            });
+        }
+        anyhow::Ok(())
+    };
+    std::thread::scope(|scope| {
+        let producer = scope.spawn(|| produce(bench, began, &produced, &finished));
+        // The last stages show the recovery.
+        company::beside(bench, || watch(0..STAGES - 2, report))?;
+        watch(STAGES - 2..STAGES, report)?;
+        producer.join().expect("the producer does not panic")
+    })?;
+
+    report.jobs = produced.into_inner();
+    workloads::await_end(bench, &mut fleet, report.jobs)?;
+    report.record_time(began.elapsed());
+    ledger.see(fleet.finish(report).numbers);
+    report.record_account(ledger.sightings, &ledger.account(0..report.jobs));
+    Ok(())
+}
+
+/// How many jobs the rate calls for by now. A producer that falls behind shows as backlog too.
+fn due(bench: &Bench<'_>, began: Instant) -> Option<u64> {
+    bench.options.rate.map(|rate| (began.elapsed().as_secs_f64() * f64::from(rate)) as u64)
+}
+
+fn produce(
+    bench: &Bench<'_>,
+    began: Instant,
+    produced: &AtomicU64,
+    finished: &AtomicU64,
+) -> anyhow::Result<()> {
+    while began.elapsed() < bench.options.duration {
+        bench.check_interrupt()?;
+        let first = produced.load(SeqCst);
+        let end =
+            due(bench, began).unwrap_or(finished.load(SeqCst) + LEAD).clamp(first, first + JOBS_PER_CALL);
+        bench.client.enqueue_many((first..end).map(|n| bench.options.shape.job(n, 0.0)))?;
+        produced.store(end, SeqCst);
+        if end < first + JOBS_PER_CALL {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    }
+    Ok(())
+}

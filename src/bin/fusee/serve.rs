@@ -1,0 +1,146 @@
+//! The dashboard, `/metrics` and `/health`, for `fusee serve` and `fusee run --listen`.
+
+use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
+use axum::routing::get;
+use fusee::{Access, Client, Dashboard, Engine, Progress, Settings};
+use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
+use parking_lot::RwLock;
+use tokio::runtime::Runtime;
+use tokio::task::spawn_blocking;
+
+use crate::BadInput;
+use crate::run::Interrupt;
+
+const DEFAULT_ADDRESS: &str = "127.0.0.1:8080";
+/// A probe has given up long before the data source's own timeout.
+const HEALTH_LIMIT: Duration = Duration::from_secs(3);
+/// Samples pile up in memory until they are sorted into their buckets.
+const UPKEEP_INTERVAL: Duration = Duration::from_secs(2);
+const BUCKET_SECONDS: [f64; 12] =
+    [0.001, 0.005, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0, 300.0, 1800.0, 3600.0];
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Serve the dashboard, /metrics and /health here. Beyond loopback, that takes fusee.dashboard.password
+    #[arg(long, value_name = "ADDR", value_parser = parse_address)]
+    pub listen: Option<SocketAddr>,
+    /// A name that the dashboard answers to, besides localhost and IP addresses
+    #[arg(long, value_name = "NAME")]
+    host: Vec<String>,
+    /// Let nobody change anything in the dashboard
+    #[arg(long)]
+    read_only: bool,
+    /// Show no payloads in the dashboard
+    #[arg(long)]
+    hide_payloads: bool,
+}
+
+/// It comes before the engine, whose metrics it must be ready for, and which should not start if the address is taken.
+pub struct Server<'a> {
+    options: &'a Options,
+    listener: TcpListener,
+    access: Access,
+    metrics: PrometheusHandle,
+}
+
+pub fn serve(settings: &Settings, options: &Options) -> anyhow::Result<()> {
+    let interrupt = Interrupt::watch()?;
+    let address = options.listen.unwrap_or(DEFAULT_ADDRESS.parse()?);
+    let serving =
+        Server::bind(settings, options, address)?.start(Client::connect(settings)?, Arc::default())?;
+    interrupt.wait_or(|| false);
+    serving.shutdown_background();
+    Ok(())
+}
+
+impl<'a> Server<'a> {
+    pub fn bind(settings: &Settings, options: &'a Options, address: SocketAddr) -> anyhow::Result<Self> {
+        let access = match settings.dashboard_password() {
+            Some(password) => Access::password(password),
+            None if address.ip().is_loopback() => Access::unchecked(),
+            None => Err(BadInput(format!(
+                "{address} is not a loopback address, so it takes a password; set fusee.dashboard.password or fusee.dashboard.passwordFile"
+            )))?,
+        };
+        let listener = TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
+        let metrics = PrometheusBuilder::new().set_buckets(&BUCKET_SECONDS)?.install_recorder()?;
+        Ok(Self { options, listener, access, metrics })
+    }
+
+    /// It serves for as long as the runtime lives.
+    pub fn start(self, client: Client, engine: Arc<RwLock<Option<Engine>>>) -> anyhow::Result<Runtime> {
+        let Self { options, listener, access, metrics } = self;
+        let scrape = {
+            let (client, metrics) = (client.clone(), metrics.clone());
+            async move || scrape(client, metrics).await
+        };
+        let mut dashboard = Dashboard::new(client.clone(), access).route("/metrics", get(scrape));
+        dashboard = options.host.iter().fold(dashboard, |dashboard, name| dashboard.host(name));
+        if options.read_only {
+            dashboard = dashboard.read_only();
+        }
+        if options.hide_payloads {
+            dashboard = dashboard.redact(|_, _| "(hidden)".to_owned());
+        }
+        // Probes carry no password, and it tells them nothing but how things are.
+        let router = dashboard.into_router().route(
+            "/health",
+            get(async move || {
+                let is_working = engine.read().iter().all(is_working);
+                health(client, is_working).await
+            }),
+        );
+
+        log::info!("the dashboard is at http://{}/", listener.local_addr()?);
+        listener.set_nonblocking(true)?;
+        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+        let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) })?;
+        runtime.spawn(axum::serve(listener, router).into_future());
+        runtime.spawn(async move {
+            loop {
+                tokio::time::sleep(UPKEEP_INTERVAL).await;
+                metrics.run_upkeep();
+            }
+        });
+        Ok(runtime)
+    }
+}
+
+/// One that is not meant to run has nothing to be late with.
+fn is_working(engine: &Engine) -> bool {
+    let health = engine.health();
+    health.is_ok() || health.acquisition == Progress::Stopped
+}
+
+async fn health(client: Client, is_working: bool) -> (StatusCode, &'static str) {
+    let answer = tokio::time::timeout(HEALTH_LIMIT, spawn_blocking(move || client.now())).await;
+    match (answer, is_working) {
+        (Ok(Ok(Ok(_))), false) => (StatusCode::SERVICE_UNAVAILABLE, "the executor makes no progress\n"),
+        (Ok(Ok(Ok(_))), _) => (StatusCode::OK, "ok\n"),
+        _ => (StatusCode::SERVICE_UNAVAILABLE, "the database does not answer\n"),
+    }
+}
+
+/// The cluster's gauges get a fresh recorder, so that a queue which has emptied leaves no old value behind.
+async fn scrape(client: Client, process: PrometheusHandle) -> impl axum::response::IntoResponse {
+    let render = move || {
+        let (cluster, status) = (PrometheusBuilder::new().build_recorder(), client.status());
+        metrics::with_local_recorder(&cluster, || {
+            metrics::gauge!("fusee_database_up").set(u8::from(status.is_ok()));
+            status.iter().for_each(fusee::Status::record_metrics);
+        });
+        process.render() + &cluster.handle().render()
+    };
+    ([(CONTENT_TYPE, "text/plain; version=0.0.4")], spawn_blocking(render).await.unwrap_or_default())
+}
+
+fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {
+    let address = text.to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
+    address.ok_or("give an address and a port, such as 127.0.0.1:8080")
+}

@@ -1,0 +1,53 @@
+//! Bar charts of the cluster's activity, as inline SVG.
+
+use std::time::Duration;
+
+use askama::Template;
+use chrono::{DateTime, Utc};
+
+use super::view;
+use crate::{Count, Period};
+
+#[derive(Template)]
+#[template(path = "chart.html")]
+pub(super) struct Chart {
+    title: &'static str,
+    /// Its colour.
+    class: &'static str,
+    /// Each one's height in percent, and its label.
+    bars: Vec<(f64, String)>,
+    peak: String,
+    reach: String,
+}
+
+impl askama::filters::HtmlSafe for Chart {}
+
+pub(super) fn charts(periods: &[Period], length: Duration, now: DateTime<Utc>) -> [Chart; 3] {
+    let chart = |title, class, value: &dyn Fn(&Period) -> f64, label: &dyn Fn(f64) -> String| {
+        let peak = periods.iter().map(value).fold(0.0, f64::max);
+        let bar = |period: &Period| {
+            // Whatever is not nothing must show.
+            let height = if value(period) > 0.0 { (100.0 * value(period) / peak).max(2.0) } else { 0.0 };
+            (height, format!("{}: {}", view::exact(&period.start), label(value(period))))
+        };
+        let reach = view::length(length * periods.len() as u32);
+        Chart { title, class, bars: periods.iter().map(bar).collect(), peak: label(peak), reach }
+    };
+    // The last period is still under way.
+    let seconds = |period: &Period| (now - period.start).as_seconds_f64().clamp(1.0, length.as_secs_f64());
+    [
+        chart("Throughput", "finished", &|period| period.finished as f64 / seconds(period), &rate),
+        chart("Failures", "dead", &|period| period.failed as f64 / seconds(period), &rate),
+        chart("Backlog age", "waiting", &|period| period.backlog_age.as_secs_f64(), &|age| {
+            view::length(Duration::from_secs_f64(age))
+        }),
+    ]
+}
+
+fn rate(per_second: f64) -> String {
+    let (seconds, unit) = [(1.0, "s"), (60.0, "min")]
+        .into_iter()
+        .find(|(seconds, _)| per_second * seconds >= 2.0)
+        .unwrap_or((3600.0, "h"));
+    format!("{}/{unit}", Count::Exactly((per_second * seconds).round() as u64))
+}

@@ -1,0 +1,101 @@
+//! The dashboard: pages that are rendered on the server, from the public API alone.
+
+mod access;
+mod chart;
+mod cluster;
+mod jobs;
+mod timers;
+mod view;
+mod visit;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::OriginalUri;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::Redirect;
+use axum::routing::{MethodRouter, get};
+
+pub use self::access::{Access, Permission};
+use self::visit::{act, show};
+use crate::{Client, JobType};
+
+type Redact = Box<dyn Fn(&JobType, &str) -> String + Send + Sync>;
+
+/// Pages on which operators watch and steer the jobs of one database. It needs no running engine.
+///
+/// ```
+/// use fusee::{Access, Client, Dashboard};
+///
+/// fn routes(client: Client, password: &str) -> axum::Router {
+///     let dashboard = Dashboard::new(client, Access::password(password)).host("ops.example.com");
+///     axum::Router::new().nest_service("/admin/jobs", dashboard.into_router())
+/// }
+/// ```
+#[must_use]
+pub struct Dashboard {
+    client: Client,
+    access: Access,
+    hosts: Vec<String>,
+    is_read_only: bool,
+    redact: Option<Redact>,
+    routes: Router<Arc<Self>>,
+}
+
+impl Dashboard {
+    /// A dashboard for those whom `access` lets in.
+    pub fn new(client: Client, access: Access) -> Self {
+        Self { client, access, hosts: Vec::new(), is_read_only: false, redact: None, routes: Router::new() }
+    }
+
+    /// Answers to this host name too, on any port. Otherwise only `localhost` and IP addresses are answered, so that
+    /// no other site can point a name of its own at it.
+    pub fn host(mut self, name: &str) -> Self {
+        self.hosts.push(name.to_owned());
+        self
+    }
+
+    /// Lets nobody change anything.
+    pub fn read_only(self) -> Self {
+        Self { is_read_only: true, ..self }
+    }
+
+    /// Shows what this function makes of each payload, in place of the payload. Errors and metadata stay as they are.
+    pub fn redact(self, redact: impl Fn(&JobType, &str) -> String + Send + Sync + 'static) -> Self {
+        Self { redact: Some(Box::new(redact)), ..self }
+    }
+
+    /// Adds a route of the application's behind the same checks, such as `/metrics`.
+    pub fn route(self, path: &str, handler: MethodRouter) -> Self {
+        Self { routes: self.routes.route_service(path, handler), ..self }
+    }
+
+    /// The router. Its links are relative, so it works under any path.
+    pub fn into_router(mut self) -> Router {
+        let asset = |kind, text| get(async move || ([(CONTENT_TYPE, kind)], text));
+        let routes = std::mem::take(&mut self.routes)
+            .route("/", get(to_overview))
+            .route("/overview", show(cluster::overview))
+            .route("/jobs", show(jobs::list).merge(act(jobs::act_on_many)))
+            .route("/job", show(jobs::detail).merge(act(jobs::act_on_one)))
+            .route("/dead", show(jobs::dead_letters).merge(act(jobs::act_on_many)))
+            .route("/tasks", show(timers::tasks).merge(act(timers::act_on_task)))
+            .route("/timers", show(timers::timers).merge(act(timers::act_on_timer)))
+            .route("/ports", show(cluster::ports).merge(act(cluster::act_on_port)))
+            .route("/instances", show(cluster::instances))
+            .route("/style.css", asset("text/css; charset=utf-8", include_str!("assets/style.css")))
+            .route("/live.js", asset("text/javascript; charset=utf-8", include_str!("assets/live.js")))
+            .route("/icon.svg", asset("image/svg+xml", include_str!("assets/icon.svg")));
+        let dashboard = Arc::new(self);
+        routes
+            .layer(axum::middleware::from_fn_with_state(dashboard.clone(), access::guard))
+            .with_state(dashboard)
+    }
+}
+
+async fn to_overview(OriginalUri(uri): OriginalUri) -> Redirect {
+    match uri.path().rsplit('/').next().unwrap_or_default() {
+        "" => Redirect::temporary("overview"),
+        folder => Redirect::temporary(&format!("./{folder}/overview")),
+    }
+}

@@ -1,0 +1,48 @@
+//! Times and lengths of time as the pages show them.
+
+use std::time::Duration;
+
+use askama::Template;
+use chrono::{DateTime, SecondsFormat, Utc};
+
+use super::visit::Visit;
+
+/// How long ago or ahead, with the exact time beside it for a closer look.
+#[derive(Template)]
+#[template(
+    ext = "html",
+    source = r#"<time datetime="{{ exact }}" title="{{ exact }}">{{ relative }}</time>"#
+)]
+pub(super) struct Moment {
+    exact: String,
+    relative: String,
+}
+
+impl askama::filters::HtmlSafe for Moment {}
+
+impl Visit {
+    pub fn moment(&self, time: &DateTime<Utc>) -> Moment {
+        let relative = match (*time - self.now).abs().to_std().unwrap_or_default() {
+            distance if distance.as_secs() == 0 => "now".to_owned(),
+            distance if *time > self.now => format!("in {}", length(distance)),
+            distance => format!("{} ago", length(distance)),
+        };
+        Moment { exact: exact(time), relative }
+    }
+
+    pub fn age(&self, since: &Option<DateTime<Utc>>) -> String {
+        since.map_or("–".to_owned(), |since| length((self.now - since).to_std().unwrap_or_default()))
+    }
+}
+
+pub(super) fn exact(time: &DateTime<Utc>) -> String {
+    time.to_rfc3339_opts(SecondsFormat::Secs, true)
+}
+
+/// In the largest unit of which it has two.
+pub(super) fn length(length: Duration) -> String {
+    let units = [(86_400_000, "days"), (3_600_000, "h"), (60_000, "min"), (1000, "s")];
+    let millis = length.as_millis();
+    let (unit, name) = units.into_iter().find(|(unit, _)| millis >= 2 * unit).unwrap_or((1, "ms"));
+    format!("{} {name}", millis / unit)
+}

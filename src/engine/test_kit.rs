@@ -1,0 +1,188 @@
+//! An engine for an application's own tests.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
+use std::time::Duration;
+
+use chrono::{DateTime, Utc};
+use parking_lot::Mutex;
+use tempfile::TempDir;
+
+use super::{Client, Context, Engine, EngineBuilder, Hook};
+use crate::config::{Settings, SettingsBuilder};
+use crate::error::Result;
+use crate::executor::{ManualExecutors, Outcome};
+use crate::job::{Job, JobId, JobType, payload};
+use crate::store::{JobDetail, JobFilter, JobState};
+use crate::time::{Clock, DbTime};
+
+/// More than a test would run at one instant, unless its jobs go round for ever.
+const MOST_RUNS_AT_ONCE: usize = 100_000;
+
+/// An engine on a temporary SQLite database, with a clock that stands still and no threads.
+///
+/// Jobs run only inside [`TestEngine::run_due`] and [`TestEngine::advance`], one at a time, by the same rules as in
+/// production. Its methods panic on an error, as a test would.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use fusee::{Handler, Job, NewJob, TestEngine};
+/// # #[derive(serde::Serialize, serde::Deserialize)]
+/// # struct Expire { order: u64 }
+/// # impl Job for Expire { const TYPE: &str = "expire"; }
+/// const DAY: Duration = Duration::from_secs(86_400);
+///
+/// let mut test = TestEngine::new(|engine| engine.handler(Handler::blocking(|_: Expire, _| Ok(()))));
+/// test.client().enqueue(NewJob::new(&Expire { order: 7 }).after(30 * DAY))?;
+/// assert!(test.advance(29 * DAY).is_empty());
+/// test.assert_enqueued(&Expire { order: 7 });
+/// assert_eq!(test.advance(DAY).len(), 1);
+/// test.assert_none_enqueued::<Expire>();
+/// # Ok::<(), fusee::Error>(())
+/// ```
+pub struct TestEngine {
+    executors: ManualExecutors,
+    engine: Engine,
+    micros: Arc<AtomicI64>,
+    runs: Arc<Mutex<Vec<TestRun>>>,
+    _folder: TempDir,
+}
+
+/// One run of a handler in a [`TestEngine`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TestRun {
+    /// The job's id.
+    pub id: JobId,
+    /// The job's type.
+    pub job_type: JobType,
+    /// The test's clock as it ran.
+    pub at: DateTime<Utc>,
+    /// How it ended. A panic in the handler is a failure here too.
+    pub outcome: Outcome,
+}
+
+struct Recorder(Arc<Mutex<Vec<TestRun>>>);
+
+impl Hook for Recorder {
+    fn after(&self, context: &Context, outcome: &Outcome, _: Duration) {
+        let (id, job_type, at) = (context.id(), context.job_type().clone(), context.now());
+        self.0.lock().push(TestRun { id, job_type, at, outcome: outcome.clone() });
+    }
+}
+
+impl TestEngine {
+    /// Starts at the present second, with default settings. `set_up` adds the handlers, tasks and the rest.
+    #[track_caller]
+    pub fn new(set_up: impl FnOnce(EngineBuilder) -> EngineBuilder) -> Self {
+        Self::starting_at(chrono::SubsecRound::trunc_subsecs(Utc::now(), 0), Settings::builder(), set_up)
+    }
+
+    /// Starts at this time, with these settings. It reads no file that they do not name, ignores `SYSTEM_PROPERTIES`,
+    /// and puts a temporary database in place of each data source.
+    #[track_caller]
+    pub fn starting_at(
+        time: DateTime<Utc>,
+        settings: SettingsBuilder,
+        set_up: impl FnOnce(EngineBuilder) -> EngineBuilder,
+    ) -> Self {
+        let folder = tempfile::tempdir().expect("a temporary folder");
+        let micros = Arc::new(AtomicI64::new(DbTime::at_or_after(time).0));
+        let settings =
+            expect(settings.build_for_tests(&folder.path().join("fusee.db"), Clock::Stopped(micros.clone())));
+        let runs = Arc::<Mutex<Vec<_>>>::default();
+        let engine = expect(set_up(Engine::builder(&settings)).hook(Recorder(runs.clone())).open());
+        let (blueprints, declarations) =
+            engine.unstarted.lock().take().expect("the settings keep it from starting");
+        expect(declarations.store(engine.client()));
+        let executors = ManualExecutors::new(blueprints);
+        expect(executors.beat());
+        Self { executors, engine, micros, runs, _folder: folder }
+    }
+
+    /// Enqueues and looks up jobs. [`Client::transaction`] gives a connection for the application's own tables.
+    pub fn client(&self) -> &Client {
+        self.engine.client()
+    }
+
+    /// The test's clock.
+    pub fn now(&self) -> DateTime<Utc> {
+        DbTime(self.micros.load(SeqCst)).to_utc()
+    }
+
+    /// Sets the clock and runs nothing, as if the engine had been down meanwhile.
+    #[track_caller]
+    pub fn set_clock(&mut self, time: DateTime<Utc>) {
+        self.micros.store(DbTime::at_or_after(time).0, SeqCst);
+        expect(self.executors.beat());
+    }
+
+    /// Runs everything that is due, and what that makes due, and returns the runs in order.
+    #[track_caller]
+    pub fn run_due(&mut self) -> Vec<TestRun> {
+        while expect(self.executors.step()) {
+            let runs = self.runs.lock();
+            assert!(
+                runs.len() < MOST_RUNS_AT_ONCE,
+                "the jobs never come to rest; the last run was {:?}",
+                runs.last()
+            );
+        }
+        std::mem::take(&mut self.runs.lock())
+    }
+
+    /// Lets this much time pass, and runs each job, retry and firing on the way at its own time.
+    #[track_caller]
+    pub fn advance(&mut self, duration: Duration) -> Vec<TestRun> {
+        let (end, mut runs) = ((DbTime::at_or_after(self.now()) + duration).to_utc(), self.run_due());
+        while self.now() < end {
+            self.set_clock(expect(self.executors.next_due()).map_or(end, |due| due.to_utc().min(end)));
+            runs.extend(self.run_due());
+        }
+        runs
+    }
+
+    /// The payloads of the jobs and timers of a type that have yet to run, soonest first.
+    #[track_caller]
+    pub fn enqueued<J: Job>(&self) -> Vec<J> {
+        self.pending::<J>().iter().map(|job| expect(payload::decode(&job.payload))).collect()
+    }
+
+    /// Asserts that a job with this payload has yet to run, and returns it.
+    #[track_caller]
+    pub fn assert_enqueued<J: Job>(&self, job: &J) -> JobDetail {
+        let as_value = |json: &str| expect(payload::decode::<serde_json::Value>(json));
+        let (wanted, pending) = (as_value(&expect(payload::encode(job))), self.pending::<J>());
+        match pending.iter().find(|job| as_value(&job.payload) == wanted) {
+            Some(job) => job.clone(),
+            None => panic!("no {} job has the payload {wanted}; there are {}", J::TYPE, payloads(&pending)),
+        }
+    }
+
+    /// Asserts that no job of a type has yet to run.
+    #[track_caller]
+    pub fn assert_none_enqueued<J: Job>(&self) {
+        let pending = self.pending::<J>();
+        assert!(pending.is_empty(), "there are {} jobs: {}", J::TYPE, payloads(&pending));
+    }
+
+    #[track_caller]
+    fn pending<J: Job>(&self) -> Vec<JobDetail> {
+        let filter = JobFilter { job_type: Some(expect(J::TYPE.parse())), ..JobFilter::default() };
+        let found = expect(self.client().jobs().find(&filter, None, u32::MAX));
+        let pending = found.iter().filter(|job| !JobState::has_ended(job.state));
+        pending.filter_map(|job| expect(self.client().jobs().get(job.id))).collect()
+    }
+}
+
+fn payloads(jobs: &[JobDetail]) -> String {
+    format!("[{}]", jobs.iter().map(|job| job.payload.as_str()).collect::<Vec<_>>().join(", "))
+}
+
+#[track_caller]
+fn expect<T>(result: Result<T>) -> T {
+    match result {
+        Ok(value) => value,
+        Err(error) => panic!("{error}"),
+    }
+}

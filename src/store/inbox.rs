@@ -1,0 +1,89 @@
+//! Turns the rows that plain SQL has put in the inbox into jobs.
+//!
+//! Its columns are a promise to other programs, which leaves those of the jobs table free to change.
+
+use diesel::QueryResult;
+
+use super::owned::{self, Change};
+use super::session::Session;
+use super::sql::{Row, list, values};
+use super::{Access, Caller, State, Store, Unlock, acquire, insert_any};
+use crate::error::{Error, Result};
+use crate::job::{Failure, JobType, Metadata, NewJob, ValidJob};
+
+const ROWS_PER_ROUND: usize = 900;
+const BYTES_PER_ROUND: i64 = 16 << 20;
+/// The type of a dead letter whose own was not fit to store.
+const NO_TYPE: &str = "invalid";
+
+impl Store {
+    /// Takes some rows in. False if there are none, or another instance is at it.
+    pub fn take_from_inbox(&self) -> Result<bool> {
+        self.call(Caller::Client, Access::Write, |session| session.transaction(take))
+    }
+}
+
+fn take(session: &mut Session<'_>) -> QueryResult<bool> {
+    // One instance at a time, so that the jobs keep their order.
+    let take_place = session.sql("SELECT id FROM {locks} WHERE id = 3 {skip_locked}", []);
+    if session.optional_row(take_place, |_| Ok(()))?.is_none() {
+        return Ok(false);
+    }
+    let sizes = session
+        .sql("SELECT seq, octet_length(payload) FROM {inbox} ORDER BY seq LIMIT ?", values![ROWS_PER_ROUND]);
+    let mut bytes = 0;
+    let fitting = session.rows(sizes, |row| Ok((row.int(0)?, row.int(1)?)))?.into_iter();
+    let seqs = list(
+        fitting.map_while(|(seq, size)| (bytes < BYTES_PER_ROUND).then_some(seq).inspect(|_| bytes += size)),
+    );
+    if seqs.is_empty() {
+        return Ok(false);
+    }
+
+    let those = format!("priority IS NOT NULL AND seq IN ({seqs})");
+    let select = "SELECT job_type, payload, queue, priority, CAST(due_at * 1000000 AS {integer}), retry, exclusive_key,
+                         unique_key, business_key, metadata, seq FROM {inbox} WHERE ";
+    let rows =
+        session.rows(session.sql(select, []).push_varying(&those, []).push(" ORDER BY seq", []), read)?;
+    session.execute(session.delete_from("{inbox}", "{by_key}").push_varying(&those, []))?;
+    let (jobs, refusals): (Vec<_>, Vec<_>) = rows.into_iter().unzip();
+    insert_any(session, &jobs)?;
+    for (job, refusal) in jobs.iter().zip(refusals).filter_map(|(job, refusal)| Some((job, refusal?))) {
+        log::error!("job {} ({}) from the inbox is a dead letter: {refusal}", job.id, job.job_type);
+        let sql = session.sql("SELECT id, seq, version FROM {jobs} WHERE id = ?", values![job.id]);
+        let ticket = session.row(sql, |row| acquire::read_ticket(row, 0))?;
+        let failure = Some(Failure::new(0, &format!("its row in the inbox was refused: {refusal}")));
+        let unlock =
+            Unlock { next: Some((State::Dead, Default::default())), attempts: 0, crashes: 0, failure };
+        owned::unlock(session, &[Change::new(&ticket, &unlock)])?;
+    }
+    Ok(true)
+}
+
+/// Nobody is there to hear a refusal, so such a row is kept as a dead letter with what can be saved of it.
+fn read(row: &dyn Row) -> QueryResult<(ValidJob, Option<Error>)> {
+    let mut job = NewJob::from_json(row.text(0), row.text(1)).queue(row.text(2)).priority(row.int(3)? as i32);
+    if row.int(4)? > 0 {
+        job = job.at(row.time(4)?.to_utc());
+    }
+    Ok(match with_options(job, row).and_then(NewJob::into_valid) {
+        Ok(job) => (job, None),
+        Err(refusal) => {
+            let job_type = JobType::new(row.text(0)).map_or(NO_TYPE.to_owned(), |name| name.to_string());
+            let blank = NewJob::from_json(job_type, "{}").into_valid().expect("a checked name and payload");
+            (ValidJob { payload: row.text(1), ..blank }, Some(refusal))
+        }
+    })
+}
+
+fn with_options(mut job: NewJob, row: &dyn Row) -> Result<NewJob> {
+    if let Some(policy) = row.optional_text(5) {
+        job = job.retry(&policy.parse()?);
+    }
+    job = row.optional_text(6).into_iter().fold(job, NewJob::exclusive);
+    job = row.optional_text(7).into_iter().fold(job, NewJob::unique);
+    job = row.optional_text(8).into_iter().fold(job, NewJob::business_key);
+    let metadata: Metadata = serde_json::from_str(row.optional_text(9).as_deref().unwrap_or("{}"))
+        .map_err(|error| Error::Invalid(format!("the metadata is not a JSON object of strings: {error}")))?;
+    Ok(metadata.into_iter().fold(job, |job, (name, value)| job.metadata(name, value)))
+}
