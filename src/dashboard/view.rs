@@ -43,6 +43,10 @@ pub(super) fn exact(time: &DateTime<Utc>) -> String {
 pub(super) fn length(length: Duration) -> String {
     let units = [(86_400_000, "days"), (3_600_000, "h"), (60_000, "min"), (1000, "s")];
     let millis = length.as_millis();
-    let (unit, name) = units.into_iter().find(|(unit, _)| millis >= 2 * unit).unwrap_or((1, "ms"));
+    let (unit, name) = units.into_iter().find(|(unit, _)| millis >= 2 * unit).unwrap_or(if millis < 1000 {
+        (1, "ms")
+    } else {
+        units[3]
+    });
     format!("{} {name}", millis / unit)
 }

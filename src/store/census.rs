@@ -14,7 +14,7 @@ use crate::time::DbTime;
 
 pub(super) const COUNTED_EXACTLY: i64 = 300_000;
 /// In a large table, the lanes share this many rows to count from their fronts. So short lanes are still exact.
-const FRONT_ROWS: usize = 30_000;
+const FRONT_ROWS: usize = 15_000;
 const SHORTEST_FRONT: usize = 100;
 const STRATA: i64 = 100;
 const ROWS_PER_STRATUM: usize = 40;
