@@ -33,7 +33,13 @@ CREATE TABLE {jobs} (
     vacuum_truncate = false
 );
 
-CREATE INDEX {jobs_lane} ON {jobs} (state, queue, job_type, priority, due_at, seq);
+-- Text in the middle of an index makes each comparison in it several times slower, so a hash stands for the two names.
+-- Claims test the names as well.
+CREATE FUNCTION {lane}(queue text, job_type text) RETURNS bigint
+LANGUAGE sql IMMUTABLE PARALLEL SAFE
+AS 'SELECT hashtextextended(job_type, hashtextextended(queue, 0))';
+
+CREATE INDEX {jobs_lane} ON {jobs} (state, {lane}(queue, job_type), priority, due_at, seq);
 CREATE INDEX {jobs_turn} ON {jobs} (exclusive_key, state, priority DESC, seq) WHERE exclusive_key IS NOT NULL;
 
 CREATE TABLE {instances} (
@@ -147,7 +153,7 @@ CREATE FUNCTION {insert_jobs}(
     ids uuid[], payloads text[], states bigint[], queues text[], job_types text[], priorities bigint[],
     due_times bigint[], from_now bigint[], all_flags bigint[], retries text[], serieses text[],
     exclusive_keys text[], all_links text[], all_metadata text[]
-) RETURNS void
+) RETURNS bigint
 LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan
 AS $$
 DECLARE
@@ -164,6 +170,7 @@ BEGIN
                unnest(serieses) AS series, unnest(exclusive_keys) AS exclusive_key, unnest(all_links) AS links,
                unnest(all_metadata) AS metadata
     ) new_jobs;
+    RETURN cardinality(ids);
 END $$;
 
 -- Steps backwards from lane to lane in the index, and returns the first free job of each.
@@ -185,7 +192,7 @@ BEGIN
     RETURN NEXT;
     SELECT j.queue, j.job_type, j.priority INTO lane FROM {jobs} j
     WHERE j.state = wanted_state
-    ORDER BY j.queue DESC, j.job_type DESC, j.priority DESC LIMIT 1;
+    ORDER BY {lane}(j.queue, j.job_type) DESC, j.priority DESC LIMIT 1;
     WHILE FOUND LOOP
         IF (queue, job_type) IS DISTINCT FROM (lane.queue, lane.job_type) THEN
             found_in_type := 0;
@@ -196,7 +203,7 @@ BEGIN
         below := -2147483649;
         IF job_type = ANY (job_types) THEN
             SELECT j.due_at, j.seq INTO due_at, seq FROM {jobs} j
-            WHERE j.state = wanted_state AND j.queue = lane.queue AND j.job_type = lane.job_type
+            WHERE j.state = wanted_state AND {lane}(j.queue, j.job_type) = {lane}(lane.queue, lane.job_type)
               AND j.priority = lane.priority AND j.locked_until <= expired_by
             ORDER BY j.due_at, j.seq LIMIT 1;
             IF FOUND THEN
@@ -209,9 +216,20 @@ BEGIN
             END IF;
         END IF;
         SELECT j.queue, j.job_type, j.priority INTO lane FROM {jobs} j
-        WHERE j.state = wanted_state AND (j.queue, j.job_type, j.priority) <= (lane.queue, lane.job_type, below)
-        ORDER BY j.queue DESC, j.job_type DESC, j.priority DESC LIMIT 1;
+        WHERE j.state = wanted_state
+          AND ({lane}(j.queue, j.job_type), j.priority) <= ({lane}(lane.queue, lane.job_type), below)
+        ORDER BY {lane}(j.queue, j.job_type) DESC, j.priority DESC LIMIT 1;
     END LOOP;
+END $$;
+
+-- Large claims take turns. Side by side, each would try the lock of every row that the others are taking. The wait has
+-- a limit, because the one ahead may be sending its rows to a frozen process.
+CREATE FUNCTION {take_turn}(wanted_state bigint) RETURNS void
+LANGUAGE plpgsql SET lock_timeout = '1s'
+AS $$
+BEGIN
+    PERFORM pg_advisory_xact_lock('{jobs}'::regclass::oid::integer, wanted_state::integer);
+EXCEPTION WHEN lock_not_available THEN
 END $$;
 
 -- Locks up to `most` jobs, from the given slices of lanes in their order.
@@ -219,8 +237,8 @@ END $$;
 -- A ctid names one version of a row, so the update succeeds only on the version that was read.
 -- The usual values come back as nulls, which cost nothing to send.
 CREATE FUNCTION {claim}(
-    wanted_state bigint, claimant uuid, lock_time bigint, expired_by bigint, spared_owner uuid, only_due boolean,
-    has_port boolean, most bigint, inline_bytes bigint, queues text[], job_types text[], priorities bigint[],
+    most bigint, wanted_state bigint, claimant uuid, lock_time bigint, expired_by bigint, spared_owner uuid,
+    only_due boolean, has_port boolean, inline_bytes bigint, queues text[], job_types text[], priorities bigint[],
     from_due_times bigint[], from_seqs bigint[], limits bigint[]
 ) RETURNS TABLE (
     slice integer, id uuid, seq bigint, version bigint, due_at bigint, attempts integer, crashes smallint,
@@ -234,14 +252,22 @@ DECLARE
     clock bigint := {now};
     due_by bigint := CASE WHEN only_due THEN clock ELSE 9223372036854775807 END;
     picked tid[];
+    queue_name text;
+    type_name text;
 BEGIN
+    IF most >= 100 AND NOT has_port THEN
+        PERFORM {take_turn}(wanted_state);
+    END IF;
     FOR s IN 1 .. cardinality(queues) LOOP
-        CONTINUE WHEN NOT has_port AND EXISTS (SELECT FROM {ports} p WHERE p.queue = queues[s]);
+        queue_name := queues[s];
+        type_name := job_types[s];
         picked := ARRAY(
             SELECT j.ctid FROM {jobs} j
-            WHERE j.state = wanted_state AND j.queue = queues[s] AND j.job_type = job_types[s]
+            WHERE j.state = wanted_state AND {lane}(j.queue, j.job_type) = {lane}(queue_name, type_name)
+              AND j.queue = queue_name AND j.job_type = type_name
               AND j.priority = priorities[s] AND (j.due_at, j.seq) >= (from_due_times[s], from_seqs[s])
               AND j.due_at <= due_by AND j.locked_until <= expired_by AND j.owner <> spared_owner
+              AND (has_port OR NOT EXISTS (SELECT FROM {ports} p WHERE p.queue = queue_name))
             ORDER BY j.due_at, j.seq LIMIT least(limits[s], most)
             FOR UPDATE SKIP LOCKED
         );
@@ -344,4 +370,15 @@ BEGIN
             RETURN NEXT;
         END LOOP;
     END IF;
+END $$;
+
+-- Ends a handler's transaction with its job, unless that has ties. From here on, a frozen process would hold the job's row.
+CREATE FUNCTION {finish_one}(claimant uuid, job_id uuid, job_version bigint, idle_millis bigint) RETURNS boolean
+LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan SET enable_seqscan = off
+AS $$
+DECLARE
+    idle_limit text := set_config('idle_in_transaction_session_timeout', idle_millis::text, true);
+BEGIN
+    DELETE FROM {jobs} WHERE id = job_id AND version = job_version AND owner = claimant AND flags = 0 AND exclusive_key IS NULL;
+    RETURN FOUND;
 END $$;

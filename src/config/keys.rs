@@ -117,6 +117,8 @@ keys! {
         |c, _, v| c.data_source.max_connections = number(v, CONNECTIONS)?;
     "fusee.dataSource.timeout", Text("PT30S"),
         |c, _, v| c.data_source.timeout = duration(v, SECOND..=DAY)?;
+    "fusee.dataSource.sqliteSynchronous", Text("full"),
+        |c, _, v| c.data_source.skips_sync = either(v, "normal", "full")?;
     "fusee.dataSource.authAlias", Unset,
         |c, _, v| c.data_source.url = signed_in(&c.data_source.url, v, c)?;
     "fusee.dataSources.*.url", Unset,
@@ -129,6 +131,8 @@ keys! {
         |c, name, v| data_source(c, name)?.max_connections = number(v, CONNECTIONS)?;
     "fusee.dataSources.*.timeout", Unset,
         |c, name, v| data_source(c, name)?.timeout = duration(v, SECOND..=DAY)?;
+    "fusee.dataSources.*.sqliteSynchronous", Unset,
+        |c, name, v| data_source(c, name)?.skips_sync = either(v, "normal", "full")?;
     "fusee.dataSources.*.authAlias", Unset,
         |c, name, v| data_source(c, name)?.url = signed_in(&data_source(c, name)?.url.clone(), v, c)?;
 

@@ -101,6 +101,8 @@ pub(crate) struct DataSourceConfig {
     pub table_prefix: String,
     pub create_tables: bool,
     pub max_connections: usize,
+    /// SQLite's `synchronous = NORMAL`.
+    pub skips_sync: bool,
     pub timeout: Duration,
 }
 

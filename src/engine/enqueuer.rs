@@ -1,8 +1,9 @@
 //! Writes enqueued jobs on a thread of its own, so that concurrent calls share a commit and async ones block nothing.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread::JoinHandle;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 use parking_lot::Mutex;
@@ -15,6 +16,7 @@ use crate::store::{Kind, Store, Via};
 
 /// A group takes no further call once it has this many jobs.
 const GROUP_JOBS: usize = 10_000;
+const LONGEST_GATHERING: Duration = Duration::from_millis(1);
 
 pub(super) struct Enqueuer {
     writer: Arc<Writer>,
@@ -27,6 +29,8 @@ struct Writer {
     store: Arc<Store>,
     wakeups: Arc<Wakeups>,
     announcers: [Mutex<Announcer>; Kind::ALL.len()],
+    /// Those that wait for their commit.
+    calls: AtomicUsize,
 }
 
 enum Request {
@@ -42,7 +46,7 @@ enum Reply {
 
 impl Enqueuer {
     pub fn start(store: Arc<Store>, wakeups: Arc<Wakeups>) -> Result<Self> {
-        let writer = Arc::new(Writer { store, wakeups, announcers: Default::default() });
+        let writer = Arc::new(Writer { store, wakeups, announcers: Default::default(), calls: 0.into() });
         let (requests, inbox) = crossbeam_channel::unbounded();
         if writer.store.has_stopped_clock() {
             return Ok(Self { writer, requests: None, thread: None });
@@ -71,7 +75,16 @@ impl Enqueuer {
             Via::Engine => {
                 store.check_not_writing()?;
                 let (ids, (reply, answer)) = (ids_of(&jobs), crossbeam_channel::bounded(1));
-                self.send(Request::Insert(jobs, Reply::Blocking(reply)));
+                let request = Request::Insert(jobs, Reply::Blocking(reply));
+                // With nobody to share a commit with, the way through the thread would only take longer.
+                if self.writer.calls.fetch_add(1, SeqCst) > 0 {
+                    self.send(request);
+                } else {
+                    self.writer.insert_group([request].into_iter());
+                    if self.writer.next_due().is_some() {
+                        self.send(Request::Reconsider);
+                    }
+                }
                 answer.recv().expect("the writer answers every request").map(|()| ids)
             }
         }
@@ -80,6 +93,7 @@ impl Enqueuer {
     /// For jobs that need not go alone.
     pub async fn enqueue_async(&self, jobs: Vec<ValidJob>) -> Result<Vec<JobId>> {
         let (ids, (reply, answer)) = (ids_of(&jobs), tokio::sync::oneshot::channel());
+        self.writer.calls.fetch_add(1, SeqCst);
         self.send(Request::Insert(jobs, Reply::Async(reply)));
         answer.await.expect("the writer answers every request").map(|()| ids)
     }
@@ -104,7 +118,7 @@ impl Enqueuer {
     fn send(&self, request: Request) {
         match &self.requests {
             Some(requests) => drop(requests.send(request)),
-            None => self.writer.insert_group([request].into_iter()),
+            None => _ = self.writer.insert_group([request].into_iter()),
         }
     }
 }
@@ -118,14 +132,22 @@ impl Drop for Enqueuer {
 
 impl Writer {
     fn run(&self, inbox: &Receiver<Request>) {
+        let (mut callers, mut back_by) = (0, Instant::now());
         loop {
-            let next_due = self.announcers.iter().filter_map(|announcer| announcer.lock().next_due()).min();
-            let request = match next_due {
+            let request = match self.next_due() {
                 Some(deadline) => inbox.recv_deadline(deadline),
                 None => inbox.recv().map_err(RecvTimeoutError::from),
             };
             match request {
-                Ok(first) => self.insert_group([first].into_iter().chain(inbox.try_iter())),
+                Ok(first) => {
+                    // Callers that shared the last commit tend to come straight back. Starting with the first of them would leave
+                    // the others waiting for a whole commit, so they get half of that time to arrive.
+                    let returning = (1..callers).map_while(|_| inbox.recv_deadline(back_by).ok());
+                    let group: Vec<_> = [first].into_iter().chain(returning).collect();
+                    let began = Instant::now();
+                    callers = self.insert_group(group.into_iter().chain(inbox.try_iter()));
+                    back_by = Instant::now() + (began.elapsed() / 2).min(LONGEST_GATHERING);
+                }
                 Err(RecvTimeoutError::Timeout) => {}
                 // A short-lived producer must not take its last announcement with it.
                 Err(RecvTimeoutError::Disconnected) => {
@@ -136,7 +158,12 @@ impl Writer {
         }
     }
 
-    fn insert_group(&self, requests: impl Iterator<Item = Request>) {
+    fn next_due(&self) -> Option<Instant> {
+        self.announcers.iter().filter_map(|announcer| announcer.lock().next_due()).min()
+    }
+
+    /// Returns how many calls were under way as it committed.
+    fn insert_group(&self, requests: impl Iterator<Item = Request>) -> usize {
         let (mut group, mut replies) = (Vec::new(), Vec::new());
         for request in requests {
             if let Request::Insert(mut jobs, reply) = request {
@@ -152,19 +179,26 @@ impl Writer {
             }
         }
         let kinds = kinds_of(&group);
-        let result = if group.is_empty() { Ok(()) } else { self.store.insert(group).map(drop) };
-        for kind in kinds.into_iter().filter(|_| result.is_ok()) {
+        let are_running = match self.wakeups.insert_and_run(group) {
+            Ok(result) => result,
+            Err(group) if group.is_empty() => Ok(false),
+            Err(group) => self.store.insert(group).map(|_| false),
+        };
+        let callers = self.calls.fetch_sub(replies.len(), SeqCst);
+        for kind in kinds.into_iter().filter(|_| matches!(are_running, Ok(false))) {
             self.wakeups.new_jobs(kind);
             if self.store.has_announcements() {
                 self.announcers[kind as usize].lock().committed(Instant::now());
             }
         }
+        let result = are_running.map(drop);
         for reply in replies {
             match reply {
                 Reply::Blocking(reply) => drop(reply.send(result.clone())),
                 Reply::Async(reply) => drop(reply.send(result.clone())),
             }
         }
+        callers
     }
 
     fn announce(&self, is_due: impl Fn(&mut Announcer) -> bool) {

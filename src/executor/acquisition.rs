@@ -51,7 +51,7 @@ impl Acquisition {
         while !core.stopping.is_open() {
             match self.step() {
                 Ok(None) => {}
-                Ok(Some(deadline)) => drop(self.feed.doorbell.bell.wait_until(deadline)),
+                Ok(Some(deadline)) => self.sleep_until(deadline),
                 Err(_) => {
                     core.capacity.withdraw(self.seat);
                     self.pace.heard_news();
@@ -60,6 +60,17 @@ impl Acquisition {
                 }
             }
         }
+    }
+
+    fn sleep_until(&self, deadline: Instant) {
+        let is_idle = self.feed.kind == Kind::Async
+            && !self.pace.is_stale()
+            && self.lanes.crews_with_work(self.due_by()).is_empty();
+        let tell = |clocks| is_idle.then(|| *self.core.idle_since_survey.lock() = clocks);
+        self.core.is_claiming.store(false, Relaxed);
+        tell(Some(self.clocks));
+        self.feed.doorbell.bell.wait_until(deadline);
+        tell(None);
     }
 
     /// Looks afresh, and claims until it has some jobs or there are none to be had.
@@ -191,6 +202,7 @@ impl Acquisition {
             None => {}
         }
         let any_dry = self.lanes.advance(&plan, claim.jobs.iter().map(|job| (job.slice, job.position())));
+        core.is_claiming.store(claim.jobs.len() == self.feed.config.batch_size, Relaxed);
         self.pace.claimed(claim.jobs.len(), any_dry);
         let lanes = plan
             .targets

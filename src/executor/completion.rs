@@ -1,6 +1,7 @@
 //! Saves outcomes in groups: each write takes whatever gathered while the last was under way.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender, select};
@@ -15,7 +16,8 @@ use crate::store::{Kind, Verdict, Write, Written};
 /// How often a row that another transaction holds is tried again.
 const BUSY_RETRY: Duration = Duration::from_millis(100);
 
-const WORTH_HALVING: usize = 64;
+const LARGE_GROUP: usize = 64;
+const GATHERING: Duration = Duration::from_millis(8);
 
 pub(super) struct Outbox(Sender<Report>, Receiver<Report>);
 
@@ -79,6 +81,10 @@ pub(super) fn run(core: &Arc<Core>) {
             }
         }
         group.extend(inbox.try_iter().take(inbox.len()));
+        if can_wait(core, &group) {
+            std::thread::sleep(GATHERING);
+            group.extend(inbox.try_iter().take(inbox.len()));
+        }
         learn_run_times(core, &mut group);
         let mut result = save_in_halves(core, &mut group, &mut busy);
         // Held rows go by themselves and get a part of the time, because finding one still held can be slow.
@@ -101,6 +107,14 @@ pub(super) fn run(core: &Arc<Core>) {
     }
 }
 
+/// While small claims follow each other, a commit for every few outcomes would take half of the log's time from them.
+fn can_wait(core: &Core, group: &[Report]) -> bool {
+    let holds_up_nothing = |report: &Report| {
+        matches!(report.write, Write::Finish) && !report.lease.is_keyed && !report.lease.lane.has_port
+    };
+    core.is_claiming.load(Relaxed) && group.len() < LARGE_GROUP && group.iter().all(holds_up_nothing)
+}
+
 fn learn_run_times(core: &Core, group: &mut [Report]) {
     let mut totals = [(0, Duration::ZERO); 2];
     for (crew, run_time) in group.iter_mut().filter_map(|report| report.run.take()) {
@@ -113,10 +127,14 @@ fn learn_run_times(core: &Core, group: &mut [Report]) {
     }
 }
 
-/// Passing on many keys keeps a server's process busy for long enough to share the work between two.
+/// Passing on many keys, or moving many jobs to their retries, keeps a server's process busy for long enough to share the work between two.
 fn save_in_halves(core: &Arc<Core>, group: &mut Vec<Report>, busy: &mut Vec<Report>) -> Result<()> {
     if core.store.has_one_writer()
-        || group.iter().filter(|report| report.lease.is_keyed).count() < WORTH_HALVING
+        || group
+            .iter()
+            .filter(|report| report.lease.is_keyed || !matches!(report.write, Write::Finish))
+            .count()
+            < LARGE_GROUP
     {
         return save(core, group, busy);
     }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock};
 
@@ -25,6 +25,7 @@ use super::{Blueprint, Doorbell, Feed, Wakeups, worker};
 use crate::config::ExecutorConfig;
 use crate::job::{QueueName, Tally};
 use crate::store::{Kind, Lane, Load, Registration, Store, Write};
+use crate::time::DbTime;
 
 /// The job pool's first feed.
 pub(super) const ASYNC_SEAT: Seat = 0;
@@ -43,6 +44,10 @@ pub(super) struct Core {
 
     pub capacity: Capacity,
     pub budget: Budget,
+    /// Whether the last claim came back full, and its thread has not slept since.
+    pub is_claiming: AtomicBool,
+    /// While the async thread sleeps with no job in sight: the database's clock and this machine's at its last survey.
+    pub idle_since_survey: Mutex<Option<(DbTime, Instant)>>,
     /// Read-locked by each opening that is under way.
     pub openings: RwLock<()>,
     /// By seat: a statement that locks jobs has failed in a way that may still have committed.
@@ -95,6 +100,8 @@ impl Core {
             leader: Mutex::new(leader.map(|leader| leader.leases.claimant())),
             capacity: Capacity::new(&config, feeds.iter().map(|feed| feed.doorbell.clone()).collect()),
             budget: Budget::default(),
+            is_claiming: false.into(),
+            idle_since_survey: Mutex::default(),
             openings: RwLock::default(),
             unconfirmed: Default::default(),
             pools: [threads, tasks].map(|sizes| Pool::new(sizes, config.queue_size)),

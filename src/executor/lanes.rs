@@ -11,6 +11,9 @@ use crate::job::QueueName;
 use crate::store::{Lane, Position, Slice};
 use crate::time::DbTime;
 
+/// Each lane costs a claim as much as dozens of jobs do. More share one only if these are too short to fill it.
+const LANES_PER_CLAIM: usize = 8;
+
 #[derive(Default)]
 pub(super) struct Lanes {
     lanes: Vec<Cursor>,
@@ -143,7 +146,7 @@ impl Lanes {
                 })
                 .collect();
             offered.sort_by_key(|(_, cursor)| (cursor.last_turn, cursor.from));
-            let limit = most.div_ceil(offered.len());
+            let limit = most.div_ceil(offered.len().min(LANES_PER_CLAIM));
             for &&(index, cursor) in offered.iter().take(most) {
                 plan.slices.push(Slice { lane: cursor.lane.clone(), from: cursor.from, limit });
                 plan.targets.push(cursor.target);

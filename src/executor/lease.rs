@@ -112,6 +112,14 @@ impl Leases {
         Claimant(self.clone())
     }
 
+    /// `None` once the last has gone, when nothing would serve a new lease.
+    pub fn late_claimant(self: &Arc<Self>) -> Option<Claimant> {
+        self.open
+            .fetch_update(SeqCst, SeqCst, |open| (open > 0).then_some(open + 1))
+            .ok()
+            .map(|_| Claimant(self.clone()))
+    }
+
     pub fn unsettled(&self) -> Vec<Arc<Lease>> {
         let mut all = self.all.lock();
         all.retain(|lease| !lease.signs.settled.load(SeqCst));

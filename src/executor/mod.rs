@@ -253,6 +253,7 @@ fn spawn_threads(core: &Arc<Core>, is_leader: bool, listens: bool) -> Result<()>
     spawn("complete", completion::run)?;
     spawn("patrol", patrol::run)?;
     if let Some(doorbell) = core.gate.clone() {
+        core.wakeups.job_pool.get_or_init(|| Arc::downgrade(core));
         let owned = core.clone();
         core.threads.spawn("gate", move || gatekeeping::run(&owned, &doorbell))?;
         let (owned, doorbell) = (core.clone(), core.wakeups.subscribe(Kind::Inbox));

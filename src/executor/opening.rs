@@ -13,8 +13,15 @@ use super::core::{ASYNC_SEAT, Core};
 use super::handler::Crew;
 use super::lease::Claimant;
 use super::task::Delivery;
-use crate::store::{Offer, Taken};
+use crate::error::Result;
+use crate::job::ValidJob;
+use crate::store::{ClaimRequest, Kind, Lane, Offer, Position, Slice, Taken};
 use crate::time::DbTime;
+
+/// More than this at once are a backlog, which the other instances should get their share of.
+const MOST_INSERTED_LOCKED: usize = 16;
+/// Larger ones may need a statement each.
+const LARGEST_INSERTED_LOCKED: usize = 64 << 10;
 
 pub(super) struct Opening<'a> {
     core: &'a Arc<Core>,
@@ -26,11 +33,9 @@ pub(super) struct Opening<'a> {
 }
 
 impl<'a> Opening<'a> {
-    /// The caller holds an unsettled lease, so the executor cannot end meanwhile.
     pub fn reserve(core: &'a Arc<Core>, crew: Crew, most: usize) -> Option<Self> {
         let _in_progress = core.openings.try_read().filter(|_| !core.stopping.is_open())?;
-        let room = core.capacity.reserve_spare(crew, most)?;
-        let claimant = core.leases.claimant();
+        let (claimant, room) = (core.leases.late_claimant()?, core.capacity.reserve_spare(crew, most)?);
         Some(Self { core, room, claimant, began: Instant::now(), is_filled: false, _in_progress })
     }
 
@@ -73,4 +78,49 @@ impl Drop for Opening<'_> {
             self.core.feeds[ASYNC_SEAT].doorbell.new_jobs();
         }
     }
+}
+
+/// Inserts plain jobs of one lane and locks them in the same commit, if the job pool is idle enough to take them. It
+/// says whether it got all of them, or else gives the jobs back untouched.
+pub(super) fn insert_and_run(core: &Arc<Core>, jobs: Vec<ValidJob>) -> Result<Result<bool>, Vec<ValidJob>> {
+    let Some((opening, slice)) = opening_for(core, &jobs) else { return Err(jobs) };
+    let (Offer { lock_time, inline_bytes, .. }, most, lanes) =
+        (opening.offer(), jobs.len(), vec![slice.lane.clone()]);
+    let (kind, slices, expired_by) = (Kind::Async, vec![slice], DbTime::default());
+    let request = ClaimRequest { kind, slices, most, lock_time, expired_by, spare_own: false, inline_bytes };
+    let newest = jobs[most - 1].id;
+    Ok(core.store.insert_and_claim(jobs, request).map(|claim| {
+        let has_all = claim.jobs.len() == most && claim.jobs.iter().any(|job| job.ticket.id == newest);
+        opening.fill(Taken { lanes, jobs: claim.jobs });
+        has_all
+    }))
+}
+
+fn opening_for<'a>(core: &'a Arc<Core>, jobs: &[ValidJob]) -> Option<(Opening<'a>, Slice)> {
+    let (first, feed) =
+        (jobs.first().filter(|_| jobs.len() <= MOST_INSERTED_LOCKED)?, &core.feeds[ASYNC_SEAT]);
+    let is_alike = |job: &ValidJob| {
+        (&job.queue, &job.job_type, job.priority) == (&first.queue, &first.job_type, first.priority)
+            && Kind::of(job) == Kind::Async
+            && job.links.is_none()
+            && job.payload.len() <= LARGEST_INSERTED_LOCKED
+    };
+    // With anything else to take, these would jump the line.
+    let clocks = core.idle_since_survey.lock().filter(|_| !feed.doorbell.has_news())?;
+    if !(jobs.iter().all(is_alike) && feed.serves(&first.queue) && feed.job_types.contains(&first.job_type)) {
+        return None;
+    }
+    let lane = Lane {
+        queue: first.queue.clone(),
+        job_type: first.job_type.clone(),
+        priority: first.priority,
+        has_port: false,
+    };
+    let opening = Opening::reserve(core, core.handlers[core.handler_of(&lane)?].crew(), jobs.len())?;
+    if opening.room.jobs < jobs.len() {
+        opening.fill(Taken::default());
+        return None;
+    }
+    let from = Position { due_at: core.config.clock.going_on_from(clocks), seq: 0 };
+    Some((opening, Slice { lane: lane.into(), from, limit: jobs.len() }))
 }

@@ -38,6 +38,10 @@ impl Pace {
         self.is_stale = false;
     }
 
+    pub fn is_stale(&self) -> bool {
+        self.is_stale
+    }
+
     pub fn heard_news(&mut self) {
         self.is_stale = true;
         self.back_off = Duration::ZERO;

@@ -1,13 +1,16 @@
 //! Wakes the acquisition threads. A wake-up only shortens a wait, so losing one loses no job.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::RwLock;
 
 use super::core::Core;
 use super::health::Activity;
+use super::opening;
 use super::sync::Bell;
+use crate::error::Result;
+use crate::job::ValidJob;
 use crate::store::{Aftermath, Kind};
 
 /// The acquisition threads on one set of tables.
@@ -16,6 +19,8 @@ pub(crate) struct Wakeups {
     doorbells: RwLock<Vec<(Kind, Arc<Doorbell>)>>,
     /// Jobs were released that may be for another instance. The gatekeeper's thread announces them, many at a time.
     has_released: AtomicBool,
+    /// The running job pool, if these tables are its own.
+    pub(super) job_pool: OnceLock<Weak<Core>>,
 }
 
 /// One acquisition thread's. Its bell also rings when there is room in the queue.
@@ -41,6 +46,14 @@ impl Wakeups {
         }
         if has_nudged || has_released {
             self.new_jobs(Kind::Nudge);
+        }
+    }
+
+    /// Where the job pool can take them at once, it inserts the jobs and says whether it got them all. Otherwise they come back.
+    pub fn insert_and_run(&self, jobs: Vec<ValidJob>) -> Result<Result<bool>, Vec<ValidJob>> {
+        match self.job_pool.get().and_then(Weak::upgrade) {
+            Some(core) => opening::insert_and_run(&core, jobs),
+            None => Err(jobs),
         }
     }
 
@@ -71,6 +84,10 @@ impl Doorbell {
 
     pub(super) fn take_free_slot(&self) -> bool {
         self.has_free_slot.swap(false, SeqCst)
+    }
+
+    pub(super) fn has_news(&self) -> bool {
+        self.has_news.load(SeqCst)
     }
 
     pub(super) fn take_news(&self) -> bool {

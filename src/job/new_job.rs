@@ -68,6 +68,17 @@ impl ValidJob {
         }
     }
 
+    /// Whether it has nothing but the usual columns, with the other's values in all but id and payload.
+    pub fn is_plain_like(&self, other: &Self) -> bool {
+        self.is_plain()
+            && (&self.queue, &self.job_type, self.priority, self.due)
+                == (&other.queue, &other.job_type, other.priority, other.due)
+    }
+
+    pub fn is_plain(&self) -> bool {
+        self.retry.is_none() && self.metadata.is_none() && self.series.is_none() && self.links.is_none()
+    }
+
     pub fn has_unique_key(&self) -> bool {
         self.links.as_ref().is_some_and(|links| links.unique.is_some())
     }

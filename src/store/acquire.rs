@@ -49,7 +49,7 @@ pub(super) fn last_lane(
         sql =
             session.dialect.push_lanes_up_to(sql.push(" AND ", []), queue.as_str(), job_type.as_str(), below);
     }
-    let sql = sql.push(" ORDER BY queue DESC, job_type DESC, priority DESC LIMIT 1", []);
+    let sql = sql.push(" ORDER BY {last_lane_first} LIMIT 1", []);
     session.optional_row(sql, |row| read_lane(row, 0))
 }
 
@@ -79,10 +79,11 @@ pub(super) fn read_head(
 }
 
 pub(super) fn in_lane<'a>(select: Sql<'a>, index: &str, state: State, lane: &'a Lane) -> Sql<'a> {
-    select.push(" FROM {jobs} ", []).push(index, []).push(
-        " WHERE state = ? AND queue = ? AND job_type = ? AND priority = ?",
-        values![state, lane.queue.as_str(), lane.job_type.as_str(), lane.priority],
-    )
+    let sql = select
+        .push(" FROM {jobs} ", [])
+        .push(index, [])
+        .push(" WHERE state = ? AND priority = ? AND ", values![state, lane.priority]);
+    sql.dialect.push_lane(sql, lane.queue.as_str(), lane.job_type.as_str())
 }
 
 /// Taking over an expired lock counts as a crash twice at most. Beyond that only recorded starts count.

@@ -57,9 +57,7 @@ pub(super) fn links_as_json(jobs: &[ValidJob]) -> Vec<Option<String>> {
 pub(super) fn with_values(session: &mut Session<'_>, jobs: &[ValidJob]) -> QueryResult<()> {
     let links = links_as_json(jobs);
     // Binding a value costs about as much as storing it, so the columns that few jobs use are left out if none does.
-    let is_plain = jobs.iter().all(|job| {
-        job.retry.is_none() && job.metadata.is_none() && job.series.is_none() && job.links.is_none()
-    });
+    let is_plain = jobs.iter().all(ValidJob::is_plain);
     let mut sql =
         session.sql("INSERT INTO {jobs} (id, state, queue, job_type, priority, due_at, payload", []);
     sql = sql.push(

@@ -106,8 +106,9 @@ impl Store {
             lock_time: executor.shortest_lock_time(),
             keeps_history: !executor.history.is_zero(),
             clock: executor.clock.clone(),
+            has_sessions: true,
         };
-        let connections = Connections::new(dialect, config.clone(), pool, scope)?;
+        let mut connections = Connections::new(dialect, config.clone(), pool, scope)?;
         let limit = FIRST_CONTACT.min(config.timeout);
         match connections
             .call(Caller::Client, Access::Read, limit, |session| session.dialect.check_server(session))
@@ -116,6 +117,12 @@ impl Store {
                 return Err(Error::Connect { database, cause: error.to_string() });
             }
             result => result?,
+        }
+        // An application's pool has been set up for its own statements, and so for ours.
+        if !connections.is_applications {
+            let config = config.clone();
+            let has_sessions = connections.limited(limit, move |_| dialect.has_sessions(&config))?;
+            Arc::make_mut(&mut connections.scope).has_sessions = has_sessions;
         }
         Ok(Self { connections, dialect, kind, database })
     }
@@ -211,6 +218,13 @@ impl Store {
                     result => return Ok(result?),
                 }
             }
+        })
+    }
+
+    /// As [`Store::insert`] for a few plain jobs, with a claim in the same commit.
+    pub fn insert_and_claim(&self, jobs: Vec<ValidJob>, request: ClaimRequest) -> Result<Claim> {
+        self.call(Caller::Client, Access::Write, move |session| {
+            session.dialect.insert_and_claim(session, &jobs, &request)
         })
     }
 

@@ -236,21 +236,13 @@ fn unlock_at_once(session: &mut Session<'_>, changes: &[Change]) -> QueryResult<
 }
 
 /// Ends a job's lock as the last statements of its handler's transaction. False if the lock is lost or the job is cancelled.
-pub(super) fn finish_in_transaction<'s>(
-    session: &mut Session<'s>,
+pub(super) fn finish_in_transaction(
+    session: &mut Session<'_>,
     (ticket, write): (Ticket, Write),
 ) -> QueryResult<bool> {
-    let scope = session.scope;
-    let delete_plain = |session: &Session<'s>| {
-        let is_plain = "id = ? AND version = ? AND owner = ? AND flags = 0 AND exclusive_key IS NULL AND ";
-        session
-            .delete_from("{jobs}", "{by_key}")
-            .push(is_plain, values![ticket.id, ticket.version, scope.instance])
-    };
-    if matches!(write, Write::Finish)
-        && !scope.keeps_history
-        && session.execute_on(&[ticket], delete_plain)? == 1
-    {
+    if !matches!(write, Write::Finish) || session.scope.keeps_history {
+        session.before_commit()?;
+    } else if session.dialect.finish_plain(session, ticket)? {
         return Ok(true);
     }
     session.dialect.plan_pins().map(|pins| session.run_script(pins)).transpose()?;
@@ -258,6 +250,16 @@ pub(super) fn finish_in_transaction<'s>(
         Some(row) => apply(session, [(row, &write)].into_iter()).map(|()| true),
         None => Ok(false),
     }
+}
+
+pub(super) fn delete_plain<'s>(session: &mut Session<'s>, ticket: Ticket) -> QueryResult<bool> {
+    let delete = |session: &Session<'s>| {
+        let is_plain = "id = ? AND version = ? AND owner = ? AND flags = 0 AND exclusive_key IS NULL AND ";
+        session
+            .delete_from("{jobs}", "{by_key}")
+            .push(is_plain, values![ticket.id, ticket.version, session.scope.instance])
+    };
+    Ok(session.execute_on(&[ticket], delete)? == 1)
 }
 
 /// The payload that a claim left behind, or `None` if the lock is lost.

@@ -14,6 +14,7 @@ use crate::job::InstanceId;
 use crate::time::Clock;
 
 /// Which tables a store uses, and as whom.
+#[derive(Clone)]
 pub(crate) struct Scope {
     pub prefix: String,
     pub instance: InstanceId,
@@ -21,6 +22,8 @@ pub(crate) struct Scope {
     pub lock_time: Duration,
     pub keeps_history: bool,
     pub clock: Clock,
+    /// Whether connections keep their sessions from one transaction to the next, as they do unless a pooler is between.
+    pub has_sessions: bool,
 }
 
 pub(crate) struct Session<'a> {
@@ -160,6 +163,10 @@ impl<'a> Session<'a> {
     pub fn begin(&mut self, purpose: Purpose, idle_limit: Duration) -> QueryResult<()> {
         let begin = self.sql(&self.dialect.begin(purpose, idle_limit), []).into_text();
         self.driver.begin(Some(&begin))
+    }
+
+    pub fn before_commit(&mut self) -> QueryResult<()> {
+        self.dialect.before_commit(self.scope.lock_time).map_or(Ok(()), |script| self.run_script(&script))
     }
 
     /// Commits on success. Otherwise it rolls back, and keeps the first error even if that fails too.

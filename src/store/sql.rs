@@ -58,18 +58,19 @@ macro_rules! values {
 pub(super) use values;
 
 pub(crate) struct Sql<'a> {
-    dialect: &'static dyn Dialect,
+    pub dialect: &'static dyn Dialect,
     prefix: &'a str,
     clock: &'a Clock,
     text: String,
     /// Each value with its offset in `text`.
     values: Vec<(usize, Value<'a>)>,
-    reusable: bool,
+    /// Whether it is worth preparing once. `None` leaves that to the backend.
+    reusable: Option<bool>,
 }
 
 impl<'a> Sql<'a> {
     pub fn new(dialect: &'static dyn Dialect, prefix: &'a str, clock: &'a Clock) -> Self {
-        Self { dialect, prefix, clock, text: String::new(), values: Vec::new(), reusable: true }
+        Self { dialect, prefix, clock, text: String::new(), values: Vec::new(), reusable: None }
     }
 
     #[must_use]
@@ -83,8 +84,13 @@ impl<'a> Sql<'a> {
     /// Appends text that differs from call to call. diesel never evicts a statement, so this one is not cached.
     #[must_use]
     pub fn push_varying(mut self, template: &str, values: impl IntoIterator<Item = Value<'a>>) -> Self {
-        self.reusable = false;
+        self.reusable = Some(false);
         self.push(template, values)
+    }
+
+    #[must_use]
+    pub fn reusable(self, is_reusable: bool) -> Self {
+        Self { reusable: Some(is_reusable), ..self }
     }
 
     /// Appends a test of whether a column holds one of these values.
@@ -138,7 +144,7 @@ pub(crate) trait Codec: Backend {
 
 impl<DB: Codec> QueryFragment<DB> for Sql<'_> {
     fn walk_ast<'b>(&'b self, mut out: AstPass<'_, 'b, DB>) -> QueryResult<()> {
-        if !(self.reusable && DB::CACHES_STATEMENTS) {
+        if !self.reusable.unwrap_or(DB::CACHES_STATEMENTS) {
             out.unsafe_to_cache_prepared();
         }
         let mut written = 0;

@@ -104,13 +104,13 @@ impl Store {
 
 /// False, with the transaction still open, if the job's lock is lost.
 fn commit(session: &mut Session<'_>, finish: Option<(Ticket, Write)>) -> QueryResult<bool> {
-    if let Some(script) = session.dialect.before_commit(session.scope.lock_time) {
-        session.run_script(&script)?;
-    }
-    if let Some(ending) = finish
-        && !owned::finish_in_transaction(session, ending)?
-    {
-        return Ok(false);
+    match finish {
+        Some(ending) => {
+            if !owned::finish_in_transaction(session, ending)? {
+                return Ok(false);
+            }
+        }
+        None => session.before_commit()?,
     }
     session.driver.commit().map(|()| true)
 }

@@ -11,6 +11,7 @@ use crate::support::*;
 
 crate::tests! {
     all: [
+        a_job_for_an_idle_instance_is_locked_as_it_is_inserted_and_jumps_no_line,
         each_kind_of_handler_runs_its_jobs_once,
         higher_priorities_start_first_and_then_older_jobs,
         a_timer_fires_when_it_is_due_and_never_before,
@@ -256,4 +257,16 @@ fn queued_jobs_go_back_when_quick_ones_turn_slow(db: &Db) {
     let _second = db.builder("b", &[]).open().unwrap();
     wait_until("all ten to run", || (0..10).all(|n| db.journal.starts_of(n).len() == 1));
     db.journal.open_gate();
+}
+
+fn a_job_for_an_idle_instance_is_locked_as_it_is_inserted_and_jumps_no_line(db: &Db) {
+    let stopped =
+        [("fusee.listenerPort.p.destination", "q"), ("fusee.listenerPort.p.initialState", "stopped")];
+    let engine = db.engine(&[&stopped[..], &[(CORE, "1"), (MAX, "1")]].concat());
+    db.await_shortcut(&engine);
+    engine.client().enqueue(blocking(99, &[]).queue("q")).unwrap();
+    engine.client().enqueue_many(many(blocking, 0..20, &[Step::Sleep(3)])).unwrap();
+    (20..40).for_each(|n| _ = engine.client().enqueue(blocking(n, &[])).unwrap());
+    db.await_jobs_left(1);
+    assert_eq!(db.journal.order(), Vec::from_iter(0..40));
 }

@@ -86,7 +86,7 @@ impl Connections {
     /// The same connections and budget, for other tables.
     pub fn with_prefix(&self, prefix: &str) -> Self {
         Self {
-            scope: Scope { prefix: prefix.to_owned(), clock: self.scope.clock.clone(), ..*self.scope }.into(),
+            scope: Scope { prefix: prefix.to_owned(), ..(*self.scope).clone() }.into(),
             shared: self.shared.clone(),
         }
     }
@@ -164,7 +164,10 @@ impl Connections {
 
     /// Listens until `hear` has had enough. It returns at once if no connection can be spared for it.
     pub fn listen(&self, channel: &dyn Channel, hear: Hear<'_>) -> Result<()> {
-        if !self.gate.limits.can_spare_a_listener() {
+        if !self.scope.has_sessions {
+            log::info!("the database is behind a pooler, so other instances' jobs are found by polling");
+        }
+        if !self.scope.has_sessions || !self.gate.limits.can_spare_a_listener() {
             return Ok(());
         }
         let _permit = self.gate.enter(Caller::Engine, &|| false);

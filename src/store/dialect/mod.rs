@@ -17,7 +17,9 @@ use super::census::{self, Sample};
 use super::driver::Driver;
 use super::session::Session;
 use super::sql::{Row, Sql, Value};
-use super::{Claim, ClaimRequest, ClaimedJob, Offer, Survey, SurveyRequest, Taken, Ticket, acquire, insert};
+use super::{
+    Claim, ClaimRequest, ClaimedJob, Offer, Survey, SurveyRequest, Taken, Ticket, acquire, insert, owned,
+};
 use crate::config::{DataSourceConfig, DatabaseKind};
 use crate::error::{Error, Result};
 use crate::job::{JobId, ValidJob};
@@ -61,6 +63,11 @@ pub(crate) trait Dialect: Sync {
 
     /// Refuses a server that cannot keep the engine's promises.
     fn check_server(&self, session: &mut Session<'_>) -> Result<()>;
+
+    /// False behind a pooler, where neither a named statement nor `LISTEN` stays with its connection.
+    fn has_sessions(&self, _config: &DataSourceConfig) -> Result<bool> {
+        Ok(true)
+    }
 
     /// Makes the lasting choices for a database that the engine opened by its URL.
     fn configure(&self, _session: &mut Session<'_>, _timeout: Duration) -> QueryResult<()> {
@@ -142,6 +149,11 @@ pub(crate) trait Dialect: Sync {
         None
     }
 
+    /// Appends a condition for the lanes of this queue and type.
+    fn push_lane<'a>(&self, sql: Sql<'a>, queue: &'a str, job_type: &'a str) -> Sql<'a> {
+        sql.push("queue = ? AND job_type = ?", [queue.into(), job_type.into()])
+    }
+
     /// Appends a condition for the lanes at or before this queue, type and priority, in index order.
     fn push_lanes_up_to<'a>(
         &self,
@@ -176,6 +188,17 @@ pub(crate) trait Dialect: Sync {
         session.transaction(|session| acquire::claim(session, request))
     }
 
+    /// Inserts a few jobs and makes a claim for as many, in one commit.
+    fn insert_and_claim(
+        &self,
+        session: &mut Session<'_>,
+        jobs: &[ValidJob],
+        request: &ClaimRequest,
+    ) -> QueryResult<Claim> {
+        session
+            .transaction(|session| insert::all(session, jobs).and_then(|()| acquire::claim(session, request)))
+    }
+
     /// Reads the portable claim's candidates, in a way that keeps other instances off them.
     fn pick(&self, session: &mut Session<'_>, pick: &acquire::Pick<'_>) -> QueryResult<Vec<ClaimedJob>> {
         acquire::pick(session, pick)
@@ -190,6 +213,12 @@ pub(crate) trait Dialect: Sync {
         _taken: &mut Taken,
     ) -> QueryResult<Vec<usize>> {
         Ok((0..tickets.len()).collect())
+    }
+
+    /// Does what [`Dialect::before_commit`] is for, and deletes a job that has no ties. False if it has, or is lost.
+    fn finish_plain(&self, session: &mut Session<'_>, ticket: Ticket) -> QueryResult<bool> {
+        session.before_commit()?;
+        owned::delete_plain(session, ticket)
     }
 
     /// Some rows from all over the jobs table, or none if it is surely small.

@@ -117,6 +117,7 @@ impl Dialect for MysqlDialect {
             "nobody" => "0x00000000000000000000000000000000",
             "listed_names" => "JSON_TABLE(?, '$[*]' COLUMNS (value VARCHAR(200) CHARACTER SET utf8mb4 PATH '$')) n",
 "integer" => "SIGNED",
+"last_lane_first" => "queue DESC, job_type DESC, priority DESC",
 "listed_name" => "CAST(n.value AS BINARY)",
 "update_changed" => {
                 "UPDATE JSON_TABLE(?, '$[*]' COLUMNS (

@@ -11,14 +11,14 @@ use diesel::sql_types::{self, Array, BigInt, Bool, Nullable, SqlType, Text};
 use diesel::{Connection, PgConnection, QueryResult, deserialize};
 use uuid::Uuid;
 
-use super::postgres_listener::Notifications;
+use super::postgres_listener::{self, Notifications};
 use super::{Channel, Dialect, EMPTY_WRITE, Fragment, Purpose, connect_error};
 use crate::config::{DataSourceConfig, DatabaseUrl};
 use crate::error::{Error, Result};
-use crate::job::ValidJob;
+use crate::job::{InstanceId, ValidJob};
 use crate::store::census::{self, Sample};
 use crate::store::driver::Driver;
-use crate::store::session::Session;
+use crate::store::session::{Scope, Session};
 use crate::store::sql::{self, Codec, Row, Sql, values};
 use crate::store::{
     Claim, ClaimRequest, ClaimedJob, Kind, Offer, Slice, State, Survey, SurveyRequest, Taken, Ticket,
@@ -72,6 +72,10 @@ impl Dialect for PostgresDialect {
         Ok(())
     }
 
+    fn has_sessions(&self, config: &DataSourceConfig) -> Result<bool> {
+        postgres_listener::is_direct(config)
+    }
+
     fn migrations(&self) -> &'static [&'static str] {
         &[include_str!("../../../migrations/postgres/0001_jobs.sql")]
     }
@@ -108,6 +112,7 @@ impl Dialect for PostgresDialect {
             "nobody" => "DEFAULT",
             "listed_names" => "json_array_elements_text(?::json) n",
 "integer" => "bigint",
+"last_lane_first" => "{lane}(queue, job_type) DESC, priority DESC",
 "listed_name" => "n.value",
 "update_changed" => "UPDATE {jobs}",
             "from_changes" => {
@@ -139,28 +144,29 @@ impl Dialect for PostgresDialect {
         sql.push("id = ANY (?)", values![Value::Ids(tickets.iter().map(|ticket| ticket.id.0).collect())])
     }
 
+    fn push_lane<'a>(&self, sql: Sql<'a>, queue: &'a str, job_type: &'a str) -> Sql<'a> {
+        sql.push(
+            "{lane}(queue, job_type) = {lane}(?, ?) AND queue = ? AND job_type = ?",
+            values![queue, job_type, queue, job_type],
+        )
+    }
+
+    fn push_lanes_up_to<'a>(
+        &self,
+        sql: Sql<'a>,
+        queue: &'a str,
+        job_type: &'a str,
+        priority: i64,
+    ) -> Sql<'a> {
+        sql.push(
+            "({lane}(queue, job_type), priority) <= ({lane}(?, ?), ?)",
+            values![queue, job_type, priority],
+        )
+    }
+
     fn insert(&self, session: &mut Session<'_>, jobs: &[ValidJob]) -> QueryResult<()> {
         let links = insert::links_as_json(jobs);
-        let due = |job: &ValidJob| insert::due_time(job.due);
-        let sql = session.sql(
-            "SELECT {insert_jobs}(?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-            values![
-                Value::Ids(jobs.iter().map(|job| job.id.0).collect()),
-                texts(jobs, |job| Some(&job.payload)),
-                ints(jobs, |job| State::of(job) as i64).once_if_alike(),
-                texts(jobs, |job| Some(job.queue.as_str())).once_if_alike(),
-                texts(jobs, |job| Some(job.job_type.as_str())).once_if_alike(),
-                ints(jobs, |job| job.priority.into()).once_if_alike(),
-                ints(jobs, |job| due(job).micros).once_if_alike(),
-                ints(jobs, |job| due(job).from_now.into()).once_if_alike(),
-                ints(jobs, links::first_flags).once_if_alike(),
-                sparse_texts(jobs, |job| job.retry.as_deref()),
-                sparse_texts(jobs, |job| job.series.as_deref()),
-                sparse_texts(jobs, insert::exclusive_key),
-                sparse_texts(&links, Option::as_deref),
-                sparse_texts(jobs, |job| job.metadata.as_deref()),
-            ],
-        );
+        let sql = push_insert(call(session), jobs, &links);
         session.execute(sql).map(drop)
     }
 
@@ -184,8 +190,8 @@ impl Dialect for PostgresDialect {
     }
 
     fn survey(&self, session: &mut Session<'_>, request: &SurveyRequest) -> QueryResult<Survey> {
-        let sql = session.sql(
-            "SELECT * FROM {survey}(?, ?, ?, ?)",
+        let sql = call(session).push(
+            "{survey}(?, ?, ?, ?)",
             values![
                 State::from(request.kind),
                 texts(&request.job_types, |job_type| Some(job_type.as_str())),
@@ -205,28 +211,35 @@ impl Dialect for PostgresDialect {
     }
 
     fn claim(&self, session: &mut Session<'_>, request: &ClaimRequest) -> QueryResult<Claim> {
-        let slices: &[Slice] = &request.slices;
-        let sql = session.sql(
-            "SELECT * FROM {claim}(?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-            values![
-                State::from(request.kind),
-                session.scope.instance,
-                request.lock_time,
-                request.expired_by,
-                request.spared_owner(session.scope.instance),
-                Value::Bool(request.kind != Kind::Async),
-                Value::Bool(slices.iter().any(|slice| slice.lane.has_port)),
-                request.most,
-                request.inline_bytes,
-                texts(slices, |slice| Some(slice.lane.queue.as_str())),
-                texts(slices, |slice| Some(slice.lane.job_type.as_str())),
-                ints(slices, |slice| slice.lane.priority.into()),
-                ints(slices, |slice| slice.from.due_at.0),
-                ints(slices, |slice| slice.from.seq),
-                ints(slices, |slice| slice.limit as i64),
-            ],
+        let sql = push_claim(
+            call(session).push("{claim}(?, ", values![request.most]),
+            request,
+            session.scope.instance,
         );
         Ok(Claim { jobs: session.rows(sql, read_claimed)?, ..Claim::default() })
+    }
+
+    fn insert_and_claim(
+        &self,
+        session: &mut Session<'_>,
+        jobs: &[ValidJob],
+        request: &ClaimRequest,
+    ) -> QueryResult<Claim> {
+        let links = insert::links_as_json(jobs);
+        // The claim takes the insert's count, and so comes after it.
+        let select = session.sql("SELECT claimed.* FROM ", []).reusable(session.scope.has_sessions);
+        let sql = push_insert(select, jobs, &links).push(" inserted, {claim}(inserted, ", []);
+        let sql = push_claim(sql, request, session.scope.instance).push(" claimed", []);
+        Ok(Claim { jobs: session.rows(sql, read_claimed)?, ..Claim::default() })
+    }
+
+    fn finish_plain(&self, session: &mut Session<'_>, ticket: Ticket) -> QueryResult<bool> {
+        let Scope { instance, lock_time, .. } = *session.scope;
+        let sql = call(session).push(
+            "{finish_one}(?, ?, ?, ?)",
+            values![instance, ticket.id, ticket.version, idle_millis(lock_time)],
+        );
+        session.row(sql, |row| Ok(row.int(0)? != 0))
     }
 
     fn finish_quickly(
@@ -236,8 +249,8 @@ impl Dialect for PostgresDialect {
         offer: &Offer,
         taken: &mut Taken,
     ) -> QueryResult<Vec<usize>> {
-        let sql = session.sql(
-            "SELECT * FROM {finish}(?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        let sql = call(session).push(
+            "{finish}(?, ?, ?, ?, ?, ?, ?, ?, ?)",
             values![
                 session.scope.instance,
                 Value::Addresses(tickets.iter().map(|ticket| Address(ticket.address)).collect()),
@@ -291,6 +304,59 @@ impl Dialect for PostgresDialect {
     }
 }
 
+/// Only calls of functions are prepared. They pin their own plans, while a plan that was kept from when the table was
+/// empty would scan it.
+fn call<'s>(session: &Session<'s>) -> Sql<'s> {
+    session.sql("SELECT * FROM ", []).reusable(session.scope.has_sessions)
+}
+
+fn push_insert<'a>(sql: Sql<'a>, jobs: &'a [ValidJob], links: &'a [Option<String>]) -> Sql<'a> {
+    let due = |job: &ValidJob| insert::due_time(job.due);
+    sql.push(
+        "{insert_jobs}(?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        values![
+            Value::Ids(jobs.iter().map(|job| job.id.0).collect()),
+            texts(jobs, |job| Some(&job.payload)),
+            ints(jobs, |job| State::of(job) as i64).once_if_alike(),
+            texts(jobs, |job| Some(job.queue.as_str())).once_if_alike(),
+            texts(jobs, |job| Some(job.job_type.as_str())).once_if_alike(),
+            ints(jobs, |job| job.priority.into()).once_if_alike(),
+            ints(jobs, |job| due(job).micros).once_if_alike(),
+            ints(jobs, |job| due(job).from_now.into()).once_if_alike(),
+            ints(jobs, links::first_flags).once_if_alike(),
+            sparse_texts(jobs, |job| job.retry.as_deref()),
+            sparse_texts(jobs, |job| job.series.as_deref()),
+            sparse_texts(jobs, insert::exclusive_key),
+            sparse_texts(links, Option::as_deref),
+            sparse_texts(jobs, |job| job.metadata.as_deref()),
+        ],
+    )
+}
+
+/// Appends the arguments of `claim` after its first.
+fn push_claim<'a>(sql: Sql<'a>, request: &'a ClaimRequest, claimant: InstanceId) -> Sql<'a> {
+    let slices: &[Slice] = &request.slices;
+    sql.push(
+        "?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        values![
+            State::from(request.kind),
+            claimant,
+            request.lock_time,
+            request.expired_by,
+            request.spared_owner(claimant),
+            Value::Bool(request.kind != Kind::Async),
+            Value::Bool(slices.iter().any(|slice| slice.lane.has_port)),
+            request.inline_bytes,
+            texts(slices, |slice| Some(slice.lane.queue.as_str())),
+            texts(slices, |slice| Some(slice.lane.job_type.as_str())),
+            ints(slices, |slice| slice.lane.priority.into()),
+            ints(slices, |slice| slice.from.due_at.0),
+            ints(slices, |slice| slice.from.seq),
+            ints(slices, |slice| slice.limit as i64),
+        ],
+    )
+}
+
 fn read_claimed(row: &dyn Row) -> QueryResult<ClaimedJob> {
     let job = acquire::read_claimed(row)?;
     let ticket = Ticket { version: job.ticket.version + 1, address: row.int(ADDRESS_COLUMN)?, ..job.ticket };
@@ -307,10 +373,11 @@ pub(super) fn libpq_url(config: &DataSourceConfig) -> String {
 }
 
 fn limit_idling(limit: Duration) -> String {
-    format!(
-        "SET LOCAL idle_in_transaction_session_timeout = {}",
-        limit.as_millis().clamp(1, i32::MAX as u128)
-    )
+    format!("SET LOCAL idle_in_transaction_session_timeout = {}", idle_millis(limit))
+}
+
+fn idle_millis(limit: Duration) -> i32 {
+    limit.as_millis().clamp(1, i32::MAX as u128) as i32
 }
 
 fn state_of(error: &diesel::result::Error) -> Option<SqlState> {
@@ -382,7 +449,6 @@ impl ToSql<Tid, Pg> for Address {
 
 impl Codec for Pg {
     const DIALECT: &'static dyn Dialect = &PostgresDialect;
-    /// Named statements break behind a pooler in transaction mode, and the functions keep their own plans.
     const CACHES_STATEMENTS: bool = false;
 
     fn bind<'b>(value: &'b sql::Value<'_>, out: &mut AstPass<'_, 'b, Self>) -> QueryResult<()> {

@@ -25,6 +25,13 @@ const BORROWED_POLL: Duration = Duration::from_millis(10);
 
 pub(super) struct Notifications;
 
+pub(super) fn is_direct(config: &DataSourceConfig) -> Result<bool> {
+    let ask = |connection: Libpq| {
+        Ok(connection.run("SELECT pg_backend_pid()")? == Some(connection.announced_pid().to_string()))
+    };
+    Libpq::connect(&postgres::libpq_url(config)).and_then(ask).map_err(|cause| connect_error(config, cause))
+}
+
 impl Channel for Notifications {
     fn send(&self, session: &mut Session<'_>, message: &str) -> QueryResult<()> {
         session.execute(session.sql("SELECT pg_notify('{wake}', ?)", values![message])).map(drop)
@@ -33,11 +40,7 @@ impl Channel for Notifications {
     fn listen(&self, config: &DataSourceConfig, hear: Hear<'_>) -> Result<()> {
         let mut listen = || {
             let connection = Libpq::connect(&postgres::libpq_url(config))?;
-            // Behind a pooler, `LISTEN` would stay on a server session that others get, and never be heard here.
-            if connection.run("SELECT pg_backend_pid()")? != Some(connection.announced_pid().to_string()) {
-                log::info!("PostgreSQL is behind a pooler, so other instances' jobs are found by polling");
-                return Ok(());
-            }
+
             connection.run(&format!("LISTEN {}wake", config.table_prefix))?;
             while hear(connection.next_notification()?.as_deref()) {}
             Ok(())

@@ -13,10 +13,11 @@ use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use super::{Dialect, Fragment, Purpose, connect_error};
 use crate::config::{DataSourceConfig, DatabaseUrl};
 use crate::error::{Error, Result};
-use crate::store::Ticket;
+use crate::job::ValidJob;
 use crate::store::driver::Driver;
 use crate::store::session::Session;
 use crate::store::sql::{Codec, Sql, Value, values};
+use crate::store::{State, Ticket, insert};
 
 pub(super) struct SqliteDialect;
 
@@ -37,8 +38,11 @@ impl Dialect for SqliteDialect {
         let mut connection =
             SqliteConnection::establish(&uri).map_err(|error| connect_error(config, error))?;
         connection.on_busy(wait_while_busy(config.timeout));
+        let synchronous = if config.skips_sync { "NORMAL" } else { "FULL" };
         connection
-            .batch_execute("PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 67108864")
+            .batch_execute(&format!(
+                "PRAGMA synchronous = {synchronous}; PRAGMA journal_size_limit = 67108864"
+            ))
             .map_err(|error| connect_error(config, error))?;
         Ok(Box::new(connection))
     }
@@ -94,6 +98,7 @@ impl Dialect for SqliteDialect {
             "nobody" => "zeroblob(16)",
             "listed_names" => "json_each(?) n",
 "integer" => "INTEGER",
+"last_lane_first" => "queue DESC, job_type DESC, priority DESC",
 "listed_name" => "n.value",
 "update_changed" => "UPDATE {jobs}",
             "from_changes" => {
@@ -110,6 +115,33 @@ impl Dialect for SqliteDialect {
     fn begin(&self, _: Purpose, _: Duration) -> String {
         // A deferred transaction that later wants to write fails at once if another has written meanwhile.
         "BEGIN IMMEDIATE".to_owned()
+    }
+
+    /// Binding a value costs as much as storing it, so what the jobs share is bound once.
+    fn insert(&self, session: &mut Session<'_>, jobs: &[ValidJob]) -> QueryResult<()> {
+        let first = &jobs[0];
+        if !jobs.iter().all(|job| job.is_plain_like(first)) {
+            return insert::with_values(session, jobs);
+        }
+        let due = insert::due_time(first.due);
+        let shared = session.sql(
+            "INSERT INTO {jobs} (state, queue, job_type, priority, due_at, id, payload)
+             SELECT ?, ?, ?, ?, ? + ? * {now}, * FROM (VALUES (?, ?)",
+            values![
+                State::of(first),
+                first.queue.as_str(),
+                first.job_type.as_str(),
+                first.priority,
+                due.micros,
+                i64::from(due.from_now),
+                first.id,
+                first.payload.as_str()
+            ],
+        );
+        let sql = jobs[1..]
+            .iter()
+            .fold(shared, |sql, job| sql.push(", (?, ?)", values![job.id, job.payload.as_str()]));
+        session.execute(sql.push(")", [])).map(drop)
     }
 
     fn push_keys<'a>(&self, sql: Sql<'a>, tickets: &[Ticket]) -> Sql<'a> {

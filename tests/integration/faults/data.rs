@@ -144,7 +144,8 @@ fn a_claim_reads_little_although_the_statistics_say_the_table_is_empty(db: &Db) 
     // The statements get their plans while the table is small. These jobs need none of the threads.
     let exercise = |first: u32| {
         let finished = engine.stats().finished;
-        let jobs = (first..first + 12).map(|n| asynchronous(n, &[fail(1)]));
+        // With two priorities they go through acquisition, which then finds the million too.
+        let jobs = (first..first + 12).map(|n| asynchronous(n, &[fail(1)]).priority((n % 2) as i32));
         engine.client().enqueue_many(jobs).unwrap();
         wait_until("the exercise", || engine.stats().finished == finished + 12);
     };

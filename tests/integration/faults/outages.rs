@@ -19,6 +19,7 @@ crate::tests! {
         an_outage_longer_than_the_lock_time_logs_little_and_reruns_nothing,
         swallowed_traffic_shows_in_health_and_holds_up_no_shutdown,
         a_claim_whose_answer_is_lost_is_taken_up_again,
+        a_job_that_was_locked_by_its_unconfirmed_enqueue_is_taken_up,
         a_transaction_on_a_silent_connection_is_given_up,
         a_cut_off_instance_stops_its_handlers,
     ],
@@ -139,8 +140,9 @@ fn swallowed_traffic_shows_in_health_and_holds_up_no_shutdown(db: &Db) {
 fn a_claim_whose_answer_is_lost_is_taken_up_again(db: &Db) {
     let proxy = Proxy::to(db);
     let _engine = db.engine(&[(URL, &proxy.url), CALL_TIMEOUT, (LOCK, "3600000")]);
-    proxy.fall_silent_after(if db.flavor.postgres() { "claim(" } else { "\x03COMMIT" });
-    db.enqueue(blocking(0, &[Step::Gate]));
+    // Only a claim names the queue.
+    proxy.fall_silent_after(if db.flavor.postgres() { "faraway" } else { "\x03COMMIT" });
+    db.enqueue(blocking(0, &[Step::Gate]).queue("faraway"));
     db.journal.await_starts(1);
     // Claimed unseen, released, and claimed again.
     assert_eq!(db.numbers("SELECT version AS n FROM {}jobs"), [3]);
@@ -149,13 +151,26 @@ fn a_claim_whose_answer_is_lost_is_taken_up_again(db: &Db) {
     db.await_jobs_left(0);
 }
 
+fn a_job_that_was_locked_by_its_unconfirmed_enqueue_is_taken_up(db: &Db) {
+    let proxy = Proxy::to(db);
+    let engine = db.engine(&[(URL, &proxy.url), CALL_TIMEOUT, (LOCK, "3600000")]);
+    db.await_shortcut(&engine);
+    proxy.fall_silent_after(if db.flavor.postgres() { "faraway" } else { "\x03COMMIT" });
+    assert!(matches!(
+        engine.client().enqueue(blocking(0, &[]).queue("faraway")),
+        Err(fusee::Error::Timeout(_))
+    ));
+    db.journal.await_starts(1);
+    db.await_jobs_left(0);
+}
+
 fn a_transaction_on_a_silent_connection_is_given_up(db: &Db) {
     let proxy = Proxy::to(db);
     let settings = [(URL, &*proxy.url), CALL_TIMEOUT, (RETRY, "R1/PT0S"), (MAX, "1"), (LOCK, "4000")];
     let _engine = db.engine(&settings);
-    // As it begins, and as it finishes its job.
+    // As it finishes its job, and as it begins.
     for (n, statement) in
-        (0..).zip(["WHERE FALSE", if db.flavor.postgres() { "AND version =" } else { "RELEASE SAVEPOINT" }])
+        (0..).zip([if db.flavor.postgres() { "finish_one(" } else { "RELEASE SAVEPOINT" }, "WHERE FALSE"])
     {
         proxy.fall_silent_after(statement);
         db.enqueue(transactional(n, &[]));

@@ -119,6 +119,16 @@ impl Db {
         self.await_jobs_left(0);
     }
 
+    /// Waits until the engine is idle enough to lock a job in the commit that inserts it.
+    pub fn await_shortcut(&self, engine: &Engine) {
+        wait_until("a job that needs no claim", || {
+            let before = engine.stats();
+            engine.client().enqueue(Blank).unwrap();
+            wait_until("its end", || engine.stats().finished > before.finished);
+            engine.stats().claims == before.claims
+        });
+    }
+
     pub fn connect(&self) -> Box<dyn AnyConnection> {
         connection::open(&self.url).unwrap()
     }
