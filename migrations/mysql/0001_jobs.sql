@@ -82,11 +82,12 @@ CREATE TABLE IF NOT EXISTS {nudges} (
 ) ENGINE = InnoDB CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
 
 -- Row 1 is held by whichever instance acts on the nudges. Row 2 is for timing a commit. Row 3 is the inbox's.
+-- Large claims take turns at the row for 10 plus their jobs' state.
 CREATE TABLE IF NOT EXISTS {locks} (
     id         BIGINT PRIMARY KEY,
     touched_at BIGINT NOT NULL
 ) ENGINE = InnoDB CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
-INSERT IGNORE INTO {locks} VALUES (1, 0), (2, 0), (3, 0);
+INSERT IGNORE INTO {locks} VALUES (1, 0), (2, 0), (3, 0), (10, 0), (11, 0), (15, 0);
 
 CREATE TABLE IF NOT EXISTS {ports} (
     queue      VARBINARY(200) PRIMARY KEY,

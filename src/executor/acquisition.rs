@@ -168,7 +168,7 @@ impl Acquisition {
 
     fn claim(&mut self, room: Room, due_by: DbTime) -> Result<()> {
         let core = self.core.clone();
-        let mut plan = self.lanes.plan(room.crew, due_by, room.jobs);
+        let mut plan = self.lanes.plan(room.crew, due_by, room.jobs, core.store.lanes_per_claim());
         let first = plan.slices[0].lane.clone();
         if first.has_port {
             // Failures that should pause the port must reach it before it admits more. The claim reports an outage.

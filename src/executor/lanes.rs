@@ -11,9 +11,6 @@ use crate::job::QueueName;
 use crate::store::{Lane, Position, Slice};
 use crate::time::DbTime;
 
-/// Each lane costs a claim as much as dozens of jobs do. More share one only if these are too short to fill it.
-const LANES_PER_CLAIM: usize = 8;
-
 #[derive(Default)]
 pub(super) struct Lanes {
     lanes: Vec<Cursor>,
@@ -120,8 +117,9 @@ impl Lanes {
     }
 
     /// Each queue offers its highest priority, and the lanes on offer share the claim in turn. A lane that is on
-    /// offer alone gets all of it, and the next priority then fills what it leaves.
-    pub fn plan(&self, crew: Crew, due_by: DbTime, most: usize) -> Plan {
+    /// offer alone gets all of it, and the next priority then fills what it leaves. More than `spread` lanes share it only if
+    /// those are too short to fill it.
+    pub fn plan(&self, crew: Crew, due_by: DbTime, most: usize, spread: usize) -> Plan {
         let mut left: Vec<_> = self.with_work(crew, due_by).collect();
         // A port's queue is claimed by itself, when it is the one that has waited longest.
         let port_of = |cursor: &Cursor| cursor.lane.has_port.then(|| cursor.lane.queue.clone());
@@ -146,7 +144,7 @@ impl Lanes {
                 })
                 .collect();
             offered.sort_by_key(|(_, cursor)| (cursor.last_turn, cursor.from));
-            let limit = most.div_ceil(offered.len().min(LANES_PER_CLAIM));
+            let limit = most.div_ceil(offered.len().min(spread));
             for &&(index, cursor) in offered.iter().take(most) {
                 plan.slices.push(Slice { lane: cursor.lane.clone(), from: cursor.from, limit });
                 plan.targets.push(cursor.target);
@@ -222,7 +220,7 @@ mod tests {
         );
         let mut claims = Vec::new();
         while !lanes.crews_with_work(NOW).is_empty() {
-            let plan = lanes.plan(Crew::Threads, NOW, batch);
+            let plan = lanes.plan(Crew::Threads, NOW, batch, 2);
             let in_slice = |slice: &Slice, at: usize| lane(at) == *slice.lane && position(at) >= slice.from;
             let slices = plan.slices.iter().enumerate();
             let taken: Vec<_> = slices

@@ -184,6 +184,11 @@ impl Store {
         self.connections.scope.clock.is_stopped()
     }
 
+    /// On a server, each lane costs a claim as much as dozens of jobs do. SQLite pays by the page, which lanes share.
+    pub fn lanes_per_claim(&self) -> usize {
+        if self.dialect.is_embedded() { usize::MAX } else { 8 }
+    }
+
     pub fn has_one_writer(&self) -> bool {
         self.dialect.is_embedded()
     }

@@ -17,10 +17,12 @@ use crate::store::acquire::{self, Pick};
 use crate::store::driver::Driver;
 use crate::store::session::Session;
 use crate::store::sql::{Codec, Sql, Value, list, values};
-use crate::store::{ClaimedJob, Ticket};
+use crate::store::{Claim, ClaimRequest, ClaimedJob, State, Ticket};
 
 /// The largest statement is one payload at its limit, with room for the rest of its row.
 const NEEDED_PACKET_BYTES: i64 = 9 << 20;
+
+const LARGE_CLAIM: usize = 100;
 
 pub(super) struct MysqlDialect;
 
@@ -200,6 +202,24 @@ impl Dialect for MysqlDialect {
             "(queue < ? OR (queue = ? AND (job_type < ? OR (job_type = ? AND priority <= ?))))",
             values![queue, queue, job_type, job_type, priority],
         )
+    }
+
+    /// Large claims take turns. Side by side, each would try the lock of every row that the others are taking. One that
+    /// has waited for a second goes ahead, because the one before it may be frozen.
+    fn claim(&self, session: &mut Session<'_>, request: &ClaimRequest) -> QueryResult<Claim> {
+        session.transaction(|session| {
+            if request.most >= LARGE_CLAIM && !request.slices[0].lane.has_port {
+                let turn = session.sql(
+                    "SELECT touched_at FROM {locks} WHERE id = 10 + ? FOR UPDATE",
+                    values![State::from(request.kind)],
+                );
+                match session.rows(turn, |_| Ok(())) {
+                    Err(error) if self.is_lock_timeout(&error) => {}
+                    result => drop(result?),
+                }
+            }
+            acquire::claim(session, request)
+        })
     }
 
     /// A locking read through the lane index would keep the index entries of the rows that it skips, and deadlock

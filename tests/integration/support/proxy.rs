@@ -35,11 +35,11 @@ impl Proxy {
             for client in listener.incoming().flatten().take_while(|_| !state.is_closed.load(SeqCst)) {
                 let (server, is_silent) =
                     (TcpStream::connect(("127.0.0.1", target)).unwrap(), Arc::<AtomicBool>::default());
-                for (from, to) in [(&client, &server), (&server, &client)] {
+                for (from, to, is_request) in [(&client, &server, true), (&server, &client, false)] {
                     let (from, to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
                     let (state, is_silent) = (state.clone(), is_silent.clone());
                     to.set_nodelay(true).unwrap();
-                    std::thread::spawn(move || relay(from, to, &state, &is_silent));
+                    std::thread::spawn(move || relay(from, to, is_request, &state, &is_silent));
                 }
                 state.sockets.lock().extend([client, server]);
             }
@@ -51,7 +51,7 @@ impl Proxy {
         self.shared.is_swallowing.store(is_swallowing, SeqCst);
     }
 
-    /// Delivers the next message that holds this text, and nothing after it on that connection.
+    /// Delivers the next request that holds this text, and nothing after it on that connection.
     pub fn fall_silent_after(&self, text: &'static str) {
         *self.shared.last_words.lock() = Some(text);
     }
@@ -66,7 +66,7 @@ impl Proxy {
     }
 }
 
-fn relay(mut from: TcpStream, mut to: TcpStream, shared: &Shared, is_silent: &AtomicBool) {
+fn relay(mut from: TcpStream, mut to: TcpStream, is_request: bool, shared: &Shared, is_silent: &AtomicBool) {
     let mut buffer = [0; 16 << 10];
     while let Ok(length @ 1..) = from.read(&mut buffer) {
         if is_silent.load(SeqCst) || shared.is_swallowing.load(SeqCst) {
@@ -76,7 +76,7 @@ fn relay(mut from: TcpStream, mut to: TcpStream, shared: &Shared, is_silent: &At
         if shared
             .last_words
             .lock()
-            .take_if(|text| String::from_utf8_lossy(&buffer[..length]).contains(*text))
+            .take_if(|text| is_request && String::from_utf8_lossy(&buffer[..length]).contains(*text))
             .is_some()
         {
             is_silent.store(true, SeqCst);
