@@ -86,8 +86,8 @@ pub use self::job::{
 };
 pub use self::schedule::Schedule;
 pub use self::store::{
-    Action, AsConnection, Bookmark, Connection, Count, Counts, DeadLetters, InstanceStatus, JobDetail,
-    JobFilter, JobInfo, JobState, Load, Migration, Period, PortInfo, PortState, Reason, Status,
+    Action, AsConnection, Bookmark, Count, Counts, DatabaseConnection, DeadLetters, InstanceStatus,
+    JobDetail, JobFilter, JobInfo, JobState, Load, Migration, Period, PortInfo, PortState, Reason, Status,
 };
 pub use self::time::parse_duration;
 pub use self::timers::Ownership;

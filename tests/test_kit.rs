@@ -107,6 +107,21 @@ fn joins_and_rate_limits_follow_the_clock() {
 }
 
 #[test]
+fn a_follow_up_names_its_dead_letter_and_a_late_cancel_says_so_with_history_on() {
+    let mut test = TestEngine::starting_at(
+        chrono::Utc::now(),
+        Settings::builder().set("fusee.history.keep", "P1D"),
+        shop,
+    );
+    let doomed =
+        NewJob::new(&Flaky).retry("R1/PT0S".parse().unwrap()).on_dead(NewJob::new(&Expire(1)).after(DAY));
+    let ids = test.client().enqueue_many([doomed, Order(2).into()]).unwrap();
+    test.run_due();
+    assert_eq!(test.assert_enqueued(&Expire(1)).metadata["dead_job"], ids[0].to_string());
+    assert!(ids.iter().all(|&id| !test.client().jobs().cancel(id).unwrap()));
+}
+
+#[test]
 #[should_panic = "no order job has the payload 2; there are [1]"]
 fn a_failed_assertion_shows_what_was_enqueued() {
     let test = TestEngine::new(shop);

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
 use diesel::SqliteConnection;
-use fusee::{Action, Client, Context, Error, Handler, Job, JobId, JobResult, NewJob, RetryPolicy};
+use fusee::{Client, Context, Handler, Job, JobId, JobResult, NewJob, RetryPolicy};
 use serde::{Deserialize, Serialize};
 
 use crate::shop::{self, Stage};
@@ -83,10 +83,9 @@ fn take_payment(
     db: &mut SqliteConnection,
     context: &Context,
 ) -> JobResult {
-    match context.client().within(db).jobs().apply(deadline, Action::Cancel) {
+    if !context.client().within(db).jobs().cancel(deadline)? {
         // The deadline came first, so a real shop would give the money back.
-        Err(Error::NotFound(_)) => return Ok(()),
-        result => result?,
+        return Ok(());
     }
     shop::advance(db, order, Stage::AwaitingPayment, Stage::Paid)?;
     let mut jobs = context.client().within(db);

@@ -172,7 +172,7 @@ impl TaskConfig {
         let mut timer =
             NewTimer::from_json(job_type, self.payload.as_deref().unwrap_or("{}"), self.schedule.clone()?)
                 .missed(self.missed);
-        timer = self.retry.iter().fold(timer, NewTimer::retry);
+        timer = self.retry.clone().into_iter().fold(timer, NewTimer::retry);
         timer = self.scheduler.iter().fold(timer, |timer, scheduler| timer.scheduler(scheduler));
         Some(ScheduledTask::new(name.to_string(), timer).enabled(!self.is_disabled))
     }

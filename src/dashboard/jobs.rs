@@ -106,7 +106,7 @@ pub(super) fn act_on_many(visit: &Visit) -> Result<Response> {
     if filters.is_empty() {
         return Err(Error::Invalid("no job is ticked".to_owned()));
     }
-    if (is_all || matches!(action, Action::Cancel | Action::Delete)) && visit.text("confirmed").is_empty() {
+    if (is_all || matches!(action, Action::Cancel | Action::Delete)) && !visit.has_field("confirmed") {
         let mut count = Count::Exactly(0);
         for filter in &filters {
             for &state in states.iter().filter(|&&state| filter.state.is_none_or(|wanted| wanted == state)) {
@@ -125,7 +125,7 @@ fn filter(visit: &Visit) -> Result<JobFilter> {
         Ok(id) => visit.client().jobs().get(id)?.map(|job| job.id),
         Err(_) => None,
     };
-    let is_by_cause = visit.form.iter().any(|(name, _)| name == "cause") || !visit.text("cause").is_empty();
+    let is_by_cause = visit.has_field("cause") || !visit.text("cause").is_empty();
     Ok(JobFilter {
         id,
         state: visit.optional("state")?,

@@ -98,6 +98,11 @@ impl Visit {
         self.form.iter().chain(&self.query).find(|(key, _)| key == name).map_or("", |(_, value)| value)
     }
 
+    /// Whether the form has it, which no link can bring about.
+    pub fn has_field(&self, name: &str) -> bool {
+        self.form.iter().any(|(key, _)| key == name)
+    }
+
     pub fn optional<T: FromStr<Err: Display>>(&self, name: &str) -> Result<Option<T>> {
         let text = Some(self.text(name).trim()).filter(|text| !text.is_empty());
         text.map(str::parse).transpose().map_err(|error| Error::Invalid(format!("{name}: {error}")))

@@ -14,7 +14,7 @@ use crate::config::{Config, HandlerConfig, Settings};
 use crate::error::{Error, Result};
 use crate::executor::Registered;
 use crate::job::{JobResult, JobType, ListenerPort, ScheduledTask, Subscription};
-use crate::store::{ApplicationPool, Connection, Registration};
+use crate::store::{ApplicationPool, DatabaseConnection, Registration};
 use crate::timers::{AdoptionHook, MemoryTimers, Ownership, Replication};
 
 /// Collects an engine's handlers. [`Engine::builder`] makes one.
@@ -82,7 +82,7 @@ impl EngineBuilder {
     /// Uses the application's pool in place of `fusee.dataSource.url`. It needs room for 2 connections or more.
     ///
     /// The engine takes at most `fusee.dataSource.maxConnections` of them, and returns each as it found it.
-    pub fn pool<C: Connection>(mut self, pool: Pool<ConnectionManager<C>>) -> Self {
+    pub fn pool<C: DatabaseConnection>(mut self, pool: Pool<ConnectionManager<C>>) -> Self {
         self.pool = Some(ApplicationPool::new(pool));
         self
     }

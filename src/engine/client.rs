@@ -10,7 +10,7 @@ use crate::config::{DatabaseKind, Settings};
 use crate::error::{Error, Result};
 use crate::executor::OwnTransaction;
 use crate::job::{JobId, NewJob, ValidJob};
-use crate::store::{AsConnection, Connection, InstanceStatus, Period, Status, Store, Via};
+use crate::store::{AsConnection, DatabaseConnection, InstanceStatus, Period, Status, Store, Via};
 
 /// A handle on the jobs in a database. Clones share its connections.
 ///
@@ -75,7 +75,10 @@ impl Client {
     /// Runs `work` in a READ COMMITTED transaction on one of the engine's connections, and commits if it returns `Ok`.
     ///
     /// It is for applications with no pool of their own. On SQLite it takes its turn with the engine's writes.
-    pub fn transaction<C: Connection, T, E>(&self, work: impl FnOnce(&mut C) -> Result<T, E>) -> Result<T, E>
+    pub fn transaction<C: DatabaseConnection, T, E>(
+        &self,
+        work: impl FnOnce(&mut C) -> Result<T, E>,
+    ) -> Result<T, E>
     where
         E: From<Error>,
     {

@@ -8,7 +8,7 @@ use crate::config::{DatabaseKind, HandlerConfig};
 use crate::error::Result;
 use crate::executor::{Runner, program};
 use crate::job::{Job, JobResult, JobType, RetryPolicy, payload};
-use crate::store::Connection;
+use crate::store::DatabaseConnection;
 use crate::time::LONGEST_DELAY;
 
 /// The code for one job type, with its options.
@@ -53,7 +53,7 @@ impl Handler {
     /// Runs on a pool thread, inside the transaction that finishes its job, so its writes take effect exactly once.
     ///
     /// Anything but `Ok(())` rolls them back. Enqueue further jobs in the same commit with [`Client::within`].
-    pub fn transactional<J: Job, C: Connection>(
+    pub fn transactional<J: Job, C: DatabaseConnection>(
         handler: impl Fn(J, &mut C, &Context) -> JobResult + Send + Sync + 'static,
     ) -> Self {
         let plain = Self::new(JobType::new(J::TYPE), |client| {

@@ -61,7 +61,7 @@ impl Jobs<'_> {
 
     /// Acts on one job, or gives an error and changes nothing.
     ///
-    /// [`Error::NotFound`] means that the job has finished, so a cancellation came too late. [`Error::WrongState`] and
+    /// [`Error::NotFound`] means that the job has ended and no history is kept. [`Error::WrongState`] and
     /// [`Error::Conflict`] mean that the action does not fit it.
     pub fn apply(&mut self, id: JobId, action: Action) -> Result<()> {
         if self.client.own_job(&self.via) == Some(id) {
@@ -71,6 +71,16 @@ impl Jobs<'_> {
             (0, refusal) => Err(refusal
                 .unwrap_or_else(|| Error::NotFound(format!("there is no job {id}; it may have finished")))),
             _ => Ok(()),
+        }
+    }
+
+    /// Cancels a job, and says whether that came in time. False if it had finished, died or been cancelled.
+    ///
+    /// When it did, a transactional handler that is running the job can no longer commit.
+    pub fn cancel(&mut self, id: JobId) -> Result<bool> {
+        match self.apply(id, Action::Cancel) {
+            Err(Error::NotFound(_) | Error::WrongState { .. }) => Ok(false),
+            result => result.map(|()| true),
         }
     }
 

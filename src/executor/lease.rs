@@ -76,7 +76,9 @@ impl Lease {
             (Some(Some(turn)), Write::Unlock(unlock)) if unlock.next.is_some() => {
                 Write::Fired(Fired { turn, setback: Some(*unlock) }.into())
             }
-            (Some(None), Write::Unlock(mut unlock)) => {
+            (_, Write::Unlock(mut unlock))
+                if self.timer.is_some() || self.lane.queue.scheduler().is_some() =>
+            {
                 unlock.next = unlock.again_in().map(|delay| (State::Service, delay)).or(unlock.next);
                 Write::Unlock(unlock)
             }

@@ -23,6 +23,7 @@ mod pace;
 mod patrol;
 mod pool;
 pub(crate) mod program;
+mod pruning;
 mod renewal;
 mod runtime;
 mod suspects;
@@ -258,6 +259,9 @@ fn spawn_threads(core: &Arc<Core>, is_leader: bool, listens: bool) -> Result<()>
         core.threads.spawn("gate", move || gatekeeping::run(&owned, &doorbell))?;
         let (owned, doorbell) = (core.clone(), core.wakeups.subscribe(Kind::Inbox));
         core.threads.spawn("inbox", move || gatekeeping::empty_inbox(&owned, &doorbell))?;
+    }
+    if is_leader && !core.config.history.is_zero() {
+        spawn("pruning", |core| pruning::run(core))?;
     }
     if listens {
         spawn("listener", |core| wakeups::listen(core))?;

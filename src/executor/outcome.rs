@@ -70,7 +70,7 @@ pub(super) fn fail(lease: &Lease, retry_in: Option<Duration>, error: &str) -> Wr
 }
 
 /// The job's own retry policy, or else the nearest default.
-pub(super) fn policy(lease: &Lease, feed: &Feed, handler: &Registered) -> RetryPolicy {
+fn policy(lease: &Lease, feed: &Feed, handler: &Registered) -> RetryPolicy {
     let own_policy = lease.retry.as_deref().and_then(|text| text.parse().ok());
     own_policy.unwrap_or_else(|| feed.retry.as_ref().unwrap_or(&handler.retry).clone())
 }

@@ -8,11 +8,9 @@
 //! | 1 | was recorded by the claim itself, so a dead instance's jobs are redone at full speed |
 //! | 2 | is recorded first |
 //! | 3, 4 | is recorded first, and no other suspect runs in this instance meanwhile |
-//! | 5 | never happens: the job is a dead letter. With attempts without end, it counts as 4 |
+//! | 5 | never happens: the job is a dead letter |
 
 use parking_lot::Mutex;
-
-use crate::job::RetryPolicy;
 
 /// The lowest count that only a real start can have written.
 const STARTED: u32 = 3;
@@ -42,7 +40,7 @@ pub(super) const OUTCOME_UNKNOWN: &str =
 const KEEPS_CRASHING: &str = "the job crashed: its process or its connection died each time it was started, \
     twice with no other suspect running";
 
-pub(super) fn standing(crashes: u32, at_most_once: bool, policy: impl FnOnce() -> RetryPolicy) -> Standing {
+pub(super) fn standing(crashes: u32, at_most_once: bool) -> Standing {
     let company = match crashes {
         0 => Company::Any,
         1..STARTED => Company::Shared,
@@ -51,8 +49,6 @@ pub(super) fn standing(crashes: u32, at_most_once: bool, policy: impl FnOnce() -
     match crashes {
         STARTED.. if at_most_once => Standing::Condemned(OUTCOME_UNKNOWN),
         _ if at_most_once => Standing::MayStart { record: Some(STARTED), company },
-        // Stalls and kills can hit an innocent job five times, and attempts without end promise that it is never given up.
-        DEAD.. if policy().is_endless() => Standing::MayStart { record: Some(DEAD), company },
         DEAD.. => Standing::Condemned(KEEPS_CRASHING),
         0 | 1 => Standing::MayStart { record: None, company },
         _ => Standing::MayStart { record: Some(crashes + 1), company },
@@ -93,9 +89,7 @@ mod tests {
     /// The company of each start of a job that always kills its process.
     fn starts(at_most_once: bool) -> Vec<Company> {
         let (mut crashes, mut starts) = (0, Vec::new());
-        while let Standing::MayStart { record, company } =
-            standing(crashes, at_most_once, RetryPolicy::default)
-        {
+        while let Standing::MayStart { record, company } = standing(crashes, at_most_once) {
             crashes = record.unwrap_or(crashes + 1);
             starts.push(company);
         }
@@ -113,10 +107,7 @@ mod tests {
 
     #[test]
     fn an_at_most_once_job_that_was_only_queued_still_runs() {
-        assert!(matches!(
-            standing(2, true, RetryPolicy::default),
-            Standing::MayStart { record: Some(STARTED), .. }
-        ));
+        assert!(matches!(standing(2, true), Standing::MayStart { record: Some(STARTED), .. }));
     }
 
     #[test]
@@ -126,13 +117,5 @@ mod tests {
         assert_eq!(enter([Company::Shared, Company::Alone, Company::Shared]), [true, false, true]);
         (0..2).for_each(|_| quarantine.leave());
         assert_eq!(enter([Company::Alone, Company::Alone, Company::Shared]), [true, false, false]);
-    }
-
-    #[test]
-    fn only_attempts_without_end_outlast_the_crash_limit() {
-        for (policy, may_start) in [("R/PT1S", true), ("R5/PT1S", false), ("exponential", false)] {
-            let standing = standing(DEAD, false, || policy.parse().unwrap());
-            assert_eq!(matches!(standing, Standing::MayStart { .. }), may_start, "{policy}");
-        }
     }
 }

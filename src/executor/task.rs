@@ -9,7 +9,6 @@ use super::capacity::Seat;
 use super::core::Core;
 use super::handler::Crew;
 use super::lease::{Claimant, Lease, Signs, TimerLease};
-use super::outcome;
 use super::suspects::{self, Standing};
 use super::sync::AtomicInstant;
 use crate::store::{ClaimedJob, Lane};
@@ -67,8 +66,7 @@ impl Delivery {
         let handler = &core.handlers[handler];
         // A timer in memory dies with its process, so its starts need no record.
         let at_most_once = handler.at_most_once && feed.memory.is_none();
-        let standing =
-            suspects::standing(job.crashes, at_most_once, || outcome::policy(&lease, feed, handler));
+        let standing = suspects::standing(job.crashes, at_most_once);
         let charge = Charge::Inline(job.payload.as_ref().map_or(0, String::len));
         Task { lease: lease.into(), standing, payload: job.payload, charge }
     }

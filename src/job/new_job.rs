@@ -69,6 +69,7 @@ impl ValidJob {
     }
 
     /// Whether it has nothing but the usual columns, with the other's values in all but id and payload.
+    #[cfg(feature = "sqlite")]
     pub fn is_plain_like(&self, other: &Self) -> bool {
         self.is_plain()
             && (&self.queue, &self.job_type, self.priority, self.due)
@@ -77,6 +78,14 @@ impl ValidJob {
 
     pub fn is_plain(&self) -> bool {
         self.retry.is_none() && self.metadata.is_none() && self.series.is_none() && self.links.is_none()
+    }
+
+    /// A new job from this follow-up. Its metadata names the dead letter, if there is room.
+    pub fn following(&self, dead: JobId) -> Self {
+        let named = self
+            .clone()
+            .with_metadata(|_, metadata| _ = metadata.insert("dead_job".to_owned(), dead.to_string()));
+        Self { id: JobId::generate(), ..named.unwrap_or_else(|_| self.clone()) }
     }
 
     pub fn has_unique_key(&self) -> bool {
@@ -142,13 +151,16 @@ impl NewJob {
     /// Puts it in a queue other than `default`. Queues take turns, so one's backlog starves no other.
     pub fn queue(self, queue: impl Into<Cow<'static, str>>) -> Self {
         match QueueName::new(queue) {
+            Ok(queue) if queue.scheduler().is_some() => {
+                Self(Err(Error::Invalid(format!("the queue name {queue} is kept for a scheduler"))))
+            }
             Ok(queue) => self.change(|job| job.queue = queue),
             Err(error) => Self(Err(error)),
         }
     }
 
     /// Replaces the retry policy of the job's type, for this job.
-    pub fn retry(self, policy: &RetryPolicy) -> Self {
+    pub fn retry(self, policy: RetryPolicy) -> Self {
         self.change(|job| job.retry = Some(policy.to_string()))
     }
 
@@ -200,7 +212,8 @@ impl NewJob {
         })
     }
 
-    /// Enqueues another job in the commit that makes this one a dead letter. That one can have no unique key or join.
+    /// Enqueues another job in the commit that makes this one a dead letter. That one can have no unique key or join,
+    /// and gets this one's id in its metadata as `dead_job`.
     pub fn on_dead(self, follow_up: impl Into<NewJob>) -> Self {
         let follow_up = follow_up.into().0.and_then(|job| match &job.links {
             Some(links) if links.unique.is_some() || links.is_join => {

@@ -44,7 +44,7 @@ impl NewTimer {
     }
 
     /// Replaces the retry policy of its type, for each firing of a persistent timer.
-    pub fn retry(self, policy: &RetryPolicy) -> Self {
+    pub fn retry(self, policy: RetryPolicy) -> Self {
         Self { job: self.job.retry(policy), ..self }
     }
 

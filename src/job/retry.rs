@@ -62,10 +62,6 @@ impl RetryPolicy {
         Self::fixed(1, Duration::ZERO)
     }
 
-    pub(crate) fn is_endless(&self) -> bool {
-        self.delay_after(u32::MAX, 0.5).is_some()
-    }
-
     pub(crate) fn eager(retries: Option<u32>, delay: Duration) -> Self {
         Self(Rule::Eager { retries, delay })
     }

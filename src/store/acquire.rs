@@ -5,10 +5,34 @@ use diesel::QueryResult;
 use super::session::Session;
 use super::sql::{Row, Sql, values};
 use super::{
-    Claim, ClaimRequest, ClaimedJob, Kind, Lane, Position, Slice, State, Survey, SurveyRequest, Ticket,
+    Access, Caller, Claim, ClaimRequest, ClaimedJob, Kind, Lane, Position, Slice, State, Store, Survey,
+    SurveyRequest, Ticket, ports,
 };
+use crate::error::Result;
 use crate::job::{InstanceId, JobId, JobType, QueueName, Series};
 use crate::time::DbTime;
+
+impl Store {
+    /// On a server, each lane costs a claim as much as dozens of jobs do. SQLite pays by the page, which lanes share.
+    pub fn lanes_per_claim(&self) -> usize {
+        if self.dialect.is_embedded() { usize::MAX } else { 8 }
+    }
+
+    pub fn survey(&self, request: SurveyRequest) -> Result<Survey> {
+        self.call(Caller::Engine, Access::Read, move |session| session.dialect.survey(session, &request))
+    }
+
+    pub fn claim(&self, request: ClaimRequest) -> Result<Claim> {
+        self.call(Caller::Engine, Access::Write, move |session| {
+            match request.slices.first().filter(|slice| slice.lane.has_port) {
+                Some(slice) => {
+                    session.transaction(|session| ports::claim(session, &slice.lane.queue, &request))
+                }
+                None => session.dialect.claim(session, &request),
+            }
+        })
+    }
+}
 
 /// Steps backwards from lane to lane in the index, so that its cost does not grow with any lane's length.
 pub(super) fn survey(session: &mut Session<'_>, request: &SurveyRequest) -> QueryResult<Survey> {

@@ -8,7 +8,8 @@ use super::inspect::push_visible_state;
 use super::parts::{self, Part};
 use super::session::Session;
 use super::sql::{Row, Sql, values};
-use super::{Count, JobState, Lane, State, Status, acquire};
+use super::{Access, Caller, Count, JobState, Lane, State, Status, Store, acquire};
+use crate::error::Result;
 use crate::job::{JobType, QueueName};
 use crate::time::DbTime;
 
@@ -39,6 +40,12 @@ impl Sample {
 
     fn estimate(&self, state: State, lane: &Lane, visible: JobState) -> u64 {
         self.0.get(&(state as i64, lane.clone(), visible)).map_or(0, |&rows| rows as u64)
+    }
+}
+
+impl Store {
+    pub fn count_into(&self, status: Status) -> Result<Status> {
+        self.call(Caller::Client, Access::Read, move |session| count(session, status.clone()))
     }
 }
 

@@ -15,12 +15,12 @@ use crate::config::DatabaseKind;
 
 /// The diesel connection of a database that fusee runs on: `SqliteConnection`, `PgConnection`, `MysqlConnection`
 /// or `MariadbConnection`, each with its feature.
-pub trait Connection: AsConnection + R2D2Connection + Send + 'static {
+pub trait DatabaseConnection: AsConnection + R2D2Connection + Send + 'static {
     /// The kind of database that it connects to.
     const KIND: DatabaseKind;
 }
 
-/// A [`Connection`], or one that is checked out of an r2d2 pool.
+/// A [`DatabaseConnection`], or one that is checked out of an r2d2 pool.
 pub trait AsConnection {
     #[doc(hidden)]
     fn driver(&mut self) -> DriverRef<'_>;
@@ -29,7 +29,7 @@ pub trait AsConnection {
 /// Has no public constructor, which seals the traits above.
 pub struct DriverRef<'a>(pub(crate) &'a mut dyn Driver);
 
-impl<C: Connection> AsConnection for PooledConnection<ConnectionManager<C>> {
+impl<C: DatabaseConnection> AsConnection for PooledConnection<ConnectionManager<C>> {
     fn driver(&mut self) -> DriverRef<'_> {
         (**self).driver()
     }
@@ -38,7 +38,7 @@ impl<C: Connection> AsConnection for PooledConnection<ConnectionManager<C>> {
 macro_rules! connections {
     ($($feature:literal: $type:ty => $kind:ident;)*) => {$(
         #[cfg(feature = $feature)]
-        impl Connection for $type {
+        impl DatabaseConnection for $type {
             const KIND: DatabaseKind = DatabaseKind::$kind;
         }
 
@@ -78,7 +78,7 @@ pub(crate) trait Driver: SimpleConnection + Any + Send {
 
 impl<C> Driver for C
 where
-    C: Connection<TransactionManager = AnsiTransactionManager> + LoadConnection,
+    C: DatabaseConnection<TransactionManager = AnsiTransactionManager> + LoadConnection,
     C::Backend: Codec + QueryMetadata<Untyped>,
 {
     fn kind(&self) -> DatabaseKind {

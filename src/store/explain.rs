@@ -9,7 +9,8 @@ use serde::Serialize;
 use super::parts;
 use super::session::Session;
 use super::sql::values;
-use super::{Count, JobInfo, JobState, Lane, PortState, State, instances, joins, ports};
+use super::{Count, JobInfo, JobState, Lane, PortState, State, Store, Via, inspect, instances, joins, ports};
+use crate::error::Result;
 use crate::job::{InstanceId, JobId, JobKey, JobType, PortName, QueueName, Rate};
 
 const MOST_COUNTED: usize = 10_000;
@@ -56,6 +57,16 @@ pub struct DeadLetters {
     pub count: Count,
     /// When the last of them died.
     pub latest_at: DateTime<Utc>,
+}
+
+impl Store {
+    pub fn explain(&self, via: &mut Via<'_>, id: JobId) -> Result<Option<Reason>> {
+        self.read(via, move |session| inspect::job(session, id)?.map(|job| reason(session, &job)).transpose())
+    }
+
+    pub fn dead_letters(&self, via: &mut Via<'_>) -> Result<Vec<DeadLetters>> {
+        self.read(via, dead_letters)
+    }
 }
 
 pub(super) fn reason(session: &mut Session<'_>, job: &JobInfo) -> QueryResult<Reason> {

@@ -4,10 +4,11 @@
 
 use diesel::QueryResult;
 
+use super::enqueue::insert_any;
 use super::owned::{self, Change};
 use super::session::Session;
 use super::sql::{Row, list, values};
-use super::{Access, Caller, State, Store, Unlock, acquire, insert_any};
+use super::{Access, Caller, State, Store, Unlock, acquire, links};
 use crate::error::{Error, Result};
 use crate::job::{Failure, JobType, Metadata, NewJob, ValidJob};
 
@@ -15,6 +16,9 @@ const ROWS_PER_ROUND: usize = 900;
 const BYTES_PER_ROUND: i64 = 16 << 20;
 /// The type of a dead letter whose own was not fit to store.
 const NO_TYPE: &str = "invalid";
+
+/// Gives a job the option in one column.
+type Apply = fn(NewJob, String) -> Result<NewJob>;
 
 impl Store {
     /// Takes some rows in. False if there are none, or another instance is at it.
@@ -56,34 +60,42 @@ fn take(session: &mut Session<'_>) -> QueryResult<bool> {
         let unlock =
             Unlock { next: Some((State::Dead, Default::default())), attempts: 0, crashes: 0, failure };
         owned::unlock(session, &[Change::new(&ticket, &unlock)])?;
+        links::release_keys(session, &[ticket])?;
     }
     Ok(true)
 }
 
-/// Nobody is there to hear a refusal, so such a row is kept as a dead letter with what can be saved of it.
+/// Nobody is there to hear a refusal, so such a row is kept as a dead letter, with those of its options that are sound.
 fn read(row: &dyn Row) -> QueryResult<(ValidJob, Option<Error>)> {
-    let mut job = NewJob::from_json(row.text(0), row.text(1)).queue(row.text(2)).priority(row.int(3)? as i32);
+    let options: [(usize, Apply); 6] = [
+        (2, |job, queue| Ok(job.queue(queue))),
+        (5, |job, policy| Ok(job.retry(policy.parse()?))),
+        (6, |job, key| Ok(job.exclusive(key))),
+        (8, |job, key| Ok(job.business_key(key))),
+        (9, with_metadata),
+        (7, |job, key| Ok(job.unique(key))),
+    ];
+    let mut refusal = NewJob::from_json(row.text(0), row.text(1)).check().err();
+    let job_type = JobType::new(row.text(0)).map_or(NO_TYPE.to_owned(), |name| name.to_string());
+    let mut job = NewJob::from_json(job_type, "{}").priority(row.int(3)? as i32);
     if row.int(4)? > 0 {
         job = job.at(row.time(4)?.to_utc());
     }
-    Ok(match with_options(job, row).and_then(NewJob::into_valid) {
-        Ok(job) => (job, None),
-        Err(refusal) => {
-            let job_type = JobType::new(row.text(0)).map_or(NO_TYPE.to_owned(), |name| name.to_string());
-            let blank = NewJob::from_json(job_type, "{}").into_valid().expect("a checked name and payload");
-            (ValidJob { payload: row.text(1), ..blank }, Some(refusal))
+    for (column, apply) in options {
+        // A dead letter holds no unique key.
+        let Some(value) = row.optional_text(column).filter(|_| column != 7 || refusal.is_none()) else {
+            continue;
+        };
+        match apply(job.clone(), value).and_then(|changed| changed.check().map(|()| changed)) {
+            Ok(changed) => job = changed,
+            Err(error) => refusal = refusal.or(Some(error)),
         }
-    })
+    }
+    Ok((ValidJob { payload: row.text(1), ..job.into_valid().expect("each step was checked") }, refusal))
 }
 
-fn with_options(mut job: NewJob, row: &dyn Row) -> Result<NewJob> {
-    if let Some(policy) = row.optional_text(5) {
-        job = job.retry(&policy.parse()?);
-    }
-    job = row.optional_text(6).into_iter().fold(job, NewJob::exclusive);
-    job = row.optional_text(7).into_iter().fold(job, NewJob::unique);
-    job = row.optional_text(8).into_iter().fold(job, NewJob::business_key);
-    let metadata: Metadata = serde_json::from_str(row.optional_text(9).as_deref().unwrap_or("{}"))
+fn with_metadata(job: NewJob, json: String) -> Result<NewJob> {
+    let metadata: Metadata = serde_json::from_str(&json)
         .map_err(|error| Error::Invalid(format!("the metadata is not a JSON object of strings: {error}")))?;
     Ok(metadata.into_iter().fold(job, |job, (name, value)| job.metadata(name, value)))
 }

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
 use diesel::QueryResult;
@@ -9,7 +10,7 @@ use serde::Serialize;
 
 use super::session::Session;
 use super::sql::{Row, Sql, values};
-use super::{Bookmark, Kind, Position, Search, State, acquire};
+use super::{Access, Bookmark, Caller, Kind, Position, Search, State, Store, Via, acquire};
 use crate::error::{Error, Result};
 use crate::job::{Failure, JobId, JobKey, JobType, Links, Metadata, QueueName, read_metadata};
 use crate::time::DbTime;
@@ -155,12 +156,39 @@ impl std::ops::Deref for JobDetail {
     }
 }
 
+impl Store {
+    pub fn find_jobs(&self, via: &mut Via<'_>, search: Search) -> Result<Vec<JobInfo>> {
+        self.read(via, move |session| jobs(session, &search))
+    }
+
+    pub fn count_jobs(&self, via: &mut Via<'_>, search: Search) -> Result<usize> {
+        self.read(via, move |session| search.count(session))
+    }
+
+    pub fn job(&self, via: &mut Via<'_>, id: JobId) -> Result<Option<JobDetail>> {
+        self.run(via, Access::Read, move |session| job(session, id))
+    }
+
+    pub fn has_due_jobs(
+        &self,
+        kind: Kind,
+        job_types: Arc<[JobType]>,
+        queues: Option<Arc<[QueueName]>>,
+    ) -> Result<bool> {
+        self.call(Caller::Client, Access::Read, move |session| {
+            has_due_jobs(session, kind, &job_types, queues.as_deref())
+        })
+    }
+}
+
 pub(super) fn jobs(session: &mut Session<'_>, search: &Search) -> QueryResult<Vec<JobInfo>> {
     let now = acquire::clock(session)?;
-    let mut jobs = search.load(session, |select| info_columns(select, now), read_info)?;
-    // Some may have moved on since they were found.
-    jobs.retain(|job| search.filter.state.is_none_or(|state| state == job.state));
-    Ok(jobs)
+    let still_fits = |job: &JobInfo| search.filter.state.is_none_or(|state| state == job.state);
+    search.load(
+        session,
+        |select| info_columns(select, now),
+        |row, bookmark| Ok(Some(read_info(row, bookmark)?).filter(still_fits)),
+    )
 }
 
 pub(super) fn job(session: &mut Session<'_>, id: JobId) -> QueryResult<Option<JobDetail>> {

@@ -1,5 +1,6 @@
 //! The registry of running instances.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use chrono::{DateTime, Utc};
@@ -8,6 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::session::Session;
 use super::sql::{Row, values};
+use super::{Access, Caller, Store};
+use crate::error::Result;
 use crate::job::{InstanceId, JobType, QueueName, TaskName};
 
 /// An instance that is running jobs, as far as its heartbeats show.
@@ -75,6 +78,20 @@ pub(crate) struct Registration {
     pub adopts: bool,
     /// How long after a heartbeat the instance counts as dead.
     pub timeout: Duration,
+}
+
+impl Store {
+    pub fn heartbeat(&self, registration: Arc<Registration>, load: Load) -> Result<()> {
+        self.call_urgently(move |session| heartbeat(session, &registration, load))
+    }
+
+    pub fn deregister(&self) -> Result<()> {
+        self.call(Caller::Engine, Access::Write, deregister)
+    }
+
+    pub fn instances(&self) -> Result<Vec<InstanceStatus>> {
+        self.call(Caller::Client, Access::Read, living)
+    }
 }
 
 pub(super) fn heartbeat(

@@ -91,8 +91,8 @@ pub(super) fn settle(
     session.aftermath.has_released = true;
     if let Some(failure) = &unlock.failure {
         log::error!("the join {id} is a dead letter: {}", failure.message);
-        // It never had its key, so it must not seem to hold it.
-        session.execute(session.sql("UPDATE {jobs} SET exclusive_key = NULL WHERE id = ?", values![id]))?;
+        // Even in strict order, because it never had its key.
+        links::release_keys(session, &[ticket])?;
         // Whoever revives it has accepted the loss.
         let forget = session.delete_from("{keys}", "{by_key}");
         session.execute(

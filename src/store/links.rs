@@ -164,22 +164,16 @@ pub(super) fn end(session: &mut Session<'_>, rows: &[&Linked], ending: Ending) -
         _ => "kind <> 3",
     };
     let keyed = those(&|row| may_be_member(row) || row.has(Links::has_keys));
-    for chunk in keyed.chunks(IDS_PER_STATEMENT) {
-        session.execute(with_job_ids(
-            session.delete_from("{keys}", "{by_job}").push("{uncovered} ", []).push(dropped, []),
-            chunk,
-        ))?;
-    }
+    drop_keys(session, &keyed, dropped)?;
 
     let tickets: Vec<_> = rows.iter().map(|row| row.ticket).collect();
     if ending == Ending::Dead {
         let lenient = those(&|row| row.has(|links| links.exclusive.is_some() && !links.is_strict));
-        session.execute_on(&lenient, |session| {
-            session.sql("UPDATE {jobs} {by_key} SET exclusive_key = NULL WHERE ", [])
-        })?;
-        let follow_ups = linked.iter().filter_map(|row| row.links.as_ref()?.follow_up.as_deref());
-        let follow_ups: Vec<_> =
-            follow_ups.map(|job| ValidJob { id: JobId::generate(), ..job.clone() }).collect();
+        release_keys(session, &lenient)?;
+        let follow_ups = linked
+            .iter()
+            .filter_map(|row| Some(row.links.as_ref()?.follow_up.as_deref()?.following(row.ticket.id)));
+        let follow_ups: Vec<_> = follow_ups.collect();
         session.aftermath.has_released |= !follow_ups.is_empty();
         insert::all(session, &follow_ups)?;
     } else if is_kept {
@@ -200,6 +194,20 @@ pub(super) fn end(session: &mut Session<'_>, rows: &[&Linked], ending: Ending) -
         if ending == Ending::Finished { turns::hand_over(session, &keys)?.served } else { BTreeSet::new() };
     keys.into_iter().filter(|key| !served.contains(*key)).for_each(|key| nudges.key(key, Due::Now));
     nudges.leave(session)
+}
+
+/// Keeps dead letters from seeming to hold their exclusive keys. Their links remember the keys for a revival.
+pub(super) fn release_keys(session: &mut Session<'_>, dead: &[Ticket]) -> QueryResult<()> {
+    session
+        .execute_on(dead, |session| session.sql("UPDATE {jobs} {by_key} SET exclusive_key = NULL WHERE ", []))
+        .map(drop)
+}
+
+pub(super) fn drop_keys(session: &mut Session<'_>, jobs: &[Ticket], which: &str) -> QueryResult<()> {
+    jobs.chunks(IDS_PER_STATEMENT).try_for_each(|chunk| {
+        let delete = session.delete_from("{keys}", "{by_job}").push("{uncovered} ", []).push(which, []);
+        session.execute(with_job_ids(delete, chunk)).map(drop)
+    })
 }
 
 pub(super) const IDS_PER_STATEMENT: usize = 900;

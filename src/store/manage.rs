@@ -13,7 +13,7 @@ use super::{
     Access, JobFilter, JobState, Search, State, Store, Ticket, Via, acquire, insert, inspect, unique,
 };
 use crate::error::{Error, Result};
-use crate::job::{Due, JobId, ValidJob};
+use crate::job::{Due, JobId, QueueName, ValidJob};
 use crate::time::DbTime;
 
 /// How many jobs of a filter are changed in one step.
@@ -51,6 +51,7 @@ struct Subject {
     due_at: DbTime,
     is_timer: bool,
     is_task: bool,
+    is_schedulers: bool,
     has_key: bool,
 }
 
@@ -73,7 +74,7 @@ impl Store {
         except: Option<JobId>,
     ) -> Result<(u64, Option<Error>)> {
         let (mut changed, mut refusal, mut after) = (0, None, None);
-        // A job that is given a later time comes round again.
+        // A job that gets a later time, by the action or by failing again, comes round once more.
         let mut moved = HashSet::new();
         loop {
             let look = |via: &mut Via<'_>| {
@@ -92,7 +93,7 @@ impl Store {
             after = found.last().map(|(bookmark, _)| *bookmark);
             let is_new = |ticket: &Ticket| {
                 Some(ticket.id) != except
-                    && (!matches!(action, Action::Reschedule(_)) || moved.insert(ticket.id))
+                    && (matches!(action, Action::Cancel | Action::Delete) || moved.insert(ticket.id))
             };
             let tickets: Vec<_> = found.into_iter().map(|(_, ticket)| ticket).filter(is_new).collect();
             if !tickets.is_empty() {
@@ -112,7 +113,7 @@ impl Store {
 fn lock(session: &mut Session<'_>, tickets: &[Ticket], now: DbTime) -> QueryResult<Vec<Subject>> {
     let select = session
         .sql(Linked::COLUMNS, [])
-        .push(", state, due_at, series IS NOT NULL, priority, exclusive_key IS NOT NULL, ", []);
+        .push(", state, due_at, series IS NOT NULL, priority, exclusive_key IS NOT NULL, queue, ", []);
     let select = inspect::push_visible_state(select, now).push(" FROM {jobs} {by_key} WHERE ", []);
     session.rows(session.dialect.push_keys(select, tickets).push(" ORDER BY {key} {for_update}", []), |row| {
         let is_timer = row.int(7)? != 0;
@@ -123,7 +124,8 @@ fn lock(session: &mut Session<'_>, tickets: &[Ticket], now: DbTime) -> QueryResu
             is_timer,
             is_task: is_timer && row.int(8)? == 1,
             has_key: row.int(9)? != 0,
-            visible: JobState::read(row, 10)?,
+            is_schedulers: QueueName::stored(row.text(10)).scheduler().is_some(),
+            visible: JobState::read(row, 11)?,
         })
     })
 }
@@ -181,6 +183,8 @@ fn apply(
     session.execute_on(&stopped, |session| {
         session.sql("UPDATE {jobs} {by_key} SET flags = flags | ? WHERE ", values![links::CANCELLED])
     })?;
+    // Its unique key goes at once, or a new job would be taken for this one and lost with it.
+    links::drop_keys(session, &stopped, "kind = 0")?;
     links::end(
         session,
         &ended,
@@ -229,7 +233,7 @@ impl Subject {
         let is_in = |states: &[State]| states.iter().any(|&state| state as i64 == self.state);
         let holds_key = self.has_key && is_in(&[State::Async, State::Timer, State::Dead]);
         let state = match self.linked.exclusive_key() {
-            _ if self.is_timer => State::Service,
+            _ if self.is_schedulers => State::Service,
             _ if links.is_some_and(|links| links.is_join)
                 && !holds_key
                 && is_in(&[State::Joining, State::Suspended, State::Dead]) =>
@@ -311,7 +315,7 @@ pub(super) fn replace(session: &mut Session<'_>, id: JobId, job: &ValidJob) -> Q
     };
     write(session, Edit { attempts: Some(0), ..edit }, &[ticket])?;
     session.execute(session.sql(
-        "UPDATE {jobs} SET job_type = ?, queue = ?, priority = ?, retry = ?, metadata = ?, payload = ? WHERE id = ?",
+        "UPDATE {jobs} SET job_type = ?, queue = ?, priority = ?, retry = ?, metadata = ?, payload = ?, crashes = 0 WHERE id = ?",
         values![
             job.job_type.as_str(),
             job.queue.as_str(),

@@ -11,12 +11,51 @@ use super::links::{self, Ending, Linked};
 use super::nudges::Nudges;
 use super::session::Session;
 use super::sql::values;
-use super::{Kind, Offer, State, Taken, Ticket, Unlock, Verdict, Write, Written, timers, unique};
+use super::{
+    Access, Caller, Kind, Offer, State, Store, Taken, Ticket, Unlock, Verdict, Write, Written, timers, unique,
+};
+use crate::error::Result;
 use crate::job::{Due, Failure, JobId, QueueName};
 use crate::time::{DbTime, micros};
 
 /// A bound on the errors in one statement, before JSON escapes make them up to six times longer.
 const ERROR_BYTES_PER_STATEMENT: usize = 1 << 20;
+
+impl Store {
+    /// Makes an owner's writes. Where the database can, it takes up the offer for the next jobs of their keys.
+    pub fn write(&self, writes: Vec<(Ticket, Write)>, offer: Offer) -> Result<Written> {
+        self.connections.call(
+            Caller::Engine,
+            Access::Write,
+            self.connections.config.timeout,
+            move |session| Ok(write(session, &writes, &offer)?),
+        )
+    }
+
+    /// As [`Store::write`], but it gives up on a silent connection while there is time to try another.
+    pub fn renew(&self, writes: Vec<(Ticket, Write)>) -> Result<Vec<Verdict>> {
+        self.call_urgently(move |session| Ok(write(session, &writes, &Offer::default())?.verdicts))
+    }
+
+    /// For each of these jobs, whether it has been cancelled under this instance's lock.
+    pub fn cancelled(&self, tickets: Vec<Ticket>) -> Result<Vec<bool>> {
+        self.call(Caller::Engine, Access::Read, move |session| {
+            let owned = still_owned(session, &tickets, "")?;
+            Ok(tickets
+                .iter()
+                .map(|ticket| owned.get(ticket).is_some_and(links::Linked::is_cancelled))
+                .collect())
+        })
+    }
+
+    pub fn payload(&self, ticket: Ticket) -> Result<Option<String>> {
+        self.call(Caller::Client, Access::Read, move |session| payload(session, ticket))
+    }
+
+    pub fn locked_here(&self, kind: Kind) -> Result<Vec<(QueueName, Ticket, Write)>> {
+        self.call(Caller::Engine, Access::Read, move |session| locked_here(session, kind))
+    }
+}
 
 /// Makes a group of writes, and never waits for a row that someone else holds.
 pub(super) fn write(

@@ -109,24 +109,31 @@ impl Search {
         })
     }
 
-    /// Reads more columns of what the search finds, in its order. They follow the id.
+    /// Reads more columns of what the search finds, in its order. They follow the id. It makes up for rows that have
+    /// gone meanwhile or that `read` turns down, so that only the last page is short.
     pub(super) fn load<'s, T>(
         &self,
         session: &mut Session<'s>,
         columns: impl Fn(Sql<'s>) -> Sql<'s>,
-        read: impl Fn(&dyn Row, Bookmark) -> QueryResult<T>,
+        read: impl Fn(&dyn Row, Bookmark) -> QueryResult<Option<T>>,
     ) -> QueryResult<Vec<T>> {
-        let mut loaded = Vec::new();
-        for found in self.run(session)?.chunks(super::links::IDS_PER_STATEMENT) {
-            let tickets: Vec<_> = found.iter().map(|(_, ticket)| *ticket).collect();
+        let (mut loaded, mut rest) = (Vec::new(), self.clone());
+        while loaded.len() < self.limit {
+            rest.limit = (self.limit - loaded.len()).min(super::links::IDS_PER_STATEMENT);
+            let (bookmarks, tickets): (Vec<_>, Vec<_>) = rest.run(session)?.into_iter().unzip();
+            let Some(&last) = bookmarks.last() else { break };
             let select = columns(session.sql("SELECT id, ", [])).push(" FROM {jobs} {by_key} WHERE ", []);
             let mut rows = session.rows(session.dialect.push_keys(select, &tickets), |row| {
                 let id = JobId(row.id(0)?);
                 let place = tickets.iter().position(|ticket| ticket.id == id).unwrap_or_default();
-                Ok((place, read(row, found[place].0)?))
+                Ok((place, read(row, bookmarks[place])?))
             })?;
             rows.sort_by_key(|(place, _)| *place);
-            loaded.extend(rows.into_iter().map(|(_, value)| value));
+            loaded.extend(rows.into_iter().filter_map(|(_, value)| value));
+            if tickets.len() < rest.limit {
+                break;
+            }
+            rest.after = Some(last);
         }
         Ok(loaded)
     }

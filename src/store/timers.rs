@@ -29,8 +29,9 @@ impl Store {
     pub fn find_timers(&self, via: &mut Via<'_>, search: Search) -> Result<Vec<(TimerRow, Bookmark, bool)>> {
         self.read(via, move |session| {
             let columns = "queue, job_type, payload, retry, series, state";
-            let read =
-                |row: &dyn Row, bookmark| Ok((read(row)?, bookmark, row.int(6)? == State::Suspended as i64));
+            let read = |row: &dyn Row, bookmark| {
+                Ok(Some((read(row)?, bookmark, row.int(6)? == State::Suspended as i64)))
+            };
             search.load(session, |select| select.push(columns, []), read)
         })
     }
@@ -208,11 +209,12 @@ pub(super) fn advance(session: &mut Session<'_>, firings: &[(&Linked, &Fired)]) 
         changes.push(change.with_series(series.to_json()));
     }
     owned::unlock(session, &changes)?;
-    // A firing that is out of attempts becomes a dead letter of its own, and the series goes on.
+    // A firing that is out of attempts becomes a dead letter of its own, and the series goes on. It keeps the
+    // scheduler's queue, because the job pool may not read these tables.
     for (ticket, attempts) in dead {
         session.execute(session.sql(
             "INSERT INTO {jobs} (id, state, queue, job_type, priority, due_at, attempts, retry, payload, cause, errors)
-             SELECT ?, ?, 'default', job_type, 0, {now}, ?, retry, payload, cause, errors FROM {jobs} timer WHERE timer.id = ?",
+             SELECT ?, ?, queue, job_type, 0, {now}, ?, retry, payload, cause, errors FROM {jobs} timer WHERE timer.id = ?",
             values![JobId::generate(), State::Dead, attempts, ticket.id],
         ))?;
     }

@@ -12,7 +12,7 @@ use diesel::result::Error::DatabaseError;
 use super::dialect::{EMPTY_WRITE, Purpose};
 use super::driver::Driver;
 use super::session::Session;
-use super::{Aftermath, Connection, Store, Ticket, Write, owned};
+use super::{Aftermath, DatabaseConnection, Store, Ticket, Write, owned};
 use crate::error::{Error, Result};
 
 /// For code with no timeout of its own. Without any limit, a frozen process would hold its rows for ever.
@@ -23,7 +23,7 @@ pub(crate) struct Transaction<'a>(&'a mut dyn Driver);
 
 impl Transaction<'_> {
     /// The connection, whose type [`Store::check_kind`] must have accepted.
-    pub fn connection<C: Connection>(&mut self) -> &mut C {
+    pub fn connection<C: DatabaseConnection>(&mut self) -> &mut C {
         (self.0 as &mut dyn Any).downcast_mut().expect("the kind was checked")
     }
 }

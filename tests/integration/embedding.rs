@@ -139,7 +139,7 @@ fn thousands_of_async_handlers_wait_on_one_thread(db: &Db) {
 
 fn async_jobs_outlive_the_runtime_that_the_engine_was_opened_in(db: &Db) {
     db.enqueue_many(
-        many(asynchronous, 0..3, &[Step::Gate]).into_iter().map(|job| job.retry(&RetryPolicy::never())),
+        many(asynchronous, 0..3, &[Step::Gate]).into_iter().map(|job| job.retry(RetryPolicy::never())),
     );
     let runtime = tokio::runtime::Runtime::new().unwrap();
     let _engine = runtime.block_on(db.builder("a", &[]).open_async()).unwrap();

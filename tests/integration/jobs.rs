@@ -104,7 +104,7 @@ fn a_retry_keeps_the_id_and_a_dead_letter_keeps_the_errors(db: &Db) {
 fn the_nearest_retry_policy_wins(db: &Db) {
     let policy = |attempts| RetryPolicy::fixed(attempts, Duration::ZERO);
     let mut jobs = one_of_each(&[fail(99)]);
-    jobs.push(blocking(3, &[fail(99)]).retry(&policy(5)));
+    jobs.push(blocking(3, &[fail(99)]).retry(policy(5)));
     let ids = db.enqueue_many(jobs);
     let settings = db.settings(&[(RETRY, "R2/PT0S"), ("FUSEE.handler.BLOCKING.Retry", "R4/PT0S")]);
     let mut handlers = db.stage("a").handlers().into_iter();
@@ -118,9 +118,7 @@ fn the_nearest_retry_policy_wins(db: &Db) {
 }
 
 fn snoozing_spends_no_attempt_and_giving_up_spends_all(db: &Db) {
-    db.enqueue_many(
-        one_of_each(&[Step::Snooze(200)]).into_iter().map(|job| job.retry(&RetryPolicy::never())),
-    );
+    db.enqueue_many(one_of_each(&[Step::Snooze(200)]).into_iter().map(|job| job.retry(RetryPolicy::never())));
     let hopeless = db.enqueue(blocking(9, &[Step::GiveUp]));
     let _engine = db.engine(&NO_POLLING);
     assert_eq!(db.await_dead(hopeless).failures[0].message, "hopeless");

@@ -10,6 +10,7 @@ mod jobs;
 mod management;
 mod operating;
 mod ports;
+mod released;
 mod replication;
 mod settings;
 mod support;
@@ -53,6 +54,7 @@ fn main() {
         workflow::TESTS,
         management::TESTS,
         ports::TESTS,
+        released::TESTS,
         operating::TESTS,
         dashboard::TESTS,
     ]

@@ -14,6 +14,7 @@ const THREADS: &str = "fusee.timerService.threads";
 
 crate::tests! {
     all: [
+        a_dead_firing_in_a_schedulers_own_tables_can_be_revived,
         a_timer_fires_once_in_the_cluster_on_its_grid,
         a_timer_is_created_and_cancelled_with_the_callers_transaction,
         a_timer_that_is_rescheduled_while_it_fires_does_not_overlap_itself,
@@ -127,7 +128,7 @@ fn a_dead_firing_does_not_end_the_series(db: &Db) {
     let id = engine
         .client()
         .timers()
-        .create(failing.retry(&RetryPolicy::fixed(2, Duration::from_millis(70))))
+        .create(failing.retry(RetryPolicy::fixed(2, Duration::from_millis(70))))
         .unwrap();
     db.await_dead(id);
     let dead: Vec<_> = db.dead_letters().into_iter().map(|id| db.job(id)).collect();
@@ -357,4 +358,17 @@ fn an_idle_instance_makes_few_queries(db: &Db) {
         after - before,
         ended - began
     );
+}
+
+fn a_dead_firing_in_a_schedulers_own_tables_can_be_revived(db: &Db) {
+    let prefix = format!("{}own_", db.prefix);
+    let engine =
+        db.engine(&[("fusee.timerService.tablePrefix", &prefix), (RETRY, "R2/PT0S"), (TIMER_WAIT, "50")]);
+    let hourly = format!("R/{}/PT1H", (chrono::Utc::now() + Duration::from_secs(2)).format("%FT%TZ"));
+    engine.client().timers().create(timer("blocking", 0, &[fail(2)], hourly.parse().unwrap())).unwrap();
+    let dead = fusee::JobFilter::state(fusee::JobState::Dead);
+    wait_until("the dead letter", || {
+        engine.client().jobs().apply_all(&dead, fusee::Action::Revive).unwrap() == 1
+    });
+    db.journal.await_starts(4);
 }

@@ -19,6 +19,7 @@ crate::tests! {
         only_strict_order_keeps_the_key_through_retries_and_death,
         a_dead_holder_frees_its_key_and_leaves_its_follow_up,
         a_unique_key_returns_or_replaces_the_unfinished_job,
+        a_cancelled_job_gives_up_its_unique_key_while_it_still_runs,
         callers_that_race_for_a_unique_key_store_one_job,
         a_join_starts_once_after_all_of_its_jobs,
         a_join_dies_with_a_dead_or_cancelled_job,
@@ -95,7 +96,9 @@ fn a_long_line_on_a_key_starves_no_other_job(db: &Db) {
 fn keys_stay_in_order_while_instances_are_killed(db: &Db) {
     const KEYS: u32 = 100;
     let endless = RetryPolicy::forever(Duration::from_millis(50));
-    db.enqueue_many((0..2000).map(|n| blocking(n, &[]).exclusive((n % KEYS).to_string()).retry(&endless)));
+    db.enqueue_many(
+        (0..2000).map(|n| blocking(n, &[]).exclusive((n % KEYS).to_string()).retry(endless.clone())),
+    );
     let settings = [&QUICK[..], &[(BATCH, "100")]].concat();
     let mut instances = ["a", "b", "c", "d"].map(|name| Process::instance(db, name, &settings));
     for (seat, name) in ["e", "f", "g", "h"].into_iter().enumerate() {
@@ -115,12 +118,12 @@ fn keys_stay_in_order_while_instances_are_killed(db: &Db) {
 fn only_strict_order_keeps_the_key_through_retries_and_death(db: &Db) {
     let _engine = db.engine(&QUICK);
     let patient = RetryPolicy::fixed(2, HOUR);
-    db.enqueue_many([keyed(0, &[fail(1)]).retry(&patient), keyed(1, &[Step::GiveUp]), keyed(2, &[])]);
+    db.enqueue_many([keyed(0, &[fail(1)]).retry(patient.clone()), keyed(1, &[Step::GiveUp]), keyed(2, &[])]);
     db.await_jobs_left(2);
     assert_eq!(db.journal.order(), [0, 1, 2]);
 
     let strict = |n, steps: &[Step]| blocking(n, steps).exclusive_in_strict_order("strict");
-    let ids = db.enqueue_many([strict(3, &[fail(2)]).retry(&patient), strict(4, &[])]);
+    let ids = db.enqueue_many([strict(3, &[fail(2)]).retry(patient.clone()), strict(4, &[])]);
     wait_until("the first failure", || db.job(ids[0]).attempts == 1);
     db.client().jobs().apply(ids[0], Action::RunNow).unwrap();
     db.await_dead(ids[0]);
@@ -166,6 +169,17 @@ fn a_unique_key_returns_or_replaces_the_unfinished_job(db: &Db) {
     assert_eq!(db.journal.order(), [3, 5]);
 }
 
+fn a_cancelled_job_gives_up_its_unique_key_while_it_still_runs(db: &Db) {
+    let _engine = db.engine(&QUICK);
+    let doomed = db.enqueue(blocking(0, &[Step::StubbornGate]).unique("k"));
+    db.journal.await_starts(1);
+    db.client().jobs().apply(doomed, Action::Cancel).unwrap();
+    let successor = db.enqueue(blocking(1, &[]).unique("k").after(HOUR));
+    db.journal.open_gate();
+    db.await_jobs_left(1);
+    assert_eq!((successor == doomed, db.enqueue(blocking(2, &[]).unique("k"))), (false, successor));
+}
+
 fn callers_that_race_for_a_unique_key_store_one_job(db: &Db) {
     let (client, mut first) = (db.client(), db.connect());
     let job = || blocking(0, &[]).unique("invoice");
@@ -208,7 +222,7 @@ fn a_join_starts_once_after_all_of_its_jobs(db: &Db) {
 fn a_join_dies_with_a_dead_or_cancelled_job(db: &Db) {
     let set = db.enqueue_many([blocking(0, &[Step::GiveUp]), blocking(1, &[]).after(HOUR)]);
     let joins = [0, 1].map(|at| db.enqueue(blocking(9, &[]).after_all([set[at]]).on_dead(blocking(2, &[]))));
-    db.client().jobs().apply(set[1], Action::Cancel).unwrap();
+    assert_eq!([0; 2].map(|_| db.client().jobs().cancel(set[1]).unwrap()), [true, false]);
     let _engine = db.engine(&QUICK);
     for (join, cause) in joins.into_iter().zip(set) {
         assert_mentions(&db.await_dead(join).failures[0].message, &[&cause.to_string()]);

@@ -89,7 +89,7 @@ impl Options {
         if let Some(at) = self.at {
             job = job.at(at);
         }
-        if let Some(policy) = &self.retry {
+        if let Some(policy) = self.retry.clone() {
             job = job.retry(policy);
         }
         if let Some(key) = self.exclusive.clone() {

@@ -176,7 +176,10 @@ fn execute(Cli { sources, json, command }: Cli) -> anyhow::Result<()> {
         Command::Publish(message) => ports::publish(&sources.load()?, message, output),
         Command::Subscriptions { command } => ports::subscriptions(&sources.load()?, command, output),
         Command::Tune(cluster) => ports::tune(&sources.load()?, &cluster, output),
-        Command::Schedule(command) => timers::schedule(command, output),
+        Command::Schedule(command) => {
+            sources.config.iter().try_for_each(|_| sources.load().map(drop))?;
+            timers::schedule(command, output)
+        }
         Command::Tasks { command } => timers::tasks(&sources.load()?, command, output),
         Command::Timers { command } => timers::timers(&sources.load()?, command, output),
         Command::LoadTest(options) => load_test::run(&sources, &options, output),

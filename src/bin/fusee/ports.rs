@@ -10,6 +10,8 @@ use crate::output::{Output, printable, row, table};
 pub enum PortsCommand {
     /// List the ports with their state and statistics (the default)
     List,
+    /// Show one port
+    Show { name: PortName },
     /// Have a port admit no more jobs
     Stop { name: PortName },
     /// Have a port admit jobs again
@@ -59,6 +61,7 @@ pub fn ports(settings: &Settings, command: Option<PortsCommand>, output: Output)
             ports.remove(&name)?;
             return output.show(&json!({ "removed": name }), String::new);
         }
+        PortsCommand::Show { name } => Ok(name),
         PortsCommand::Stop { name } => ports.stop(&name).map(|()| name),
         PortsCommand::Start { name } => ports.start(&name).map(|()| name),
         PortsCommand::Reset { name } => ports.reset(&name).map(|()| name),

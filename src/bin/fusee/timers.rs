@@ -38,6 +38,8 @@ pub struct Expression {
 pub enum TasksCommand {
     /// List the tasks with their last result and next time (the default)
     List,
+    /// Show one task
+    Show { name: TaskName },
     /// Put another schedule over the declared one
     Schedule {
         name: TaskName,
@@ -66,6 +68,8 @@ pub enum TasksCommand {
 pub enum TimersCommand {
     /// List persistent timers, soonest first (the default)
     List(TimerSearch),
+    /// Show one with its payload
+    Show { id: JobId },
     /// Cancel a persistent timer
     Cancel { id: JobId },
 }
@@ -116,6 +120,7 @@ pub fn tasks(settings: &Settings, command: Option<TasksCommand>, output: Output)
         TasksCommand::Schedule { name, schedule } => {
             tasks.reschedule(&name, schedule.read(tasks.get(&name)?.timer.schedule.zone())?).map(|()| name)
         }
+        TasksCommand::Show { name } => Ok(name),
         TasksCommand::Disable { name } => tasks.set_enabled(&name, false).map(|()| name),
         TasksCommand::Enable { name } => tasks.set_enabled(&name, true).map(|()| name),
         TasksCommand::Run { name } => tasks.run_now(&name).map(|()| name),
@@ -151,6 +156,21 @@ fn show_tasks(tasks: &[TaskInfo], output: Output) -> anyhow::Result<()> {
 pub fn timers(settings: &Settings, command: Option<TimersCommand>, output: Output) -> anyhow::Result<()> {
     let client = Client::connect(settings)?;
     match command.unwrap_or(TimersCommand::List(TimerSearch::default())) {
+        TimersCommand::Show { id } => {
+            let timer = client.timers().get(id)?.ok_or_else(|| anyhow::anyhow!("there is no timer {id}"))?;
+            output.show(&timer, || {
+                table([
+                    row!["id", timer.id],
+                    row!["type", timer.job_type],
+                    row!["scheduler", timer.scheduler],
+                    row!["schedule", timer.schedule],
+                    row!["zone", timer.schedule.zone()],
+                    row!["next", time(timer.next_at)],
+                    row!["suspended", timer.suspended],
+                    row!["payload", timer.payload],
+                ])
+            })
+        }
         TimersCommand::Cancel { id } => {
             anyhow::ensure!(client.timers().cancel(id)?, "there is no timer {id}");
             log::info!("the timer {id} was cancelled");

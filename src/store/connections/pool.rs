@@ -11,7 +11,7 @@ use scheduled_thread_pool::{OnPoolDropBehavior, ScheduledThreadPool};
 use crate::config::{DataSourceConfig, DatabaseKind};
 use crate::error::{Error, Result};
 use crate::store::dialect::Dialect;
-use crate::store::driver::{Connection, Driver};
+use crate::store::driver::{DatabaseConnection, Driver};
 use crate::store::session::{Scope, Session};
 
 /// A connection that was in use this recently is not tested first. The default polls keep one within it.
@@ -40,12 +40,12 @@ pub(crate) struct ApplicationPool {
 }
 
 impl ApplicationPool {
-    pub fn new<C: Connection>(pool: Pool<ConnectionManager<C>>) -> Self {
+    pub fn new<C: DatabaseConnection>(pool: Pool<ConnectionManager<C>>) -> Self {
         Self { kind: C::KIND, size: pool.max_size() as usize, source: Arc::new(pool) }
     }
 }
 
-impl<C: Connection> Source for Pool<ConnectionManager<C>> {
+impl<C: DatabaseConnection> Source for Pool<ConnectionManager<C>> {
     fn lend(&self, scope: &Scope, timeout: Duration) -> Result<Box<dyn Loan>> {
         let connection = self.get_timeout(timeout).map_err(|error| Error::Connect {
             database: format!("{} through the application's pool", C::KIND),
@@ -58,13 +58,13 @@ impl<C: Connection> Source for Pool<ConnectionManager<C>> {
     }
 }
 
-struct Borrowed<C: Connection> {
+struct Borrowed<C: DatabaseConnection> {
     connection: PooledConnection<ConnectionManager<C>>,
     undo: Option<String>,
     is_fit: bool,
 }
 
-impl<C: Connection> Loan for Borrowed<C> {
+impl<C: DatabaseConnection> Loan for Borrowed<C> {
     fn driver(&mut self) -> &mut dyn Driver {
         (*self.connection).driver().0
     }
@@ -74,7 +74,7 @@ impl<C: Connection> Loan for Borrowed<C> {
     }
 }
 
-impl<C: Connection> Drop for Borrowed<C> {
+impl<C: DatabaseConnection> Drop for Borrowed<C> {
     /// diesel's manager closes a connection that comes back inside a transaction. It has no other way to be asked.
     fn drop(&mut self) {
         if !self.is_fit && !self.driver().is_unfinished() {

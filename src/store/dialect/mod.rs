@@ -3,7 +3,9 @@
 #[cfg(feature = "mysql")]
 mod mysql;
 #[cfg(feature = "postgres")]
-pub(super) mod postgres;
+mod postgres;
+#[cfg(feature = "postgres")]
+pub(super) mod postgres_codec;
 #[cfg(feature = "postgres")]
 mod postgres_listener;
 #[cfg(feature = "sqlite")]

@@ -36,7 +36,7 @@ fn awkward_text_round_trips_or_is_refused_before_the_database_sees_it(db: &Db) {
         connection.enqueue(db.client(), vec![job]).unwrap_err();
     }
     let failing = |message: String| {
-        blocking(0, &[Step::Fail(9, message)]).queue(name).retry(&RetryPolicy::fixed(4, Duration::ZERO))
+        blocking(0, &[Step::Fail(9, message)]).queue(name).retry(RetryPolicy::fixed(4, Duration::ZERO))
     };
     let jobs =
         vec![failing(text.clone()), failing("€\u{1}".repeat(50_000)), NewJob::from_json(name, r#""\ud800""#)];
@@ -56,7 +56,7 @@ fn awkward_text_round_trips_or_is_refused_before_the_database_sees_it(db: &Db) {
 
 fn large_counts_and_far_dates_neither_overflow_nor_shift(db: &Db) {
     let veteran =
-        db.enqueue(blocking(0, &[fail(u32::MAX)]).retry(&RetryPolicy::forever(Duration::from_secs(3600))));
+        db.enqueue(blocking(0, &[fail(u32::MAX)]).retry(RetryPolicy::forever(Duration::from_secs(3600))));
     let spent = db.enqueue(blocking(1, &[fail(u32::MAX)]));
     db.sql("UPDATE {}jobs SET attempts = 9999");
     // The second would be 02:30 on a day when the servers' zone skips that hour.

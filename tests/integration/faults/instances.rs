@@ -128,7 +128,7 @@ fn transfers_take_effect_once_under_kills_freezes_and_database_crashes(db: &Db) 
 }
 
 fn a_job_that_kills_its_process_dies_and_its_neighbours_finish(db: &Db) {
-    let once = |job: fusee::NewJob| job.retry(&RetryPolicy::never());
+    let once = |job: fusee::NewJob| job.retry(RetryPolicy::never());
     let killer = db.enqueue(once(blocking(0, &[Step::Sleep(100), Step::Abort])));
     db.enqueue_many(
         [blocking, asynchronous, blocking]

@@ -69,7 +69,7 @@ pub struct Words {
 
 impl<C> AnyConnection for C
 where
-    C: fusee::Connection<TransactionManager = AnsiTransactionManager>,
+    C: fusee::DatabaseConnection<TransactionManager = AnsiTransactionManager>,
     diesel::query_builder::SqlQuery: LoadQuery<'static, C, Number> + LoadQuery<'static, C, Words>,
 {
     fn numbers(&mut self, sql: &str) -> Vec<i64> {

@@ -9,7 +9,9 @@ use std::time::Duration;
 use diesel::query_dsl::LoadQuery;
 use diesel::sql_types::BigInt;
 use diesel::{QueryResult, QueryableByName, RunQueryDsl, sql_query};
-use fusee::{Client, Connection, Context, DatabaseKind, Handler, Job, JobResult, NewJob, RetryPolicy};
+use fusee::{
+    Client, Context, DatabaseConnection, DatabaseKind, Handler, Job, JobResult, NewJob, RetryPolicy,
+};
 use serde::{Deserialize, Serialize};
 
 use super::shape::Probe;
@@ -94,7 +96,7 @@ struct Number {
     n: i64,
 }
 
-impl<C: Connection> SqlBank<C> {
+impl<C: DatabaseConnection> SqlBank<C> {
     fn define(&self, sql: &str) -> fusee::Result<()> {
         self.define_then(sql, &mut || {})
     }
@@ -116,7 +118,7 @@ impl<C: Connection> SqlBank<C> {
     }
 }
 
-impl<C: Connection> Bank for SqlBank<C>
+impl<C: DatabaseConnection> Bank for SqlBank<C>
 where
     diesel::query_builder::SqlQuery: LoadQuery<'static, C, Number>,
 {
@@ -230,7 +232,7 @@ where
     }
 }
 
-fn apply(connection: &mut impl Connection, prefix: &str, transfer: Transfer) -> QueryResult<()> {
+fn apply(connection: &mut impl DatabaseConnection, prefix: &str, transfer: Transfer) -> QueryResult<()> {
     let amount = i64::from(transfer.amount);
     let mut changes = [(transfer.from, -amount), (transfer.to, amount)];
     // In the order of the accounts, so that two transfers cannot deadlock.

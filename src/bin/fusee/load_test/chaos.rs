@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
-use fusee::{ListenerPort, NewJob};
+use fusee::{Action, JobFilter, JobState, ListenerPort, NewJob};
 use parking_lot::Mutex;
 use rustix::process::Signal;
 
@@ -121,9 +121,12 @@ fn torment(
             chaos.samples += 1;
             chaos.breaches += u64::from(is_breached);
         }
-        let left =
-            status.jobs.total() - status.jobs.dead - bench.options.future_timers - bench.options.blocked;
-        chaos.dead_letters = status.jobs.dead;
+        if status.jobs.dead > 0 {
+            chaos.dead_letters +=
+                bench.client.jobs().apply_all(&JobFilter::state(JobState::Dead), Action::Revive).unwrap_or(0);
+        }
+        let left = status.jobs.total() - bench.options.future_timers - bench.options.blocked;
+
         let done = committed.saturating_sub(left);
         if done > bar.position() {
             bar.set_position(done);

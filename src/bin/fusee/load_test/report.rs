@@ -60,7 +60,7 @@ pub(super) struct ChaosReport {
     pub kills: u32,
     pub freezes: u32,
     pub rolled_back: u64,
-    /// They count as lost too.
+    /// Jobs that five faults in a row made look like process killers. The test revives them, as an operator would.
     pub dead_letters: u64,
     pub wrong_balances: u64,
     /// How often the locks were looked at, and how many looks showed a key held twice or the port over its limit.
@@ -156,7 +156,7 @@ impl Report {
             rows.push(row!["faults", format!("{kills} kills and {freezes} freezes, with seed {seed}")]);
             rows.push(row![
                 "transfers",
-                format!("{rolled_back} rolled back, {dead_letters} dead letters; {wrong_balances} balances are wrong")
+                format!("{rolled_back} rolled back, {dead_letters} dead letters revived; {wrong_balances} balances are wrong")
             ]);
         }
         rows.push(row!["account", format!("{lost} lost, {duplicated} duplicated, {unexpected} unexpected")]);

@@ -1,0 +1,436 @@
+-- Schema version 1 with a job in every state. Never edit it: every later release must open it.
+SET statement_timeout = 0;
+SET lock_timeout = 0;
+SET idle_in_transaction_session_timeout = 0;
+SET client_encoding = 'UTF8';
+SET standard_conforming_strings = on;
+SELECT pg_catalog.set_config('search_path', '', false);
+SET check_function_bodies = false;
+SET xmloption = content;
+SET client_min_messages = warning;
+SET row_security = off;
+CREATE FUNCTION public.v1_claim(most bigint, wanted_state bigint, claimant uuid, lock_time bigint, expired_by bigint, spared_owner uuid, only_due boolean, has_port boolean, inline_bytes bigint, queues text[], job_types text[], priorities bigint[], from_due_times bigint[], from_seqs bigint[], limits bigint[]) RETURNS TABLE(slice integer, id uuid, seq bigint, version bigint, due_at bigint, attempts integer, crashes smallint, retry text, payload text, series text, cancelled integer, is_keyed boolean, metadata text, address tid)
+    LANGUAGE plpgsql
+    SET plan_cache_mode TO 'force_generic_plan'
+    SET jit TO 'off'
+    SET enable_seqscan TO 'off'
+    SET enable_bitmapscan TO 'off'
+    SET enable_sort TO 'off'
+    AS $$
+DECLARE
+    clock bigint := (extract(epoch FROM statement_timestamp()) * 1000000)::bigint;
+    due_by bigint := CASE WHEN only_due THEN clock ELSE 9223372036854775807 END;
+    picked tid[];
+    queue_name text;
+    type_name text;
+BEGIN
+    IF most >= 100 AND NOT has_port THEN
+        PERFORM v1_take_turn(wanted_state);
+    END IF;
+    FOR s IN 1 .. cardinality(queues) LOOP
+        queue_name := queues[s];
+        type_name := job_types[s];
+        picked := ARRAY(
+            SELECT j.ctid FROM v1_jobs j
+            WHERE j.state = wanted_state AND v1_lane(j.queue, j.job_type) = v1_lane(queue_name, type_name)
+              AND j.queue = queue_name AND j.job_type = type_name
+              AND j.priority = priorities[s] AND (j.due_at, j.seq) >= (from_due_times[s], from_seqs[s])
+              AND j.due_at <= due_by AND j.locked_until <= expired_by AND j.owner <> spared_owner
+              AND (has_port OR NOT EXISTS (SELECT FROM v1_ports p WHERE p.queue = queue_name))
+            ORDER BY j.due_at, j.seq LIMIT least(limits[s], most)
+            FOR UPDATE SKIP LOCKED
+        );
+        CONTINUE WHEN cardinality(picked) = 0;
+        slice := nullif(s - 1, 0);
+        RETURN QUERY
+        UPDATE v1_jobs j
+        SET owner = claimant, locked_until = clock + lock_time, version = j.version + 1,
+            crashes = CASE WHEN j.locked_until > 0 AND j.crashes < 2 THEN j.crashes + 1 ELSE j.crashes END
+        WHERE j.ctid = ANY (picked)
+        RETURNING slice, j.id, j.seq, nullif(j.version - 1, 0), j.due_at, nullif(j.attempts, 0), nullif(j.crashes, 0),
+            j.retry, CASE WHEN octet_length(j.payload) <= inline_bytes THEN j.payload END, j.series,
+            nullif(j.flags & 1, 0), nullif(j.exclusive_key IS NOT NULL, false), j.metadata, j.ctid;
+        most := most - cardinality(picked);
+        EXIT WHEN most = 0;
+    END LOOP;
+END $$;
+CREATE FUNCTION public.v1_finish(claimant uuid, addresses tid[], ids uuid[], versions bigint[], most bigint, lock_time bigint, inline_bytes bigint, job_types text[], queues text[]) RETURNS TABLE(place bigint, id uuid, seq bigint, version bigint, due_at bigint, attempts integer, crashes smallint, retry text, payload text, series text, cancelled integer, is_keyed boolean, metadata text, address tid, queue text, job_type text, priority integer)
+    LANGUAGE plpgsql
+    SET plan_cache_mode TO 'force_generic_plan'
+    SET jit TO 'off'
+    SET lock_timeout TO '50ms'
+    SET enable_seqscan TO 'off'
+    SET enable_bitmapscan TO 'off'
+    SET enable_indexscan TO 'off'
+    SET enable_nestloop TO 'off'
+    SET enable_mergejoin TO 'off'
+    AS $$
+DECLARE
+    deleted bigint[];
+    keys text[];
+BEGIN
+    WITH gone AS (
+        DELETE FROM v1_jobs j
+        USING (SELECT unnest(ids) AS id, unnest(versions) AS version, generate_series(1, cardinality(ids)) AS n) t
+        WHERE j.ctid = ANY (addresses) AND j.id = t.id AND j.version = t.version AND j.owner = claimant AND j.flags = 0
+        RETURNING t.n, j.exclusive_key
+    )
+    SELECT array_agg(n), array_agg(exclusive_key) FILTER (WHERE exclusive_key IS NOT NULL) INTO deleted, keys FROM gone;
+    IF keys IS NOT NULL THEN
+        RETURN QUERY SELECT * FROM v1_pass_on(keys, claimant, most, lock_time, inline_bytes, job_types, queues);
+    END IF;
+    IF cardinality(deleted) IS DISTINCT FROM cardinality(ids) THEN
+        FOR place IN SELECT generate_series(1::bigint, cardinality(ids)) EXCEPT SELECT unnest(deleted) LOOP
+            RETURN NEXT;
+        END LOOP;
+    END IF;
+END $$;
+CREATE FUNCTION public.v1_finish_one(claimant uuid, job_id uuid, job_version bigint, idle_millis bigint) RETURNS boolean
+    LANGUAGE plpgsql
+    SET plan_cache_mode TO 'force_generic_plan'
+    SET enable_seqscan TO 'off'
+    AS $$
+DECLARE
+    idle_limit text := set_config('idle_in_transaction_session_timeout', idle_millis::text, true);
+BEGIN
+    DELETE FROM v1_jobs WHERE id = job_id AND version = job_version AND owner = claimant AND flags = 0 AND exclusive_key IS NULL;
+    RETURN FOUND;
+END $$;
+CREATE FUNCTION public.v1_insert_jobs(ids uuid[], payloads text[], states bigint[], queues text[], job_types text[], priorities bigint[], due_times bigint[], from_now bigint[], all_flags bigint[], retries text[], serieses text[], exclusive_keys text[], all_links text[], all_metadata text[]) RETURNS bigint
+    LANGUAGE plpgsql
+    SET plan_cache_mode TO 'force_generic_plan'
+    AS $$
+DECLARE
+    clock bigint := (extract(epoch FROM statement_timestamp()) * 1000000)::bigint;
+BEGIN
+    INSERT INTO v1_jobs (id, payload, state, queue, job_type, priority, due_at, flags, retry, series, exclusive_key, links, metadata)
+    SELECT id, payload, coalesce(state, states[1]), coalesce(queue, queues[1]), coalesce(job_type, job_types[1]),
+           coalesce(priority, priorities[1]), coalesce(due_at, due_times[1]) + clock * coalesce(is_delay, from_now[1]),
+           coalesce(flags, all_flags[1]), retry, series, exclusive_key, links, metadata
+    FROM (
+        SELECT unnest(ids) AS id, unnest(payloads) AS payload, unnest(states) AS state, unnest(queues) AS queue,
+               unnest(job_types) AS job_type, unnest(priorities) AS priority, unnest(due_times) AS due_at,
+               unnest(from_now) AS is_delay, unnest(all_flags) AS flags, unnest(retries) AS retry,
+               unnest(serieses) AS series, unnest(exclusive_keys) AS exclusive_key, unnest(all_links) AS links,
+               unnest(all_metadata) AS metadata
+    ) new_jobs;
+    RETURN cardinality(ids);
+END $$;
+CREATE FUNCTION public.v1_lane(queue text, job_type text) RETURNS bigint
+    LANGUAGE sql IMMUTABLE PARALLEL SAFE
+    AS $$SELECT hashtextextended(job_type, hashtextextended(queue, 0))$$;
+CREATE FUNCTION public.v1_pass_on(keys text[], claimant uuid, most bigint, lock_time bigint, inline_bytes bigint, job_types text[], queues text[]) RETURNS TABLE(place bigint, id uuid, seq bigint, version bigint, due_at bigint, attempts integer, crashes smallint, retry text, payload text, series text, cancelled integer, is_keyed boolean, metadata text, address tid, queue text, job_type text, priority integer)
+    LANGUAGE plpgsql
+    SET plan_cache_mode TO 'force_generic_plan'
+    SET jit TO 'off'
+    SET enable_seqscan TO 'off'
+    SET enable_bitmapscan TO 'off'
+    SET enable_sort TO 'off'
+    SET enable_indexscan TO 'on'
+    SET enable_nestloop TO 'on'
+    AS $$
+DECLARE
+    clock bigint := (extract(epoch FROM statement_timestamp()) * 1000000)::bigint;
+    throttled text[] := ARRAY(SELECT p.queue FROM v1_ports p);
+    picked tid[];
+    locked bigint;
+BEGIN
+    picked := ARRAY(
+        SELECT (
+            SELECT w.ctid FROM v1_jobs w WHERE w.exclusive_key = k.key AND w.state = 2 AND w.due_at <= clock
+            ORDER BY w.priority DESC, w.seq LIMIT 1
+        )
+        FROM (SELECT unnest(keys[1:most]) AS key) k
+    );
+    RETURN QUERY
+    UPDATE v1_jobs j SET state = 0, owner = claimant, locked_until = clock + lock_time, version = j.version + 1
+    -- The first tests are repeated for a row that changed while this waited for it, in a form that no index fits.
+    WHERE j.ctid = ANY (picked) AND j.state + 0 = 2 AND j.due_at + 0 <= clock
+      AND j.job_type = ANY (job_types) AND j.queue <> ALL (throttled) AND (j.queue = ANY (queues) OR cardinality(queues) = 0)
+    RETURNING NULL::bigint, j.id, j.seq, j.version - 1, j.due_at, nullif(j.attempts, 0), nullif(j.crashes, 0),
+        j.retry, CASE WHEN octet_length(j.payload) <= inline_bytes THEN j.payload END, j.series,
+        NULL::integer, true, j.metadata, j.ctid, j.queue, j.job_type, j.priority;
+    GET DIAGNOSTICS locked = ROW_COUNT;
+    IF locked < cardinality(keys) THEN
+        -- If every job that was picked is locked, only the keys without one need a look.
+        IF locked < cardinality(array_remove(picked, NULL)) THEN
+            picked := NULL;
+        END IF;
+        INSERT INTO v1_nudges (kind, names, due_at)
+        SELECT 0, string_agg(k.key, E'\n'), clock
+        FROM (SELECT unnest(keys) AS key, unnest(picked) AS next, generate_subscripts(keys, 1) / 100 AS part) k
+        WHERE k.next IS NULL GROUP BY k.part;
+        place := -1;
+        RETURN NEXT;
+    END IF;
+END $$;
+CREATE FUNCTION public.v1_survey(wanted_state bigint, job_types text[], take_expired boolean, depth bigint) RETURNS TABLE(due_at bigint, seq bigint, queue text, job_type text, priority integer, port bigint)
+    LANGUAGE plpgsql STABLE
+    SET plan_cache_mode TO 'force_generic_plan'
+    SET jit TO 'off'
+    SET enable_seqscan TO 'off'
+    SET enable_bitmapscan TO 'off'
+    SET enable_sort TO 'off'
+    AS $$
+DECLARE
+    clock bigint := (extract(epoch FROM statement_timestamp()) * 1000000)::bigint;
+    expired_by bigint := CASE WHEN take_expired THEN clock ELSE 0 END;
+    below bigint;
+    found_in_type bigint := 0;
+    lane record;
+BEGIN
+    due_at := clock;
+    RETURN NEXT;
+    SELECT j.queue, j.job_type, j.priority INTO lane FROM v1_jobs j
+    WHERE j.state = wanted_state
+    ORDER BY v1_lane(j.queue, j.job_type) DESC, j.priority DESC LIMIT 1;
+    WHILE FOUND LOOP
+        IF (queue, job_type) IS DISTINCT FROM (lane.queue, lane.job_type) THEN
+            found_in_type := 0;
+        END IF;
+        queue := lane.queue;
+        job_type := lane.job_type;
+        priority := lane.priority;
+        below := -2147483649;
+        IF job_type = ANY (job_types) THEN
+            SELECT j.due_at, j.seq INTO due_at, seq FROM v1_jobs j
+            WHERE j.state = wanted_state AND v1_lane(j.queue, j.job_type) = v1_lane(lane.queue, lane.job_type)
+              AND j.priority = lane.priority AND j.locked_until <= expired_by
+            ORDER BY j.due_at, j.seq LIMIT 1;
+            IF FOUND THEN
+                port := (SELECT 1 + p.is_stopped FROM v1_ports p WHERE p.queue = lane.queue);
+                RETURN NEXT;
+                found_in_type := found_in_type + (due_at <= clock)::integer;
+            END IF;
+            IF found_in_type < depth THEN
+                below := priority::bigint - 1;
+            END IF;
+        END IF;
+        SELECT j.queue, j.job_type, j.priority INTO lane FROM v1_jobs j
+        WHERE j.state = wanted_state
+          AND (v1_lane(j.queue, j.job_type), j.priority) <= (v1_lane(lane.queue, lane.job_type), below)
+        ORDER BY v1_lane(j.queue, j.job_type) DESC, j.priority DESC LIMIT 1;
+    END LOOP;
+END $$;
+CREATE FUNCTION public.v1_take_turn(wanted_state bigint) RETURNS void
+    LANGUAGE plpgsql
+    SET lock_timeout TO '1s'
+    AS $$
+BEGIN
+    PERFORM pg_advisory_xact_lock('v1_jobs'::regclass::oid::integer, wanted_state::integer);
+EXCEPTION WHEN lock_not_available THEN
+END $$;
+SET default_tablespace = '';
+SET default_table_access_method = heap;
+CREATE TABLE public.v1_activity (
+    started_at bigint NOT NULL,
+    reporter uuid NOT NULL,
+    finished bigint NOT NULL,
+    failed bigint NOT NULL,
+    backlog_age bigint NOT NULL
+);
+CREATE TABLE public.v1_inbox (
+    seq bigint NOT NULL,
+    job_type text NOT NULL,
+    payload text NOT NULL,
+    queue text DEFAULT 'default'::text NOT NULL,
+    priority integer DEFAULT 0 NOT NULL,
+    due_at double precision,
+    retry text,
+    exclusive_key text,
+    unique_key text,
+    business_key text,
+    metadata text,
+    CONSTRAINT v1_inbox_due_at_check CHECK (((due_at >= (0)::double precision) AND (due_at <= ('32503680000'::bigint)::double precision))),
+    CONSTRAINT v1_inbox_job_type_check CHECK (((length(job_type) >= 1) AND (length(job_type) <= 200))),
+    CONSTRAINT v1_inbox_metadata_check CHECK ((json_typeof((metadata)::json) = 'object'::text)),
+    CONSTRAINT v1_inbox_payload_check CHECK ((((payload)::json IS NOT NULL) AND (octet_length(payload) <= 8388608))),
+    CONSTRAINT v1_inbox_queue_check CHECK (((length(queue) >= 1) AND (length(queue) <= 200)))
+);
+ALTER TABLE public.v1_inbox ALTER COLUMN seq ADD GENERATED ALWAYS AS IDENTITY (
+    SEQUENCE NAME public.v1_inbox_seq_seq
+    START WITH 1
+    INCREMENT BY 1
+    NO MINVALUE
+    NO MAXVALUE
+    CACHE 1
+);
+CREATE TABLE public.v1_instances (
+    id uuid NOT NULL,
+    name text NOT NULL,
+    job_types text NOT NULL,
+    tasks text NOT NULL,
+    queues text NOT NULL,
+    workload text NOT NULL,
+    adopts bigint NOT NULL,
+    mail bigint DEFAULT 0 NOT NULL,
+    started_at bigint NOT NULL,
+    seen_at bigint NOT NULL,
+    expires_at bigint NOT NULL
+);
+CREATE TABLE public.v1_jobs (
+    id uuid NOT NULL,
+    seq bigint NOT NULL,
+    due_at bigint NOT NULL,
+    locked_until bigint DEFAULT 0 NOT NULL,
+    version bigint DEFAULT 0 NOT NULL,
+    priority integer NOT NULL,
+    attempts integer DEFAULT 0 NOT NULL,
+    crashes smallint DEFAULT 0 NOT NULL,
+    flags smallint DEFAULT 0 NOT NULL,
+    state smallint NOT NULL,
+    owner uuid DEFAULT '00000000-0000-0000-0000-000000000000'::uuid NOT NULL,
+    queue text NOT NULL COLLATE pg_catalog."C",
+    job_type text NOT NULL COLLATE pg_catalog."C",
+    retry text,
+    metadata text,
+    series text,
+    exclusive_key text COLLATE pg_catalog."C",
+    links text,
+    payload text NOT NULL,
+    cause text,
+    errors text
+)
+WITH (fillfactor='45', autovacuum_vacuum_scale_factor='0.02', autovacuum_vacuum_threshold='5000', autovacuum_vacuum_cost_delay='0', vacuum_truncate='false');
+ALTER TABLE public.v1_jobs ALTER COLUMN seq ADD GENERATED ALWAYS AS IDENTITY (
+    SEQUENCE NAME public.v1_jobs_seq_seq
+    START WITH 1
+    INCREMENT BY 1
+    NO MINVALUE
+    NO MAXVALUE
+    CACHE 1
+);
+CREATE TABLE public.v1_keys (
+    kind bigint NOT NULL,
+    name text NOT NULL COLLATE pg_catalog."C",
+    slot uuid NOT NULL,
+    job_id uuid NOT NULL
+);
+CREATE TABLE public.v1_locks (
+    id bigint NOT NULL,
+    touched_at bigint NOT NULL
+);
+CREATE TABLE public.v1_migrations (
+    version bigint NOT NULL,
+    oldest_release character varying(40) NOT NULL
+);
+CREATE TABLE public.v1_nudges (
+    seq bigint NOT NULL,
+    kind bigint NOT NULL,
+    names text NOT NULL,
+    due_at bigint NOT NULL,
+    note text
+);
+ALTER TABLE public.v1_nudges ALTER COLUMN seq ADD GENERATED ALWAYS AS IDENTITY (
+    SEQUENCE NAME public.v1_nudges_seq_seq
+    START WITH 1
+    INCREMENT BY 1
+    NO MINVALUE
+    NO MAXVALUE
+    CACHE 1
+);
+CREATE TABLE public.v1_ports (
+    queue text NOT NULL COLLATE pg_catalog."C",
+    name text NOT NULL COLLATE pg_catalog."C",
+    is_stopped bigint NOT NULL,
+    limits text NOT NULL,
+    throttle text NOT NULL
+);
+CREATE TABLE public.v1_replicas (
+    id uuid NOT NULL,
+    session_id text NOT NULL COLLATE pg_catalog."C",
+    job_type text NOT NULL COLLATE pg_catalog."C",
+    payload text NOT NULL,
+    series text NOT NULL
+);
+CREATE TABLE public.v1_sessions (
+    id text NOT NULL COLLATE pg_catalog."C",
+    owner uuid NOT NULL,
+    backup uuid NOT NULL,
+    epoch bigint NOT NULL
+);
+CREATE TABLE public.v1_slots (
+    queue text NOT NULL COLLATE pg_catalog."C",
+    job_id uuid NOT NULL
+);
+CREATE TABLE public.v1_subscriptions (
+    name text NOT NULL COLLATE pg_catalog."C",
+    topic text NOT NULL COLLATE pg_catalog."C",
+    queue text NOT NULL COLLATE pg_catalog."C",
+    job_type text NOT NULL COLLATE pg_catalog."C"
+);
+INSERT INTO public.v1_activity VALUES (1798894220000000, '01a2d673-89a4-7682-baf8-b1eb89209564', 2, 2, 38815);
+INSERT INTO public.v1_activity VALUES (1798894220000000, '01a2d673-89a5-708a-9dc8-d5d012b50b28', 1, 0, 18111);
+INSERT INTO public.v1_inbox OVERRIDING SYSTEM VALUE VALUES (1, 'step', '"inbox"', 'default', 0, NULL, NULL, NULL, NULL, 'inbox', NULL);
+INSERT INTO public.v1_instances VALUES ('01a2d673-88e8-735a-8f69-0d0d26cde4b1', 'worker', '["step"]', '["spent","task"]', 'null', '{"threads":0,"max_threads":50,"max_async_handlers":50,"queued":0,"queue_size":200,"held":0}', 0, 0, 1798894225825607, 1798894225825607, 1798894240825607);
+INSERT INTO public.v1_jobs OVERRIDING SYSTEM VALUE VALUES ('9782235a-3634-5712-8323-a6f5d8d8d456', 2, 1798941600000000, 0, 0, 1, 0, 0, 0, 5, '00000000-0000-0000-0000-000000000000', 'scheduler:internal', 'step', NULL, NULL, '{"schedule":{"expression":"0 0 3 * * ?","zone":"Europe/Paris"},"missed":"last","origin":1798894225821383,"next":1798941600000000,"is_retrying":false,"dropped":0,"edition":0,"task":{"name":"task","declared_schedule":{"expression":"0 0 3 * * ?","zone":"Europe/Paris"},"declared_enabled":true,"is_rescheduled":false,"enabled":null,"run_now":null,"last_run":null}}', NULL, NULL, '"task"', NULL, NULL);
+INSERT INTO public.v1_jobs OVERRIDING SYSTEM VALUE VALUES ('01a2d673-89a4-7682-baf8-b1e64d78f8e1', 7, 1798894225846208, 0, 0, 0, 0, 0, 6, 2, '00000000-0000-0000-0000-000000000000', 'default', 'step', NULL, NULL, NULL, 'order', '{"exclusive":"order","business":"waiting"}', '"waiting"', NULL, NULL);
+INSERT INTO public.v1_jobs OVERRIDING SYSTEM VALUE VALUES ('0b67c961-390e-5bf7-aa0b-1762fae38c78', 1, 0, 0, 2, 1, 0, 0, 0, 6, '00000000-0000-0000-0000-000000000000', 'scheduler:internal', 'step', NULL, NULL, '{"schedule":{"expression":"PT0S","zone":"Europe/Paris"},"missed":"last","origin":1798894225816243,"next":null,"is_retrying":false,"dropped":0,"edition":0,"task":{"name":"spent","declared_schedule":{"expression":"PT0S","zone":"Europe/Paris"},"declared_enabled":true,"is_rescheduled":false,"enabled":null,"run_now":null,"last_run":{"at":"2027-01-02T12:50:25.843958Z","error":null}}}', NULL, NULL, '"spent"', NULL, NULL);
+INSERT INTO public.v1_jobs OVERRIDING SYSTEM VALUE VALUES ('01a2d673-89a4-7682-baf8-b1e5063d68ce', 6, 1798894225846208, 1798894285890665, 2, 0, 0, 0, 4, 0, '01a2d673-88e8-735a-8f69-0d0d26cde4b1', 'default', 'step', NULL, NULL, NULL, 'order', '{"exclusive":"order","business":"running"}', '"running"', NULL, NULL);
+INSERT INTO public.v1_jobs OVERRIDING SYSTEM VALUE VALUES ('01a2d673-89a4-7682-baf8-b1e3b73f7375', 4, 1798894225892829, 0, 2, 0, 1, 0, 4, 4, '00000000-0000-0000-0000-000000000000', 'default', 'step', NULL, NULL, NULL, NULL, '{"business":"dead","follow_up":{"id":"00000000-0000-0000-0000-000000000000","job_type":"step","queue":"default","priority":0,"due":"Now","retry":null,"payload":"\"follow-up\"","metadata":null,"series":null,"links":{"business":"follow-up"}}}', '"dead"', 'order # is gone', '1 2027-01-02T12:50:25.889Z order 7 is gone');
+INSERT INTO public.v1_jobs OVERRIDING SYSTEM VALUE VALUES ('01a2d673-89a4-7682-baf8-b1e2a2b3033b', 3, 1798894225894485, 0, 2, 0, 0, 0, 0, 8, '00000000-0000-0000-0000-000000000000', 'default', 'step', NULL, NULL, NULL, NULL, '{"business":"finished"}', '"finished"', NULL, NULL);
+INSERT INTO public.v1_jobs OVERRIDING SYSTEM VALUE VALUES ('01a2d673-89a4-7682-baf8-b1e4856bbbaa', 5, 4952494225899867, 0, 2, 0, 1, 0, 4, 1, '00000000-0000-0000-0000-000000000000', 'default', 'step', 'PT876000H', NULL, NULL, NULL, '{"business":"retrying"}', '"retrying"', 'timed out', '1 2027-01-02T12:50:25.894Z timed out');
+INSERT INTO public.v1_jobs OVERRIDING SYSTEM VALUE VALUES ('01a2d673-89a4-7682-baf8-b1e7b2cf9131', 8, 1798894225846208, 0, 0, 3, 0, 0, 4, 0, '00000000-0000-0000-0000-000000000000', 'mail', 'step', NULL, '{"trace":"é"}', NULL, NULL, '{"unique":"once","business":"ready"}', '"ready"', NULL, NULL);
+INSERT INTO public.v1_jobs OVERRIDING SYSTEM VALUE VALUES ('01a2d673-89a4-7682-baf8-b1e982ac1cb6', 10, 5364662400000000, 0, 1, 0, 0, 0, 4, 3, '00000000-0000-0000-0000-000000000000', 'default', 'step', NULL, NULL, NULL, NULL, '{"business":"suspended"}', '"suspended"', NULL, NULL);
+INSERT INTO public.v1_jobs OVERRIDING SYSTEM VALUE VALUES ('01a2d673-89a4-7682-baf8-b1e8ab1e4c68', 9, 5364662400000000, 0, 0, 0, 0, 0, 6, 1, '00000000-0000-0000-0000-000000000000', 'default', 'step', NULL, NULL, NULL, NULL, '{"business":"scheduled"}', '"scheduled"', NULL, NULL);
+INSERT INTO public.v1_jobs OVERRIDING SYSTEM VALUE VALUES ('01a2d673-89a4-7682-baf8-b1ea9d577771', 11, 1798894225875245, 0, 1, 0, 0, 0, 0, 9, '00000000-0000-0000-0000-000000000000', 'default', 'step', NULL, NULL, NULL, NULL, '{"business":"cancelled"}', '"cancelled"', NULL, NULL);
+INSERT INTO public.v1_jobs OVERRIDING SYSTEM VALUE VALUES ('01a2d673-89c4-71d6-ade7-2d097d3d823f', 12, 1798894225861666, 0, 0, 0, 0, 0, 4, 7, '00000000-0000-0000-0000-000000000000', 'default', 'step', NULL, NULL, NULL, NULL, '{"business":"join","is_join":true}', '"join"', NULL, NULL);
+INSERT INTO public.v1_jobs OVERRIDING SYSTEM VALUE VALUES ('01a2d673-89d4-75d9-a97f-001eb6fda3b6', 13, 5364662400000000, 0, 0, 0, 0, 0, 4, 5, '00000000-0000-0000-0000-000000000000', 'scheduler:internal', 'step', NULL, NULL, '{"schedule":{"expression":"2140-01-01T00:00:00Z","zone":"UTC"},"missed":"last","origin":1798894225876935,"next":5364662400000000,"is_retrying":false,"dropped":0,"edition":0,"task":null}', NULL, '{"business":"timer"}', '"timer"', NULL, NULL);
+INSERT INTO public.v1_jobs OVERRIDING SYSTEM VALUE VALUES ('01a2d673-89e6-712d-98c7-fb435ffd8813', 14, 1798894225905698, 0, 2, 0, 0, 0, 0, 8, '00000000-0000-0000-0000-000000000000', 'default', 'step', NULL, NULL, NULL, NULL, '{"business":"follow-up"}', '"follow-up"', NULL, NULL);
+INSERT INTO public.v1_keys VALUES (0, 'once', '00000000-0000-0000-0000-000000000000', '01a2d673-89a4-7682-baf8-b1e7b2cf9131');
+INSERT INTO public.v1_keys VALUES (1, 'finished', '01a2d673-89a4-7682-baf8-b1e2a2b3033b', '01a2d673-89a4-7682-baf8-b1e2a2b3033b');
+INSERT INTO public.v1_keys VALUES (1, 'dead', '01a2d673-89a4-7682-baf8-b1e3b73f7375', '01a2d673-89a4-7682-baf8-b1e3b73f7375');
+INSERT INTO public.v1_keys VALUES (1, 'retrying', '01a2d673-89a4-7682-baf8-b1e4856bbbaa', '01a2d673-89a4-7682-baf8-b1e4856bbbaa');
+INSERT INTO public.v1_keys VALUES (1, 'running', '01a2d673-89a4-7682-baf8-b1e5063d68ce', '01a2d673-89a4-7682-baf8-b1e5063d68ce');
+INSERT INTO public.v1_keys VALUES (1, 'waiting', '01a2d673-89a4-7682-baf8-b1e64d78f8e1', '01a2d673-89a4-7682-baf8-b1e64d78f8e1');
+INSERT INTO public.v1_keys VALUES (1, 'ready', '01a2d673-89a4-7682-baf8-b1e7b2cf9131', '01a2d673-89a4-7682-baf8-b1e7b2cf9131');
+INSERT INTO public.v1_keys VALUES (1, 'scheduled', '01a2d673-89a4-7682-baf8-b1e8ab1e4c68', '01a2d673-89a4-7682-baf8-b1e8ab1e4c68');
+INSERT INTO public.v1_keys VALUES (1, 'suspended', '01a2d673-89a4-7682-baf8-b1e982ac1cb6', '01a2d673-89a4-7682-baf8-b1e982ac1cb6');
+INSERT INTO public.v1_keys VALUES (1, 'cancelled', '01a2d673-89a4-7682-baf8-b1ea9d577771', '01a2d673-89a4-7682-baf8-b1ea9d577771');
+INSERT INTO public.v1_keys VALUES (1, 'join', '01a2d673-89c4-71d6-ade7-2d097d3d823f', '01a2d673-89c4-71d6-ade7-2d097d3d823f');
+INSERT INTO public.v1_keys VALUES (2, '01a2d673-89c4-71d6-ade7-2d097d3d823f', '01a2d673-89a4-7682-baf8-b1e64d78f8e1', '01a2d673-89a4-7682-baf8-b1e64d78f8e1');
+INSERT INTO public.v1_keys VALUES (2, '01a2d673-89c4-71d6-ade7-2d097d3d823f', '01a2d673-89a4-7682-baf8-b1e8ab1e4c68', '01a2d673-89a4-7682-baf8-b1e8ab1e4c68');
+INSERT INTO public.v1_keys VALUES (1, 'timer', '01a2d673-89d4-75d9-a97f-001eb6fda3b6', '01a2d673-89d4-75d9-a97f-001eb6fda3b6');
+INSERT INTO public.v1_keys VALUES (1, 'follow-up', '01a2d673-89e6-712d-98c7-fb435ffd8813', '01a2d673-89e6-712d-98c7-fb435ffd8813');
+INSERT INTO public.v1_locks VALUES (1, 0);
+INSERT INTO public.v1_locks VALUES (2, 0);
+INSERT INTO public.v1_locks VALUES (3, 0);
+INSERT INTO public.v1_migrations VALUES (1, '0.1.0');
+INSERT INTO public.v1_ports VALUES ('mail', 'mail', 1, '{"max_sessions":8,"low_threshold":null,"rate_limit":{"jobs":100,"per":{"secs":1,"nanos":0}},"stop_after_failures":null,"trial_interval":{"secs":30,"nanos":0}}', '{"is_blocked":false,"failures_in_a_row":0,"total":0,"errors":0,"times_blocked":0,"reset_at":1798894225809751,"next_by_rate":0,"next_trial":0}');
+INSERT INTO public.v1_subscriptions VALUES ('news', 'orders', 'default', 'step');
+SELECT pg_catalog.setval('public.v1_inbox_seq_seq', 1, true);
+SELECT pg_catalog.setval('public.v1_jobs_seq_seq', 14, true);
+SELECT pg_catalog.setval('public.v1_nudges_seq_seq', 2, true);
+ALTER TABLE ONLY public.v1_activity
+    ADD CONSTRAINT v1_activity_pkey PRIMARY KEY (started_at, reporter);
+ALTER TABLE ONLY public.v1_inbox
+    ADD CONSTRAINT v1_inbox_pkey PRIMARY KEY (seq);
+ALTER TABLE ONLY public.v1_instances
+    ADD CONSTRAINT v1_instances_pkey PRIMARY KEY (id);
+ALTER TABLE ONLY public.v1_jobs
+    ADD CONSTRAINT v1_jobs_pkey PRIMARY KEY (id);
+ALTER TABLE ONLY public.v1_keys
+    ADD CONSTRAINT v1_keys_pkey PRIMARY KEY (name, kind, slot);
+ALTER TABLE ONLY public.v1_locks
+    ADD CONSTRAINT v1_locks_pkey PRIMARY KEY (id);
+ALTER TABLE ONLY public.v1_migrations
+    ADD CONSTRAINT v1_migrations_pkey PRIMARY KEY (version);
+ALTER TABLE ONLY public.v1_nudges
+    ADD CONSTRAINT v1_nudges_pkey PRIMARY KEY (seq);
+ALTER TABLE ONLY public.v1_ports
+    ADD CONSTRAINT v1_ports_pkey PRIMARY KEY (queue);
+ALTER TABLE ONLY public.v1_replicas
+    ADD CONSTRAINT v1_replicas_pkey PRIMARY KEY (id);
+ALTER TABLE ONLY public.v1_sessions
+    ADD CONSTRAINT v1_sessions_pkey PRIMARY KEY (id);
+ALTER TABLE ONLY public.v1_slots
+    ADD CONSTRAINT v1_slots_pkey PRIMARY KEY (queue, job_id);
+ALTER TABLE ONLY public.v1_subscriptions
+    ADD CONSTRAINT v1_subscriptions_pkey PRIMARY KEY (name);
+CREATE INDEX v1_jobs_lane ON public.v1_jobs USING btree (state, public.v1_lane(queue, job_type), priority, due_at, seq);
+CREATE INDEX v1_jobs_turn ON public.v1_jobs USING btree (exclusive_key, state, priority DESC, seq) WHERE (exclusive_key IS NOT NULL);
+CREATE INDEX v1_keys_job_id ON public.v1_keys USING btree (job_id);
+CREATE INDEX v1_nudges_due_at ON public.v1_nudges USING btree (due_at);
+CREATE INDEX v1_replicas_session_id ON public.v1_replicas USING btree (session_id);
+CREATE INDEX v1_sessions_backup ON public.v1_sessions USING btree (backup);
+CREATE INDEX v1_sessions_owner ON public.v1_sessions USING btree (owner);
