@@ -6,7 +6,7 @@ use super::session::Session;
 use super::sql::{Row, Sql, values};
 use super::{
     Access, Caller, Claim, ClaimRequest, ClaimedJob, Kind, Lane, Position, Slice, State, Store, Survey,
-    SurveyRequest, Ticket, ports,
+    SurveyRequest, Ticket, links, ports,
 };
 use crate::error::Result;
 use crate::job::{InstanceId, JobId, JobType, QueueName, Series};
@@ -163,7 +163,7 @@ impl<'a> Pick<'a> {
             .push(CRASHES_AFTER_CLAIM, [])
             .push(
                 ", retry, CASE WHEN octet_length(payload) <= ? THEN payload END, series,
-                 flags & 1, exclusive_key IS NOT NULL, metadata",
+                 flags, exclusive_key IS NOT NULL, metadata",
                 values![self.request.inline_bytes],
             )
     }
@@ -225,13 +225,15 @@ pub(super) fn read_ticket(row: &dyn Row, first: usize) -> QueryResult<Ticket> {
         seq: row.int(first + 1)?,
         version: row.int(first + 2)?,
         address: 0,
+        seems_plain: false,
     })
 }
 
 pub(super) fn read_claimed(row: &dyn Row) -> QueryResult<ClaimedJob> {
+    let (flags, is_keyed) = (row.int(10)?, row.int(11)? != 0);
     Ok(ClaimedJob {
         slice: row.int(0)? as usize,
-        ticket: read_ticket(row, 1)?,
+        ticket: Ticket { seems_plain: flags == 0 && !is_keyed, ..read_ticket(row, 1)? },
         due_at: row.time(4)?,
         attempts: row.count(5)?,
         crashes: row.count(6)?,
@@ -239,8 +241,8 @@ pub(super) fn read_claimed(row: &dyn Row) -> QueryResult<ClaimedJob> {
         retry: row.optional_text(7),
         payload: row.optional_text(8),
         series: row.optional_text(9).map(|json| Series::from_json(&json).into()),
-        is_cancelled: row.int(10)? != 0,
-        is_keyed: row.int(11)? != 0,
+        is_cancelled: flags & links::CANCELLED != 0,
+        is_keyed,
         metadata: row.optional_text(12),
     })
 }

@@ -196,6 +196,8 @@ pub(crate) struct Ticket {
     pub version: i64,
     /// Where PostgreSQL last had the row. Only a shortcut, because it goes stale.
     pub address: i64,
+    /// Whether it had no key and no flag when it was claimed. That too is only a hint.
+    pub seems_plain: bool,
 }
 
 /// What an owner can do to its job.

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use diesel::QueryResult;
+use diesel::result::Error::RollbackTransaction;
 use serde::Serialize;
 
 use super::acquire::read_ticket;
 use super::links::{self, Ending, Linked};
 use super::nudges::Nudges;
 use super::session::Session;
-use super::sql::values;
+use super::sql::{Sql, values};
 use super::{
     Access, Caller, Kind, Offer, State, Store, Taken, Ticket, Unlock, Verdict, Write, Written, timers, unique,
 };
@@ -291,14 +292,43 @@ pub(super) fn finish_in_transaction(
     }
 }
 
-pub(super) fn delete_plain<'s>(session: &mut Session<'s>, ticket: Ticket) -> QueryResult<bool> {
-    let delete = |session: &Session<'s>| {
-        let is_plain = "id = ? AND version = ? AND owner = ? AND flags = 0 AND exclusive_key IS NULL AND ";
-        session
-            .delete_from("{jobs}", "{by_key}")
-            .push(is_plain, values![ticket.id, ticket.version, session.scope.instance])
+pub(super) fn delete_plain(session: &mut Session<'_>, ticket: Ticket) -> QueryResult<bool> {
+    Ok(session.execute_on(&[ticket], |session| {
+        plain_jobs(session, "", ticket.version).push("id = ? AND ", values![ticket.id])
+    })? == 1)
+}
+
+/// Deletes the jobs that seem plain without a look at them, and returns the places of the others. If even one of them
+/// proves to be lost, held or tied, it deletes none.
+pub(super) fn finish_unseen(
+    session: &mut Session<'_>,
+    tickets: &[Ticket],
+    no_wait: &str,
+) -> QueryResult<Vec<usize>> {
+    let mut plain: Vec<_> = tickets.iter().copied().filter(|ticket| ticket.seems_plain).collect();
+    plain.sort_by_key(|ticket| ticket.version);
+    let delete_all = |session: &mut Session<'_>| {
+        plain.chunk_by(|a, b| a.version == b.version).try_for_each(|alike| {
+            let deleted =
+                session.execute_on(alike, |session| plain_jobs(session, no_wait, alike[0].version))?;
+            if deleted == alike.len() { Ok(()) } else { Err(RollbackTransaction) }
+        })
     };
-    Ok(session.execute_on(&[ticket], delete)? == 1)
+    let are_gone = !plain.is_empty()
+        && match session.transaction(delete_all) {
+            Err(error) if error == RollbackTransaction || session.lost_a_race(&error) => false,
+            result => result.map(|()| true)?,
+        };
+    Ok((0..tickets.len()).filter(|&at| !(are_gone && tickets[at].seems_plain)).collect())
+}
+
+/// A fenced `DELETE`, up to where the rows are named.
+fn plain_jobs<'s>(session: &Session<'s>, before: &str, version: i64) -> Sql<'s> {
+    let delete = session.sql(before, []).push(&session.dialect.delete_from("{jobs}", "{by_key}"), []);
+    delete.push(
+        " WHERE version = ? AND owner = ? AND flags = 0 AND exclusive_key IS NULL AND ",
+        values![version, session.scope.instance],
+    )
 }
 
 /// The payload that a claim left behind, or `None` if the lock is lost.

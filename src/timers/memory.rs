@@ -282,6 +282,7 @@ impl InMemory for MemoryTimers {
                         seq: 0,
                         version: timer.series.edition().into(),
                         address: key.data().as_ffi().cast_signed(),
+                        seems_plain: false,
                     },
                     due_at,
                     attempts: timer.attempts,

@@ -142,8 +142,14 @@ pub(crate) trait Dialect: Sync {
 
     /// Reads a `{key}` as a ticket that is good for [`Dialect::push_keys`] alone.
     fn read_key(&self, row: &dyn Row, column: usize) -> QueryResult<Option<Ticket>> {
-        Ok(Some(Ticket { id: JobId::NONE, seq: row.int(column)?, version: 0, address: 0 })
-            .filter(|ticket| ticket.seq > 0))
+        Ok(Some(Ticket {
+            id: JobId::NONE,
+            seq: row.int(column)?,
+            version: 0,
+            address: 0,
+            seems_plain: false,
+        })
+        .filter(|ticket| ticket.seq > 0))
     }
 
     /// A query for the most connections that the server takes, if it has such a limit.
@@ -209,12 +215,20 @@ pub(crate) trait Dialect: Sync {
     /// Deletes finished jobs in a quicker way than the general one, and returns the indexes of those it left.
     fn finish_quickly(
         &self,
-        _session: &mut Session<'_>,
+        session: &mut Session<'_>,
         tickets: &[Ticket],
         _offer: &Offer,
         _taken: &mut Taken,
     ) -> QueryResult<Vec<usize>> {
-        Ok((0..tickets.len()).collect())
+        let Some(no_wait) = self.no_wait(session.driver.kind()) else {
+            return Ok((0..tickets.len()).collect());
+        };
+        owned::finish_unseen(session, tickets, no_wait)
+    }
+
+    /// What goes before a statement so that it fails instead of waiting for a row, if anything can.
+    fn no_wait(&self, _kind: DatabaseKind) -> Option<&'static str> {
+        Some("")
     }
 
     /// Does what [`Dialect::before_commit`] is for, and deletes a job that has no ties. False if it has, or is lost.

@@ -160,6 +160,10 @@ impl Dialect for MysqlDialect {
         Some("SELECT CAST(@@max_connections AS SIGNED)")
     }
 
+    fn no_wait(&self, kind: DatabaseKind) -> Option<&'static str> {
+        (kind == DatabaseKind::Mariadb).then_some("SET STATEMENT innodb_lock_wait_timeout = 0 FOR ")
+    }
+
     fn locks_gaps(&self) -> bool {
         true
     }

@@ -172,6 +172,7 @@ impl Dialect for PostgresDialect {
             seq: 0,
             version: 0,
             address: 0,
+            seems_plain: false,
         }))
     }
 
