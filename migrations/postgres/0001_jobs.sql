@@ -34,7 +34,7 @@ CREATE TABLE {jobs} (
 );
 
 -- Text in the middle of an index makes each comparison in it several times slower, so a hash stands for the two names.
--- Claims test the names as well.
+-- Claims test the type as well, so that not even a collision could give a job to the wrong handler.
 CREATE FUNCTION {lane}(queue text, job_type text) RETURNS bigint
 LANGUAGE sql IMMUTABLE PARALLEL SAFE
 AS 'SELECT hashtextextended(job_type, hashtextextended(queue, 0))';
@@ -264,7 +264,7 @@ BEGIN
         picked := ARRAY(
             SELECT j.ctid FROM {jobs} j
             WHERE j.state = wanted_state AND {lane}(j.queue, j.job_type) = {lane}(queue_name, type_name)
-              AND j.queue = queue_name AND j.job_type = type_name
+              AND j.job_type = type_name
               AND j.priority = priorities[s] AND (j.due_at, j.seq) >= (from_due_times[s], from_seqs[s])
               AND j.due_at <= due_by AND j.locked_until <= expired_by AND j.owner <> spared_owner
               AND (has_port OR NOT EXISTS (SELECT FROM {ports} p WHERE p.queue = queue_name))

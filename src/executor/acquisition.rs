@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Instant;
 
+use crossbeam_channel::Receiver;
+
 use super::capacity::{Room, Seat};
 use super::core::Core;
 use super::feed::Feed;
@@ -13,7 +15,7 @@ use super::lease::Claimant;
 use super::pace::Pace;
 use super::task::Delivery;
 use crate::error::{Error, Result};
-use crate::store::{ClaimRequest, Kind, Lane, Offer, Position, SurveyRequest, Ticket};
+use crate::store::{ClaimRequest, Kind, Lane, Offer, Position, Survey, SurveyRequest, Ticket};
 use crate::time::DbTime;
 
 pub(super) struct Acquisition {
@@ -27,6 +29,14 @@ pub(super) struct Acquisition {
     clocks: (DbTime, Instant),
     expired_by: DbTime,
     spare_own: bool,
+    survey_under_way: Option<Receiver<Look>>,
+}
+
+struct Look {
+    survey: Result<Survey>,
+    take_expired: bool,
+    began: Instant,
+    ended: Instant,
 }
 
 impl Acquisition {
@@ -42,6 +52,7 @@ impl Acquisition {
             clocks: (DbTime::default(), Instant::now()),
             expired_by: DbTime::default(),
             spare_own: false,
+            survey_under_way: None,
         }
     }
 
@@ -55,6 +66,7 @@ impl Acquisition {
                 Err(_) => {
                     core.capacity.withdraw(self.seat);
                     self.pace.heard_news();
+                    self.survey_under_way = None;
                     self.expired_by = DbTime::default();
                     core.stopping.wait(activity.pause());
                 }
@@ -104,8 +116,18 @@ impl Acquisition {
             self.pace.heard_news();
         }
         let has_work = !self.lanes.crews_with_work(self.due_by()).is_empty();
-        if self.pace.next_survey(now, has_work) <= now {
-            self.survey()?;
+        if let Some(survey) = self.survey_under_way.take_if(|survey| !survey.is_empty()) {
+            survey.recv().into_iter().try_for_each(|look| self.take_in(look))?;
+        } else if self.survey_under_way.is_none() && self.pace.next_survey(now, has_work) <= now {
+            if has_work
+                && self.core.is_claiming.load(Relaxed)
+                && !self.pace.is_stale()
+                && !self.core.config.clock.is_stopped()
+            {
+                self.survey_aside()
+            } else {
+                self.survey()
+            }?;
         } else if has_news {
             self.lanes.reopen();
         }
@@ -115,6 +137,9 @@ impl Acquisition {
         let crews = self.lanes.crews_with_work(due_by);
         if let Some(room) = self.core.capacity.reserve(self.seat, &crews, self.feed.config.batch_size) {
             return self.claim(room, due_by).map(|()| None);
+        }
+        if let Some(survey) = self.survey_under_way.take() {
+            return survey.recv().into_iter().try_for_each(|look| self.take_in(look)).map(|()| None);
         }
         let next_survey = self.pace.next_survey(now, !crews.is_empty());
         let next_timer = self
@@ -133,19 +158,42 @@ impl Acquisition {
     }
 
     fn survey(&mut self) -> Result<()> {
-        let core = &self.core;
-        let began = Instant::now();
-        let take_expired = core.liveness.may_take_expired();
-        let depth = self.feed.config.batch_size.clamp(8, 256);
+        let look = self.begin_survey();
+        self.take_in(look())
+    }
+
+    /// After many claims, a survey has to step over every job that they took. So it runs beside the next ones.
+    fn survey_aside(&mut self) -> Result<()> {
+        let (look, (answer, survey)) = (self.begin_survey(), crossbeam_channel::bounded(1));
+        self.survey_under_way = Some(survey);
+        self.core.threads.spawn("survey", move || drop(answer.send(look())))
+    }
+
+    fn begin_survey(&mut self) -> impl FnOnce() -> Look + Send + use<> {
+        let (feed, take_expired) = (self.feed.clone(), self.core.liveness.may_take_expired());
         let request = SurveyRequest {
-            kind: self.feed.kind,
-            job_types: self.feed.job_types.clone(),
+            kind: feed.kind,
+            job_types: feed.job_types.clone(),
             take_expired,
-            depth,
+            depth: self.depth(),
         };
-        let survey = self.attempt(|| self.feed.survey(request))?;
-        self.clocks = (survey.now, Instant::now());
-        self.pace.surveyed(began, self.clocks.1);
+        let (core, seat) = (self.core.clone(), self.seat);
+        self.pace.surveying();
+        move || {
+            let began = Instant::now();
+            let survey = core.acquisition[seat].attempt(|| feed.survey(request));
+            Look { survey, take_expired, began, ended: Instant::now() }
+        }
+    }
+
+    fn depth(&self) -> usize {
+        self.feed.config.batch_size.clamp(8, 256)
+    }
+
+    fn take_in(&mut self, Look { survey, take_expired, began, ended }: Look) -> Result<()> {
+        let (core, survey, depth) = (&self.core, survey?, self.depth());
+        self.clocks = (survey.now, ended);
+        self.pace.surveyed(began, ended);
         // Claims take only locks that had expired by now, so one that waits out a stall takes none that expired in it.
         self.expired_by =
             if take_expired && core.liveness.may_take_expired() { survey.now } else { DbTime::default() };

@@ -35,6 +35,10 @@ impl Pace {
     pub fn surveyed(&mut self, began: Instant, ended: Instant) {
         self.surveyed_at = Some(ended);
         self.costs = [ended - began, self.costs[0]];
+    }
+
+    /// News from here on may be too late for it.
+    pub fn surveying(&mut self) {
         self.is_stale = false;
     }
 

@@ -12,7 +12,7 @@ use serde::Serialize;
 
 use super::session::Session;
 use super::sql::{Row, Sql, values};
-use super::{Access, Caller, Claim, ClaimRequest, Store, Ticket, Via, acquire};
+use super::{Access, Caller, Claim, ClaimRequest, JobFilter, JobState, Search, Store, Ticket, Via, acquire};
 use crate::error::Result;
 use crate::job::{
     JobType, PortLimits, PortName, QueueName, Subscription, SubscriptionName, Tally, Throttle, TopicName,
@@ -100,8 +100,9 @@ impl Store {
                 let insert = "INSERT INTO {ports} (queue, name, is_stopped, limits, throttle) VALUES (?, '', 0, '', '')";
                 session.execute(session.sql(insert, values![queue.as_str()]))?;
                 save(session, &PortRow { queue: queue.clone(), name: name.clone(), is_stopped, limits, throttle })?;
-                let running = "SELECT id, seq, version FROM {jobs} WHERE state IN (0, 1) AND queue = ? AND locked_until > {now}";
-                let running = session.rows(session.sql(running, values![queue.as_str()]), |row| acquire::read_ticket(row, 0))?;
+let filter = JobFilter { queue: Some(queue.clone()), ..JobFilter::state(JobState::Running) };
+let running = Search { filter, limit: u32::MAX as usize, ..Search::default() }.run(session)?;
+let running: Vec<_> = running.into_iter().map(|(_, ticket)| ticket).collect();
                 add_slots(session, &queue, &running)
             })
         })

@@ -33,7 +33,7 @@ BEGIN
         picked := ARRAY(
             SELECT j.ctid FROM v1_jobs j
             WHERE j.state = wanted_state AND v1_lane(j.queue, j.job_type) = v1_lane(queue_name, type_name)
-              AND j.queue = queue_name AND j.job_type = type_name
+              AND j.job_type = type_name
               AND j.priority = priorities[s] AND (j.due_at, j.seq) >= (from_due_times[s], from_seqs[s])
               AND j.due_at <= due_by AND j.locked_until <= expired_by AND j.owner <> spared_owner
               AND (has_port OR NOT EXISTS (SELECT FROM v1_ports p WHERE p.queue = queue_name))
