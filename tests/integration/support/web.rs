@@ -90,8 +90,15 @@ impl Browser {
         };
         wait_until("the driver", || TcpStream::connect(("127.0.0.1", port)).is_ok());
         let flags = "--headless --disable-gpu --disable-quic --disable-component-update --disable-dev-shm-usage --no-proxy-server";
-        // Chromium does not start as root with its sandbox.
-        let flags: Vec<_> = flags.split(' ').chain(geteuid().is_root().then_some("--no-sandbox")).collect();
+        // Chromium's sandbox works neither for root nor without user namespaces, which many containers withhold.
+        let has_namespaces = Command::new("unshare")
+            .args(["--user", "--map-root-user", "true"])
+            .output()
+            .is_ok_and(|it| it.status.success());
+        let flags: Vec<_> = flags
+            .split(' ')
+            .chain((geteuid().is_root() || !has_namespaces).then_some("--no-sandbox"))
+            .collect();
         let options = json!({ "binary": find("chromium"), "args": flags });
         let session = browser
             .call("", json!({ "capabilities": { "alwaysMatch": { "goog:chromeOptions": options } } }))
