@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
-use fusee::{Action, JobFilter, JobState, ListenerPort, NewJob};
+use fusee::{Action, DatabaseKind, JobFilter, JobState, ListenerPort, NewJob};
 use parking_lot::Mutex;
 use rustix::process::Signal;
 
@@ -117,11 +117,14 @@ fn torment(
         // The database may be down: that is part of the test.
         let Ok(status) = bench.client.status() else { continue };
         faults += u64::from(is_fault_due);
-        if let Ok(is_breached) = is_breached(bank, &bench.prefix) {
+        // A process that is frozen inside a write keeps SQLite's lock, and this thread is the one to thaw it.
+        let may_write =
+            bench.client.database_kind() != DatabaseKind::Sqlite || thaw_at.iter().all(Option::is_none);
+        if may_write && let Ok(is_breached) = is_breached(bank, &bench.prefix) {
             chaos.samples += 1;
             chaos.breaches += u64::from(is_breached);
         }
-        if status.jobs.dead > 0 {
+        if may_write && status.jobs.dead > 0 {
             chaos.dead_letters +=
                 bench.client.jobs().apply_all(&JobFilter::state(JobState::Dead), Action::Revive).unwrap_or(0);
         }
