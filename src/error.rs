@@ -53,12 +53,27 @@ pub enum Error {
     /// The database did not answer in time. A write that was under way may still commit.
     #[error("the database did not answer within {0:?}")]
     Timeout(Duration),
+    /// The answer to an enqueue or a commit was lost, so it may have taken effect. Look before you repeat it.
+    #[error("the outcome is unknown, because {cause}{}", look_up(.ids))]
+    OutcomeUnknown {
+        /// The ids that the jobs have if they were stored, in order. For a [`Client::transaction`] there are none.
+        ///
+        /// [`Client::transaction`]: crate::Client::transaction
+        ids: Vec<crate::JobId>,
+        /// The timeout, or the error of the broken connection.
+        cause: Box<Error>,
+    },
     /// The database refused a statement, or the connection broke.
     #[error("database error: {}", on_one_line(.0))]
     Database(Arc<diesel::result::Error>),
     /// The operating system refused a thread or a runtime.
     #[error("cannot start a thread: {0}")]
     Thread(Arc<std::io::Error>),
+}
+
+/// The jobs of one call are stored together, so the first id answers for all of them.
+fn look_up(ids: &[crate::JobId]) -> String {
+    ids.first().map_or(String::new(), |id| format!("; if the enqueue took effect, its first job is {id}"))
 }
 
 /// Drivers spread their messages over lines.

@@ -8,7 +8,7 @@ mod source;
 mod spelling;
 #[cfg(test)]
 mod tests;
-mod url;
+pub(crate) mod url;
 mod values;
 
 use std::path::{Path, PathBuf};

@@ -254,7 +254,7 @@ fn an_auth_alias_reads_its_password_file() {
     let DatabaseUrl::Server(url) = read(file).unwrap().config.data_source.url.clone() else {
         panic!("a server")
     };
-    assert_eq!(url.with_password(), "postgres://me:p%40ss%20word@db/app");
+    assert_eq!((url.user.as_deref(), url.password.unwrap().expose()), (Some("me"), "p@ss word"));
 }
 
 proptest! {

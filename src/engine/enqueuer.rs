@@ -85,7 +85,7 @@ impl Enqueuer {
                         self.send(Request::Reconsider);
                     }
                 }
-                answer.recv().expect("the writer answers every request").map(|()| ids)
+                for_caller(answer.recv().expect("the writer answers every request"), ids)
             }
         }
     }
@@ -95,7 +95,7 @@ impl Enqueuer {
         let (ids, (reply, answer)) = (ids_of(&jobs), tokio::sync::oneshot::channel());
         self.writer.calls.fetch_add(1, SeqCst);
         self.send(Request::Insert(jobs, Reply::Async(reply)));
-        answer.await.expect("the writer answers every request").map(|()| ids)
+        for_caller(answer.await.expect("the writer answers every request"), ids)
     }
 
     /// Wakes the acquisition threads after a change that may have made jobs of this kind due.
@@ -218,6 +218,14 @@ fn kinds_of(jobs: &[ValidJob]) -> Vec<Kind> {
                 .any(|job| Kind::of(job) == kind || job.links.as_ref().is_some_and(|links| links.replaces))
         })
         .collect()
+}
+
+/// A shared commit's error names the jobs of all its callers. Each hears only of its own.
+fn for_caller(result: Result<()>, ids: Vec<JobId>) -> Result<Vec<JobId>> {
+    match result {
+        Err(Error::OutcomeUnknown { cause, .. }) => Err(Error::OutcomeUnknown { ids, cause }),
+        result => result.map(|()| ids),
+    }
 }
 
 fn ids_of(jobs: &[ValidJob]) -> Vec<JobId> {

@@ -69,6 +69,7 @@ pub(super) struct Core {
     pub starting: Activity,
     pub hiring: Activity,
     pub gatekeeping: Activity,
+    pub inbox: Activity,
     /// By queue, the outcomes that their ports have not heard of.
     tallies: Mutex<HashMap<QueueName, Tally>>,
     pub counters: Counters,
@@ -122,6 +123,7 @@ impl Core {
             starting: Activity::new("starting jobs", &config),
             hiring: Activity::new("growing the pool", &config),
             gatekeeping: Activity::new("releasing waiting jobs", &config),
+            inbox: Activity::new("taking jobs from the inbox", &config),
             tallies: Mutex::default(),
             counters: Counters::default(),
             config,

@@ -3,10 +3,9 @@
 use std::time::{Duration, Instant};
 
 use super::core::Core;
-use super::health::Activity;
 use super::wakeups::Doorbell;
 use crate::error::Result;
-use crate::store::{Aftermath, Kind};
+use crate::store::{Aftermath, InboxPass, Kind};
 
 pub(super) fn run(core: &Core, doorbell: &Doorbell) {
     while !core.stopping.is_open() {
@@ -17,15 +16,21 @@ pub(super) fn run(core: &Core, doorbell: &Doorbell) {
     }
 }
 
-/// It has a thread of its own, because a unique key may have to wait for someone's open transaction.
+/// Makes a pass through the inbox whenever it is woken. A pass can be long, so it has a thread of its own.
 pub(super) fn empty_inbox(core: &Core, doorbell: &Doorbell) {
-    let activity = Activity::new("taking jobs from the inbox", &core.config);
-    let take =
-        || !core.stopping.is_open() && activity.attempt(|| core.store.take_from_inbox()).unwrap_or(false);
     while !core.stopping.is_open() {
         doorbell.bell.wait();
-        while take() {
-            core.wakeups.follow_up(Aftermath { has_nudged: true, has_released: true });
+        let mut pass = InboxPass::default();
+        loop {
+            match core.inbox.watch(|| core.store.take_from_inbox(&mut pass)) {
+                _ if core.stopping.is_open() => break,
+                Ok(true) => core.wakeups.follow_up(Aftermath { has_nudged: true, has_released: true }),
+                Ok(false) => break core.inbox.succeeded(),
+                Err(_) => {
+                    core.stopping.wait(core.inbox.pause());
+                    pass = InboxPass::default();
+                }
+            }
         }
     }
 }

@@ -85,7 +85,10 @@ pub(crate) struct Activity {
 struct State {
     calling_since: Option<Instant>,
     failures_in_a_row: u32,
-    logged_at: Option<Instant>,
+    /// The last warning, and when it was logged.
+    logged: Option<(Instant, String)>,
+    /// Whether that warning is the last thing that the log says about this part.
+    is_reported_failing: bool,
     last_error: Option<LastError>,
 }
 
@@ -105,34 +108,37 @@ impl Activity {
         }
     }
 
-    /// Runs one call and keeps track of how it went.
+    /// Runs a call whose success shows that this part works.
     pub fn attempt<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.watch(call).inspect(|_| self.succeeded())
+    }
+
+    /// Runs a call whose success proves nothing about the last failure, as a read after a failed write does.
+    pub fn watch<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
         self.state.lock().calling_since = Some(Instant::now());
-        let result = call();
-        match &result {
-            Ok(_) => self.succeeded(),
-            Err(error) => self.failed(error),
-        }
+        let result = call().inspect_err(|error| self.failed(error));
+        self.state.lock().calling_since = None;
         result
     }
 
     pub fn succeeded(&self) {
         let mut state = self.state.lock();
-        state.calling_since = None;
         state.failures_in_a_row = 0;
-        if state.logged_at.take().is_some() {
+        if std::mem::take(&mut state.is_reported_failing) {
             log::info!("{} works again", self.name);
         }
     }
 
+    /// An error that comes and goes, as on a disk that is nearly full, is logged once a minute like one that stays.
     pub fn failed(&self, error: &Error) {
         let message = format!("{} failed: {error}", self.name);
         let mut state = self.state.lock();
-        state.calling_since = None;
         state.failures_in_a_row += 1;
-        if state.logged_at.is_none_or(|at| at.elapsed() >= REMINDER_INTERVAL) {
-            state.logged_at = Some(Instant::now());
+        let is_new =
+            !state.is_reported_failing && state.logged.as_ref().is_none_or(|(_, text)| *text != message);
+        if is_new || state.logged.as_ref().is_some_and(|(at, _)| at.elapsed() >= REMINDER_INTERVAL) {
             log::warn!("{message}; it keeps trying");
+            (state.logged, state.is_reported_failing) = (Some((Instant::now(), message.clone())), true);
         }
         state.last_error = Some(LastError { at: Utc::now(), message });
     }

@@ -32,7 +32,8 @@ impl ManualExecutors {
         let mut has_run = false;
         for (core, acquisitions) in &mut self.0 {
             if core.gate.is_some() {
-                while core.store.take_from_inbox()? {}
+                let mut pass = crate::store::InboxPass::default();
+                while core.store.take_from_inbox(&mut pass)? {}
                 while core.store.keep_gate()?.again_in.is_some_and(|wait| wait.is_zero()) {}
             }
             for acquisition in acquisitions {

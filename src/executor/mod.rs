@@ -217,8 +217,11 @@ impl Executors {
     }
 
     pub fn health(&self) -> Health {
-        let acquisition: Vec<_> =
-            self.0.iter().flat_map(|core| core.acquisition.iter().chain([&core.gatekeeping])).collect();
+        let acquisition: Vec<_> = self
+            .0
+            .iter()
+            .flat_map(|core| core.acquisition.iter().chain([&core.gatekeeping, &core.inbox]))
+            .collect();
         let (renewal, completion): (Vec<_>, Vec<_>) =
             self.0.iter().map(|core| (&core.renewal, &core.completion)).unzip();
         let worst = |activities: &[&Activity]| {

@@ -66,7 +66,7 @@ pub(super) fn count(session: &mut Session<'_>, mut status: Status) -> QueryResul
     }
     // Those in the inbox show as what they are about to be.
     let sql = session.sql(
-        "SELECT queue, job_type,
+        "SELECT {raw}queue{/raw}, {raw}job_type{/raw},
             CASE WHEN due_at * 1000000 > ? THEN {JobState::Scheduled} ELSE {JobState::Ready} END, COUNT(*), 0
          FROM {inbox} GROUP BY 1, 2, 3",
         values![now],

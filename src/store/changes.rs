@@ -72,17 +72,13 @@ pub(super) fn unlock(session: &mut Session<'_>, changes: &[Change]) -> QueryResu
         bytes >= ERROR_BYTES_PER_STATEMENT
     };
     // The values land in whichever fragment holds the dialect's table.
-    let template = format!(
-        "{{update_changed}} SET owner = {{nobody}}, locked_until = 0, version = version + 1,
-            state = COALESCE(new_state, state), due_at = COALESCE(new_due_at, {{now}} + delay, due_at),
+    let template = "{update_changed} SET owner = {nobody}, locked_until = 0, version = version + 1,
+            state = COALESCE(new_state, state), due_at = COALESCE(new_due_at, {now} + delay, due_at),
             attempts = new_attempts, crashes = new_crashes, series = COALESCE(new_series, series),
             cause = COALESCE(new_cause, cause),
-            errors = CASE WHEN new_error IS NULL THEN errors
-                ELSE SUBSTR(CONCAT(new_error, COALESCE(errors, '')), 1, {}) END
-         {{from_changes}}",
-        Failure::LOG_LENGTH
-    );
+            errors = CASE WHEN new_error IS NULL THEN errors ELSE {error_log} END
+         {from_changes}";
     changes
         .split_inclusive(is_last_of_statement)
-        .try_for_each(|changes| session.dialect.join_changes(session, &template, changes))
+        .try_for_each(|changes| session.dialect.join_changes(session, template, changes))
 }

@@ -2,6 +2,7 @@
 
 use super::links::KeyKind;
 use super::{JobState, State};
+use crate::job::Failure;
 
 macro_rules! constants {
     ($($type:ident: $($variant:ident),*;)*) => {
@@ -19,5 +20,6 @@ macro_rules! constants {
 constants! {
     State: Async, Timer, Waiting, Suspended, Dead, Service, Spent, Joining, Finished, Cancelled;
     JobState: Ready, Running, Scheduled, Waiting, Suspended, Dead, Finished, Cancelled;
+    Failure: LOG_LENGTH;
     KeyKind: Unique, Business, Member, LostMember;
 }

@@ -6,6 +6,7 @@ use diesel::QueryResult;
 
 use super::changes::{self, Change};
 use super::enqueue::insert_any;
+use super::fault::Fault;
 use super::locks::{self, Lock};
 use super::session::Session;
 use super::sql::{Row, list, values};
@@ -21,34 +22,86 @@ const NO_TYPE: &str = "invalid";
 /// Gives a job the option in one column.
 type Apply = fn(NewJob, String) -> Result<NewJob>;
 
-impl Store {
-    /// Takes some rows in. False if there are none, or another instance is at it.
-    pub fn take_from_inbox(&self) -> Result<bool> {
-        self.call(Caller::Client, Access::Write, |session| session.transaction(take))
+/// One pass through the inbox, from its oldest row to its newest.
+///
+/// Rows are taken in batches. A batch that fails is halved until the row at fault is alone, and the pass goes on
+/// behind that row, so a row holds up only itself. The next pass tries it again.
+pub(crate) struct InboxPass {
+    after: i64,
+    batch_size: usize,
+    /// Why a row was left behind, unless it only waits for a unique key.
+    error: Option<Error>,
+}
+
+impl Default for InboxPass {
+    fn default() -> Self {
+        Self { after: i64::MIN, batch_size: ROWS_PER_ROUND, error: None }
     }
 }
 
-fn take(session: &mut Session<'_>) -> QueryResult<bool> {
-    // One instance at a time, so that the jobs keep their order.
-    if !locks::try_hold(session, Lock::Inbox)? {
-        return Ok(false);
+impl Store {
+    /// Takes the next batch in, and says whether the pass goes on. It ends with an error if it had to leave a row.
+    pub fn take_from_inbox(&self, pass: &mut InboxPass) -> Result<bool> {
+        let InboxPass { after, batch_size, .. } = *pass;
+        let (seqs, taken) = self.call(Caller::Client, Access::Write, move |session| {
+            let mut seqs = Vec::new();
+            let taken = session.transaction(|session| {
+                seqs = next_batch(session, after, batch_size)?;
+                take(session, &seqs)
+            });
+            match taken {
+                Err(error) if seqs.is_empty() || !is_about_a_row(&error) => Err(error),
+                taken => Ok((seqs, taken)),
+            }
+        })?;
+        match (&seqs[..], taken) {
+            ([], _) => return pass.error.take().map_or(Ok(false), Err),
+            (_, Ok(())) => pass.batch_size = (2 * batch_size).min(ROWS_PER_ROUND),
+            (&[only], Err(error)) => {
+                pass.after = only;
+                if Fault::of(&error) == Fault::Refused {
+                    pass.error =
+                        Some(Error::Conflict(format!("the row with seq {only} stays in the inbox: {error}")));
+                }
+            }
+            (_, Err(_)) => pass.batch_size = seqs.len() / 2,
+        }
+        Ok(true)
     }
-    let sizes = session
-        .sql("SELECT seq, octet_length(payload) FROM {inbox} ORDER BY seq LIMIT ?", values![ROWS_PER_ROUND]);
-    let mut bytes = 0;
-    let fitting = session.rows(sizes, |row| Ok((row.int(0)?, row.int(1)?)))?.into_iter();
-    let seqs = list(
-        fitting.map_while(|(seq, size)| (bytes < BYTES_PER_ROUND).then_some(seq).inspect(|_| bytes += size)),
-    );
-    if seqs.is_empty() {
-        return Ok(false);
-    }
+}
 
-    let those = format!("priority IS NOT NULL AND seq IN ({seqs})");
-    let select = "SELECT job_type, payload, queue, priority, CAST(due_at * 1000000 AS {integer}), retry,
-        exclusive_key, unique_key, business_key, metadata, seq FROM {inbox} WHERE ";
+fn is_about_a_row(error: &diesel::result::Error) -> bool {
+    matches!(Fault::of(error), Fault::Refused | Fault::Deadlock | Fault::LockTimeout)
+}
+
+/// Empty if another instance is at the inbox. They take turns so that the jobs keep their order.
+fn next_batch(session: &mut Session<'_>, after: i64, most: usize) -> QueryResult<Vec<i64>> {
+    if !locks::try_hold(session, Lock::Inbox)? {
+        return Ok(Vec::new());
+    }
+    let sizes = "SELECT seq, octet_length(payload) FROM {inbox} WHERE seq > ? ORDER BY seq LIMIT ?";
+    let rows =
+        session.rows(session.sql(sizes, values![after, most]), |row| Ok((row.int(0)?, row.int(1)?)))?;
+    let mut bytes = 0;
+    let fitting = |(seq, size)| (bytes < BYTES_PER_ROUND).then_some(seq).inspect(|_| bytes += size);
+    Ok(rows.into_iter().map_while(fitting).collect())
+}
+
+fn take(session: &mut Session<'_>, seqs: &[i64]) -> QueryResult<()> {
+    if seqs.is_empty() {
+        return Ok(());
+    }
+    let those = format!("priority IS NOT NULL AND seq IN ({})", list(seqs.iter().copied()));
+    let select = "SELECT {raw}job_type{/raw}, {raw}payload{/raw}, {raw}queue{/raw}, priority,
+        CAST(due_at * 1000000 AS {integer}), {raw}retry{/raw}, {raw}exclusive_key{/raw}, {raw}unique_key{/raw},
+        {raw}business_key{/raw}, {raw}metadata{/raw} FROM {inbox} WHERE ";
     let rows =
         session.rows(session.sql(select, []).push_varying(&those, []).push(" ORDER BY seq", []), read)?;
+    let keys: Vec<_> =
+        rows.iter().filter_map(|(job, _)| Some(job.links.as_ref()?.unique.as_ref()?.as_str())).collect();
+    if !keys.is_empty() {
+        session.dialect.fail_if_keys_are_held(session, &keys)?;
+    }
     session.execute(session.delete_from("{inbox}", "{by_key}").push_varying(&those, []))?;
     let (jobs, refusals): (Vec<_>, Vec<_>) = rows.into_iter().unzip();
     insert_any(session, &jobs)?;
@@ -62,7 +115,7 @@ fn take(session: &mut Session<'_>) -> QueryResult<bool> {
         changes::unlock(session, &[Change::new(&ticket, &unlock)])?;
         links::release_keys(session, &[ticket])?;
     }
-    Ok(true)
+    Ok(())
 }
 
 /// Nobody is there to hear a refusal, so such a row is kept as a dead letter, with those of its options that are sound.
@@ -75,7 +128,12 @@ fn read(row: &dyn Row) -> QueryResult<(ValidJob, Option<Error>)> {
         (9, with_metadata),
         (7, |job, key| Ok(job.unique(key))),
     ];
-    let mut refusal = NewJob::from_json(row.text(0), row.text(1)).check().err();
+    let is_garbled =
+        [0, 1].into_iter().chain(options.map(|(column, _)| column)).any(|column| !row.is_utf8(column));
+    let mut refusal = match is_garbled {
+        true => Some(Error::Invalid("it holds text that is not UTF-8".to_owned())),
+        false => NewJob::from_json(row.text(0), row.text(1)).check().err(),
+    };
     let job_type = JobType::new(row.text(0)).map_or(NO_TYPE.to_owned(), |name| name.to_string());
     let mut job = NewJob::from_json(job_type, "{}").priority(row.int(3)? as i32);
     if row.int(4)? > 0 {

@@ -205,7 +205,7 @@ pub(super) fn jobs(session: &mut Session<'_>, search: &Search) -> QueryResult<Ve
 pub(super) fn job(session: &mut Session<'_>, id: JobId) -> QueryResult<Option<JobDetail>> {
     let now = acquire::clock(session)?;
     let sql = info_columns(session.sql("SELECT id, ", []), now).push(
-        ", payload, metadata, errors, seq FROM {jobs} WHERE id = ? AND state <> {State::Spent}",
+        ", payload, metadata, {raw}errors{/raw}, seq FROM {jobs} WHERE id = ? AND state <> {State::Spent}",
         values![id],
     );
     session.optional_row(sql, |row| {

@@ -12,8 +12,10 @@ mod connections;
 mod constants;
 mod dialect;
 mod driver;
+mod endpoint;
 mod enqueue;
 mod explain;
+mod fault;
 mod gatekeeper;
 mod history;
 mod inbox;
@@ -55,6 +57,7 @@ use self::connections::{Access, Caller, Connections};
 use self::dialect::Dialect;
 pub use self::driver::{AsConnection, DatabaseConnection};
 pub use self::explain::{DeadLetterGroup, Reason};
+pub(crate) use self::inbox::InboxPass;
 pub use self::inspect::{JobDetail, JobInfo, JobState};
 pub(crate) use self::instances::Registration;
 pub use self::instances::{InstanceInfo, Load};
@@ -74,9 +77,6 @@ use crate::config::{DataSourceConfig, DatabaseKind, ExecutorConfig};
 use crate::error::{Error, Result};
 use crate::job::{InstanceId, JobId};
 use crate::time::DbTime;
-
-/// An unreachable server is reported within this time, whatever the timeout for later calls.
-const FIRST_CONTACT: Duration = Duration::from_secs(8);
 
 pub(crate) struct Store {
     connections: Connections,
@@ -113,23 +113,20 @@ impl Store {
             keeps_history: !executor.history.is_zero(),
             clock: executor.clock.clone(),
             has_sessions: true,
+            server: Default::default(),
         };
         let mut connections = Connections::new(dialect, config.clone(), pool, scope)?;
-        let limit = FIRST_CONTACT.min(config.timeout);
-        match connections
-            .call(Caller::Client, Access::Read, limit, |session| session.dialect.check_server(session))
-        {
+        let limit = connections.endpoint.contact_limit();
+        let server = connections.detect_pooler(dialect).and_then(|()| {
+            connections
+                .call(Caller::Client, Access::Read, limit, |session| session.dialect.check_server(session))
+        });
+        Arc::make_mut(&mut connections.scope).server = match server {
             Err(error @ Error::Timeout(_)) => {
                 return Err(Error::Connect { database, cause: error.to_string() });
             }
-            result => result?,
-        }
-        // An application's pool has been set up for its own statements, and so for ours.
-        if !connections.is_applications {
-            let config = config.clone();
-            let has_sessions = connections.limited(limit, move |_| dialect.has_sessions(&config))?;
-            Arc::make_mut(&mut connections.scope).has_sessions = has_sessions;
-        }
+            server => server?,
+        };
         Ok(Self { connections, dialect, kind, database })
     }
 
@@ -144,7 +141,7 @@ impl Store {
 
     /// Checks the tables, after creating or upgrading them if the settings allow it.
     pub fn prepare_tables(&self) -> Result<Migration> {
-        let DataSourceConfig { create_tables, timeout, .. } = self.connections.config;
+        let DataSourceConfig { create_tables, timeout, .. } = self.connections.endpoint.config;
         let (place, is_applications) = (self.place(), self.connections.is_applications);
         let migration =
             self.connections.call(Caller::Client, Access::Write, timeout * 10, move |session| {
@@ -280,10 +277,9 @@ impl Store {
         &self,
         work: impl Fn(&mut Session<'_>) -> QueryResult<T> + Send + 'static,
     ) -> Result<T> {
-        let limit = (self.connections.scope.lock_time / 4)
-            .max(Duration::from_secs(1))
-            .min(self.connections.config.timeout);
-        self.connections.call(Caller::Engine, Access::Write, limit, |session| Ok(session.retrying(work)?))
+        let limit =
+            (self.connections.scope.lock_time / 4).max(Duration::from_secs(1)).min(self.connections.timeout);
+        self.connections.call(Caller::Renewal, Access::Write, limit, |session| Ok(session.retrying(work)?))
     }
 
     fn call<T: Send + 'static>(
@@ -292,7 +288,6 @@ impl Store {
         access: Access,
         work: impl Fn(&mut Session<'_>) -> QueryResult<T> + Send + 'static,
     ) -> Result<T> {
-        self.connections
-            .call(caller, access, self.connections.config.timeout, |session| Ok(session.retrying(work)?))
+        self.connections.call(caller, access, self.connections.timeout, |session| Ok(session.retrying(work)?))
     }
 }

@@ -8,6 +8,7 @@ use diesel::result::Error::RollbackTransaction;
 
 use super::acquire::read_ticket;
 use super::changes::{self, Change};
+use super::fault::Fault;
 use super::links::{self, Ending, Linked};
 use super::nudges::Nudges;
 use super::session::Session;
@@ -21,12 +22,9 @@ use crate::job::{Due, QueueName};
 impl Store {
     /// Makes an owner's writes. Where the database can, it takes up the offer for the next jobs of their keys.
     pub fn write(&self, writes: Vec<(Ticket, Write)>, offer: Offer) -> Result<Written> {
-        self.connections.call(
-            Caller::Engine,
-            Access::Write,
-            self.connections.config.timeout,
-            move |session| Ok(write(session, &writes, &offer)?),
-        )
+        self.connections.call(Caller::Engine, Access::Write, self.connections.timeout, move |session| {
+            Ok(write(session, &writes, &offer)?)
+        })
     }
 
     /// As [`Store::write`], but it gives up on a silent connection while there is time to try another.
@@ -110,8 +108,8 @@ fn write_carefully(
     });
     // A lock on an index entry alone does not show until the write waits for it. Halving finds whose it is.
     match (result, places) {
-        (Err(error), [only]) if session.dialect.is_lock_timeout(&error) => verdicts[*only] = Verdict::Busy,
-        (Err(error), _) if session.dialect.is_lock_timeout(&error) => {
+        (Err(error), [only]) if Fault::of(&error) == Fault::LockTimeout => verdicts[*only] = Verdict::Busy,
+        (Err(error), _) if Fault::of(&error) == Fault::LockTimeout => {
             places
                 .chunks(places.len().div_ceil(2))
                 .try_for_each(|half| write_carefully(session, writes, half, verdicts))?;
@@ -240,7 +238,7 @@ pub(super) fn finish_unseen(
     };
     let are_gone = !plain.is_empty()
         && match session.transaction(delete_all) {
-            Err(error) if error == RollbackTransaction || session.lost_a_race(&error) => false,
+            Err(error) if error == RollbackTransaction || Fault::of(&error).is_contention() => false,
             result => result.map(|()| true)?,
         };
     Ok((0..tickets.len()).filter(|&at| !(are_gone && tickets[at].seems_plain)).collect())

@@ -12,7 +12,7 @@ use crate::time::Clock;
 
 const RELEASE: &str = env!("CARGO_PKG_VERSION");
 /// For each schema version, the oldest release that can run on it.
-const OLDEST_RELEASES: [&str; 1] = ["0.1.0"];
+const OLDEST_RELEASES: [&str; 2] = ["0.1.0", "0.1.0"];
 const VERSIONS_TABLE: &str = "CREATE TABLE IF NOT EXISTS {migrations} \
     (version BIGINT PRIMARY KEY, oldest_release VARCHAR(40) NOT NULL);\n";
 

@@ -3,15 +3,17 @@
 use std::time::Duration;
 
 use diesel::QueryResult;
-use diesel::result::DatabaseErrorKind;
-use diesel::result::Error::DatabaseError;
 
-use super::dialect::{Dialect, Purpose};
+use super::dialect::{Dialect, Purpose, ServerTraits, SessionMark};
 use super::driver::Driver;
+use super::fault::Fault;
 use super::sql::{Row, Sql, Value};
 use super::{Aftermath, Ticket};
 use crate::job::InstanceId;
 use crate::time::Clock;
+
+/// How often a call that loses a deadlock is repeated before its caller hears of it.
+const DEADLOCK_RETRIES: usize = 5;
 
 /// Which tables a store uses, and as whom.
 #[derive(Clone)]
@@ -24,6 +26,7 @@ pub(crate) struct Scope {
     pub clock: Clock,
     /// Whether connections keep their sessions from one transaction to the next, as they do unless a pooler is between.
     pub has_sessions: bool,
+    pub server: ServerTraits,
 }
 
 pub(crate) struct Session<'a> {
@@ -31,11 +34,37 @@ pub(crate) struct Session<'a> {
     pub dialect: &'static dyn Dialect,
     pub scope: &'a Scope,
     pub aftermath: Aftermath,
+    /// Goes before each statement, where the server can find this session by nothing else.
+    comment: &'a str,
+    /// Whether the caller has a transaction open that diesel does not know of.
+    is_in_foreign_transaction: bool,
 }
 
 impl<'a> Session<'a> {
     pub fn new(driver: &'a mut dyn Driver, scope: &'a Scope) -> Self {
-        Self { dialect: driver.dialect(), driver, scope, aftermath: Aftermath::default() }
+        let (dialect, aftermath) = (driver.dialect(), Aftermath::default());
+        Self { dialect, driver, scope, aftermath, comment: "", is_in_foreign_transaction: false }
+    }
+
+    pub fn marked(self, mark: Option<&'a SessionMark>) -> Self {
+        match mark {
+            Some(SessionMark::Comment(comment)) => Self { comment, ..self },
+            _ => self,
+        }
+    }
+
+    /// How another connection can find this session, in order to end it. `is_direct` rules out a pooler.
+    pub fn mark_on_server(&mut self, is_direct: bool) -> QueryResult<Option<SessionMark>> {
+        self.dialect.mark_session(self, is_direct)
+    }
+
+    /// Every call of the driver goes through here, so that each error has a code for [`Fault::of`].
+    fn call<T>(&mut self, call: impl FnOnce(&mut dyn Driver) -> QueryResult<T>) -> QueryResult<T> {
+        call(self.driver).map_err(|error| self.dialect.with_code(error, self.driver, self.scope))
+    }
+
+    fn as_sent<'v>(&self, sql: Sql<'v>) -> Sql<'v> {
+        self.dialect.override_session(sql, self.scope.server).insert(0, self.comment)
     }
 
     pub fn sql<'v>(&self, template: &str, values: impl IntoIterator<Item = Value<'v>>) -> Sql<'v>
@@ -54,7 +83,8 @@ impl<'a> Session<'a> {
     }
 
     pub fn execute(&mut self, sql: Sql<'_>) -> QueryResult<usize> {
-        self.driver.execute(&sql)
+        let sql = self.as_sent(sql);
+        self.call(|driver| driver.execute(&sql))
     }
 
     /// Runs a statement on these tickets' rows. Its text ends where their condition goes.
@@ -89,8 +119,8 @@ impl<'a> Session<'a> {
 
     /// Runs statements that bind nothing, in one round trip.
     pub fn run_script(&mut self, template: &str) -> QueryResult<()> {
-        let script = self.sql(template, []).into_text();
-        self.driver.batch_execute(&script)
+        let script = self.sql(self.comment, []).push(template, []).into_text();
+        self.call(|driver| driver.batch_execute(&script))
     }
 
     pub fn rows<T>(
@@ -98,8 +128,8 @@ impl<'a> Session<'a> {
         sql: Sql<'_>,
         mut read: impl FnMut(&dyn Row) -> QueryResult<T>,
     ) -> QueryResult<Vec<T>> {
-        let mut rows = Vec::new();
-        self.driver.each_row(&sql, &mut |row| read(row).map(|value| rows.push(value)))?;
+        let (sql, mut rows) = (self.as_sent(sql), Vec::new());
+        self.call(|driver| driver.each_row(&sql, &mut |row| read(row).map(|value| rows.push(value))))?;
         Ok(rows)
     }
 
@@ -117,7 +147,7 @@ impl<'a> Session<'a> {
 
     /// One of the engine's own short transactions, or a part of the one that is open.
     pub fn transaction<T>(&mut self, work: impl FnOnce(&mut Self) -> QueryResult<T>) -> QueryResult<T> {
-        if self.driver.is_unfinished() {
+        if self.is_in_transaction() {
             return work(self);
         }
         self.begin(Purpose::Engine, self.scope.lock_time)?;
@@ -130,39 +160,64 @@ impl<'a> Session<'a> {
         if self.dialect.plan_pins().is_some() { self.transaction(work) } else { work(self) }
     }
 
-    /// Single statements run at the server's default isolation. If that is stricter than READ COMMITTED and refuses
-    /// them, or if they lose a deadlock, they are repeated in a transaction of the engine's.
+    pub fn is_in_transaction(&mut self) -> bool {
+        self.is_in_foreign_transaction || self.driver.is_unfinished()
+    }
+
+    /// Repeats work that loses a deadlock. Single statements run at the server's default isolation, which may refuse
+    /// them in the same way, so the repeats are READ COMMITTED transactions.
     pub fn retrying<T>(&mut self, mut work: impl FnMut(&mut Self) -> QueryResult<T>) -> QueryResult<T> {
-        match work(self) {
-            Err(DatabaseError(DatabaseErrorKind::SerializationFailure, _))
-                if !self.driver.is_unfinished() =>
+        let mut result = work(self);
+        for _ in 0..DEADLOCK_RETRIES {
+            if !result.as_ref().is_err_and(|error| Fault::of(error) == Fault::Deadlock)
+                || self.is_in_transaction()
             {
-                self.transaction(work)
+                break;
             }
-            result => result,
+            result = self.transaction(&mut work);
         }
+        result
     }
 
-    /// Whether a transaction was undone for another's sake, and may well succeed if it is repeated.
-    pub fn lost_a_race(&self, error: &diesel::result::Error) -> bool {
-        self.dialect.is_lock_timeout(error)
-            || matches!(error, DatabaseError(DatabaseErrorKind::SerializationFailure, _))
-    }
-
-    /// All or nothing, inside or outside a transaction of the caller's.
+    /// All or nothing, on the caller's connection. It never ends a transaction that the caller began.
     pub fn atomically<T>(&mut self, work: impl FnOnce(&mut Self) -> QueryResult<T>) -> QueryResult<T> {
-        // SQLite must take its write lock before it reads, or it fails if another has written meanwhile.
-        match self.dialect.is_embedded() && !self.driver.is_unfinished() {
-            true => self.begin(Purpose::Engine, self.scope.lock_time)?,
-            false => self.driver.begin(None)?,
+        if self.driver.is_unfinished() {
+            self.call(|driver| driver.begin(None))?;
+        } else if self.dialect.is_in_transaction(self)? {
+            return self.in_foreign_transaction(work);
+        } else if self.dialect.is_embedded() {
+            // SQLite must take its write lock before it reads, or it fails if another has written meanwhile.
+            self.begin(Purpose::Engine, self.scope.lock_time)?;
+        } else {
+            self.call(|driver| driver.begin(None))?;
         }
         let result = work(self);
         self.end(result)
     }
 
+    /// diesel does not see a `BEGIN` that was sent as plain SQL. It would begin again and commit the caller's writes.
+    fn in_foreign_transaction<T>(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> QueryResult<T>,
+    ) -> QueryResult<T> {
+        self.run_script("SAVEPOINT fusee")?;
+        self.is_in_foreign_transaction = true;
+        match work(self) {
+            Ok(value) => self.run_script("RELEASE SAVEPOINT fusee").map(|()| value),
+            Err(error) => {
+                let _ = self.run_script("ROLLBACK TO SAVEPOINT fusee; RELEASE SAVEPOINT fusee");
+                Err(error)
+            }
+        }
+    }
+
     pub fn begin(&mut self, purpose: Purpose, idle_limit: Duration) -> QueryResult<()> {
-        let begin = self.sql(&self.dialect.begin(purpose, idle_limit), []).into_text();
-        self.driver.begin(Some(&begin))
+        let begin = self.sql(self.comment, []).push(&self.dialect.begin(purpose, idle_limit), []).into_text();
+        self.call(|driver| driver.begin(Some(&begin)))
+    }
+
+    pub fn commit(&mut self) -> QueryResult<()> {
+        self.call(|driver| driver.commit())
     }
 
     pub fn before_commit(&mut self) -> QueryResult<()> {
@@ -172,7 +227,7 @@ impl<'a> Session<'a> {
     /// Commits on success. Otherwise it rolls back, and keeps the first error even if that fails too.
     pub fn end<T>(&mut self, result: QueryResult<T>) -> QueryResult<T> {
         match result {
-            Ok(value) => self.driver.commit().map(|()| value),
+            Ok(value) => self.commit().map(|()| value),
             Err(error) => {
                 let _ = self.driver.rollback();
                 Err(error)

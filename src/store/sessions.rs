@@ -136,14 +136,14 @@ impl Store {
     /// Saves a timer's progress, or its end. A stale owner changes nothing.
     pub fn save_replica(&self, id: JobId, epoch: i64, series: Option<String>) -> Result<()> {
         self.call(Caller::Client, Access::Write, move |session| {
-            let sql = match &series {
-                Some(series) => session.sql("UPDATE {replicas} SET series = ?", values![series.as_str()]),
-                None => session.sql("DELETE FROM {replicas}", []),
-            };
-            let sql = sql
-                .push(" WHERE id = ? AND ", values![id])
-                .push(IS_OWNED, values![session.scope.instance, epoch]);
-            session.transaction(|session| session.driver.execute(&sql)).map(drop)
+            session.transaction(|session| {
+                let sql = match &series {
+                    Some(series) => session.sql("UPDATE {replicas} SET series = ?", values![series.as_str()]),
+                    None => session.sql("DELETE FROM {replicas}", []),
+                };
+                let sql = sql.push(" WHERE id = ? AND ", values![id]);
+                session.execute(sql.push(IS_OWNED, values![session.scope.instance, epoch])).map(drop)
+            })
         })
     }
 

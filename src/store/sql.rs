@@ -104,6 +104,21 @@ impl<'a> Sql<'a> {
         list.push_varying(if is_empty { "NULL)" } else { ")" }, [])
     }
 
+    /// The statement's first word, such as `SELECT`.
+    pub fn verb(&self) -> &str {
+        self.text.split(char::is_whitespace).next().unwrap_or_default()
+    }
+
+    /// Puts plain text into the statement, at an offset before its first bound value.
+    #[must_use]
+    pub fn insert(mut self, at: usize, text: &str) -> Self {
+        if !text.is_empty() {
+            self.text.insert_str(at, text);
+            self.values.iter_mut().for_each(|(offset, _)| *offset += text.len());
+        }
+        self
+    }
+
     /// The text of a statement that binds nothing.
     pub fn into_text(self) -> String {
         debug_assert!(self.values.is_empty());
@@ -177,6 +192,7 @@ pub(crate) trait Row {
     fn int(&self, column: usize) -> QueryResult<i64>;
     fn id(&self, column: usize) -> QueryResult<Uuid>;
     fn optional_text(&self, column: usize) -> Option<String>;
+    fn is_utf8(&self, column: usize) -> bool;
 
     fn text(&self, column: usize) -> String {
         self.optional_text(column).unwrap_or_default()
@@ -212,6 +228,10 @@ impl<'a, R: diesel::row::Row<'a, DB>, DB: Codec> Row for DieselRow<R, DB> {
     fn optional_text(&self, column: usize) -> Option<String> {
         // Lossy, because one row that was written from outside must not fail the batch around it.
         self.read(column, |raw| DB::bytes(raw, |bytes| String::from_utf8_lossy(bytes).into_owned()))
+    }
+
+    fn is_utf8(&self, column: usize) -> bool {
+        self.read(column, |raw| DB::bytes(raw, |bytes| str::from_utf8(bytes).is_ok())).unwrap_or(true)
     }
 }
 

@@ -6,11 +6,10 @@ use std::any::Any;
 use std::time::{Duration, Instant};
 
 use diesel::QueryResult;
-use diesel::result::DatabaseErrorKind::ReadOnlyTransaction;
-use diesel::result::Error::DatabaseError;
 
 use super::dialect::{EMPTY_WRITE, Purpose};
 use super::driver::Driver;
+use super::fault::Fault;
 use super::session::Session;
 use super::{Aftermath, DatabaseConnection, Store, Ticket, Write, owned};
 use crate::error::{Error, Result};
@@ -54,25 +53,27 @@ impl Store {
         finish: Option<(Ticket, Write)>,
         work: impl FnOnce(&mut Transaction<'_>) -> Result<T, E>,
     ) -> Result<Option<Result<Committed<T>, Undone<E>>>> {
-        let limit = self.connections.config.timeout;
-        let Some(_turn) = self.connections.transaction_turn(give_up)? else { return Ok(None) };
-        let mut loan = self.connections.borrow(limit, move |mut loan, scope| {
+        let limit = self.connections.timeout;
+        let Some(turn) = self.connections.transaction_turn(give_up)? else { return Ok(None) };
+        let mut loan = self.connections.borrow(&turn.checkout, limit, move |mut loan, scope| {
             // The margin lets a handler that is told to stop at its timeout roll back by itself.
             let idle_limit = timeout.unwrap_or(IDLE_LIMIT) + scope.lock_time;
-            Session::new(loan.driver(), scope).begin(Purpose::Application, idle_limit)?;
+            loan.session(scope).begin(Purpose::Application, idle_limit)?;
             Ok(loan)
         })?;
-        let result = work(&mut Transaction(loan.driver()));
+        let result = work(&mut Transaction(loan.session(&self.connections.scope).driver));
         let wants_commit = result.is_ok();
-        let ending = self.connections.limited(limit, move |scope| {
-            let session = &mut Session::new(loan.driver(), scope);
+        let ending = self.connections.limited(&turn.checkout, limit, move |scope| {
+            let session = &mut loan.session(scope);
             let is_committed = if wants_commit { commit(session, finish) } else { Ok(false) };
             let is_fit = tidy_up(session, matches!(is_committed, Ok(true))).is_ok();
             let aftermath = session.aftermath;
             if is_fit {
                 loan.give_back();
             }
-            let cut_off = !is_fit || is_committed.as_ref().is_err_and(is_read_only);
+            // The database may be writable again when the connection is tested, so the error counts as evidence too.
+            let cut_off =
+                !is_fit || is_committed.as_ref().is_err_and(|error| Fault::of(error) == Fault::ReadOnly);
             Ok((is_committed.map_err(Error::from), cut_off, aftermath))
         });
         let (is_committed, cut_off, aftermath) =
@@ -90,13 +91,13 @@ impl Store {
         &self,
         work: impl FnOnce(&mut Transaction<'_>) -> Result<T, E>,
     ) -> Result<T, E> {
-        let (asked, timeout) = (Instant::now(), self.connections.config.timeout);
+        let (asked, timeout) = (Instant::now(), self.connections.timeout);
         let result = self
             .transaction(None, &|| asked.elapsed() >= timeout, None, work)?
             .ok_or(Error::Busy(timeout))?;
         result.map(|committed| committed.value).map_err(|undone| match undone {
             Undone::Work { error, .. } => error,
-            Undone::Commit { error, .. } => error.into(),
+            Undone::Commit { error, .. } => super::enqueue::in_doubt(error, Vec::new()).into(),
             Undone::LockLost => unreachable!("it names no job"),
         })
     }
@@ -112,13 +113,7 @@ fn commit(session: &mut Session<'_>, finish: Option<(Ticket, Write)>) -> QueryRe
         }
         None => session.before_commit()?,
     }
-    session.driver.commit().map(|()| true)
-}
-
-/// The spell may be over by the time that the connection is tried. MySQL's refusal has no kind of its own in diesel.
-fn is_read_only(error: &diesel::result::Error) -> bool {
-    let DatabaseError(kind, cause) = error else { return false };
-    *kind == ReadOnlyTransaction || cause.message().contains("--read-only")
+    session.commit().map(|()| true)
 }
 
 /// Rolls back what is open, and fails if the connection is no longer fit to write.

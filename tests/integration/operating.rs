@@ -149,7 +149,7 @@ fn sql_client(db: &Db, sql: &str) -> Command {
 /// It runs the statements of docs/sql.md as they stand.
 fn the_databases_own_client_enqueues_with_plain_sql(db: &Db) {
     db.client();
-    db.sql("CREATE TABLE {}orders (id BIGINT)");
+    db.sql("CREATE TABLE {}orders (id BIGINT PRIMARY KEY)");
     let section = |title: &str| {
         let (_, rest) = include_str!("../../docs/sql.md").split_once(title).unwrap();
         rest.split("```").nth(1).unwrap().trim_start_matches("sql").to_owned()

@@ -1,6 +1,7 @@
 //! Decides who gets the next connection, so that handlers can never starve the engine.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
 use crossbeam_channel::Sender;
@@ -10,8 +11,11 @@ use parking_lot::Mutex;
 const ENGINE_CONNECTIONS: usize = 5;
 const GIVE_UP_CHECK: Duration = Duration::from_millis(50);
 
+/// Who asks for a connection, from the most urgent to the least.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Caller {
+    /// The renewal of locks, which are lost if it waits too long.
+    Renewal,
     Engine,
     /// One short call of the client's, such as an enqueue.
     Client,
@@ -22,7 +26,7 @@ pub(crate) enum Caller {
 /// The most that may be held at once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Limits {
-    all: usize,
+    pub all: usize,
     engine: usize,
     /// Clients and transactions together.
     others: usize,
@@ -34,8 +38,10 @@ impl Limits {
 
     /// Transactions leave the engine its share, and one more for the enqueues that they may wait on. In the smallest
     /// pools those enqueues borrow from the engine's share instead.
-    pub fn of_pool(all: usize) -> Self {
-        let engine = ENGINE_CONNECTIONS.min(all / 2);
+    ///
+    /// On a server, one connection stays free for cancelling calls. Two are the least that work, so they spare none.
+    pub fn of_pool(size: usize, is_server: bool) -> Self {
+        let (all, engine) = ((size - usize::from(is_server)).max(2), ENGINE_CONNECTIONS.min(size / 2));
         let transactions = (all - engine - 1).max(1);
         Self { all, engine, others: transactions + 1, transactions }
     }
@@ -45,10 +51,13 @@ impl Limits {
         self.engine >= 3
     }
 
-    fn admit(self, held: [usize; 3], caller: Caller) -> bool {
-        let [engine, clients, transactions] = held;
+    fn admit(self, held: [usize; 4], caller: Caller) -> bool {
+        let [renewals, other_engine_calls, clients, transactions] = held;
+        let engine = renewals + other_engine_calls;
         engine + clients + transactions < self.all
             && match caller {
+                // In a small pool, a few stalled calls fill the engine's share. Renewal then takes any free connection.
+                Caller::Renewal => engine < ENGINE_CONNECTIONS,
                 Caller::Engine => engine < self.engine,
                 Caller::Client => clients + transactions < self.others,
                 Caller::Transaction => {
@@ -65,27 +74,27 @@ pub(super) struct Gate {
 
 #[derive(Default)]
 struct State {
-    held: [usize; 3],
+    held: [usize; 4],
     /// None of these can be admitted now: each release hands its place straight on.
     waiting: VecDeque<(Caller, Sender<()>)>,
 }
 
-pub(super) struct Permit<'a> {
-    gate: &'a Gate,
+pub(super) struct Permit {
+    gate: Arc<Gate>,
     caller: Caller,
 }
 
 impl Gate {
-    pub fn new(limits: Limits) -> Self {
-        Self { limits, state: Mutex::default() }
+    pub fn new(limits: Limits) -> Arc<Self> {
+        Arc::new(Self { limits, state: Mutex::default() })
     }
 
-    /// Waits in turn, with transactions after everyone else, until admitted or until `give_up` says so.
-    pub fn enter(&self, caller: Caller, give_up: &dyn Fn() -> bool) -> Option<Permit<'_>> {
+    /// Waits in turn, with renewal first and transactions last, until admitted or until `give_up` says so.
+    pub fn enter(self: &Arc<Self>, caller: Caller, give_up: &dyn Fn() -> bool) -> Option<Permit> {
         let mut state = self.state.lock();
         if self.limits.admit(state.held, caller) {
             state.held[caller as usize] += 1;
-            return Some(Permit { gate: self, caller });
+            return Some(Permit { gate: self.clone(), caller });
         }
         let (admit, admitted) = crossbeam_channel::bounded(1);
         state.waiting.push_back((caller, admit.clone()));
@@ -100,11 +109,11 @@ impl Gate {
                 }
             }
         }
-        Some(Permit { gate: self, caller })
+        Some(Permit { gate: self.clone(), caller })
     }
 }
 
-impl Drop for Permit<'_> {
+impl Drop for Permit {
     fn drop(&mut self) {
         let mut state = self.gate.state.lock();
         state.held[self.caller as usize] -= 1;
@@ -113,8 +122,8 @@ impl Drop for Permit<'_> {
             .iter()
             .enumerate()
             .filter(|(_, (caller, _))| self.gate.limits.admit(state.held, *caller));
-        let next =
-            admissible.min_by_key(|(_, (caller, _))| *caller == Caller::Transaction).map(|(place, _)| place);
+        let rank = |caller: Caller| (caller != Caller::Renewal, caller == Caller::Transaction);
+        let next = admissible.min_by_key(|(_, (caller, _))| rank(*caller)).map(|(place, _)| place);
         if let Some((caller, admit)) = next.and_then(|place| state.waiting.remove(place)) {
             state.held[caller as usize] += 1;
             let _ = admit.send(());
@@ -126,7 +135,7 @@ impl Drop for Permit<'_> {
 mod tests {
     use super::*;
 
-    fn fill(gate: &Gate, caller: Caller) -> Vec<Permit<'_>> {
+    fn fill(gate: &Arc<Gate>, caller: Caller) -> Vec<Permit> {
         let has_place = || gate.limits.admit(gate.state.lock().held, caller);
         std::iter::from_fn(|| has_place().then(|| gate.enter(caller, &|| true).unwrap())).collect()
     }
@@ -134,21 +143,26 @@ mod tests {
     #[test]
     fn transactions_leave_room_for_the_engine_and_for_an_enqueue() {
         for size in 2..=30 {
-            let gate = Gate::new(Limits::of_pool(size));
+            let gate = Gate::new(Limits::of_pool(size, true));
             let transactions = fill(&gate, Caller::Transaction);
             assert!((1..size).contains(&transactions.len()), "pool of {size}");
             assert!(!fill(&gate, Caller::Client).is_empty(), "pool of {size}");
-            assert_eq!(fill(&gate, Caller::Engine).len(), (size / 2).min(5), "pool of {size}");
+            let engine = fill(&gate, Caller::Engine);
+            assert_eq!(engine.len(), (size / 2).min(5), "pool of {size}");
+            let held = transactions.len() + engine.len() + fill(&gate, Caller::Client).len();
+            assert_eq!(held, (size - 1).max(2), "pool of {size}");
         }
     }
 
     #[test]
-    fn the_engine_goes_before_a_transaction_that_waited_longer() {
+    fn renewal_goes_first_and_a_transaction_last_whoever_waited_longer() {
         let gate = Gate::new(Limits::ONE_AT_A_TIME);
         let order = Mutex::new(Vec::new());
         let first = gate.enter(Caller::Transaction, &|| false);
         std::thread::scope(|scope| {
-            for (waiting, caller) in [Caller::Transaction, Caller::Engine].into_iter().enumerate() {
+            for (waiting, caller) in
+                [Caller::Transaction, Caller::Engine, Caller::Renewal].into_iter().enumerate()
+            {
                 let (gate, order) = (&gate, &order);
                 scope.spawn(move || gate.enter(caller, &|| false).map(|_permit| order.lock().push(caller)));
                 while gate.state.lock().waiting.len() == waiting {
@@ -158,6 +172,6 @@ mod tests {
             assert!(gate.enter(Caller::Client, &|| true).is_none());
             drop(first);
         });
-        assert_eq!(order.into_inner(), [Caller::Engine, Caller::Transaction]);
+        assert_eq!(order.into_inner(), [Caller::Renewal, Caller::Engine, Caller::Transaction]);
     }
 }

@@ -1,5 +1,7 @@
 //! Lends connections: in turn, within the budget, and with a time limit.
 
+mod canceller;
+mod checkout;
 mod courier;
 mod gate;
 mod pool;
@@ -9,13 +11,17 @@ use std::cell::Cell;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use self::canceller::Canceller;
+use self::checkout::Checkout;
 use self::courier::Couriers;
 pub(super) use self::gate::Caller;
-use self::gate::{Gate, Limits, Permit};
+use self::gate::{Gate, Limits};
 pub(crate) use self::pool::ApplicationPool;
 use self::pool::{Loan, OwnPool, Source};
 use self::shelf::Shelf;
 use super::dialect::{Channel, Dialect, Hear};
+use super::endpoint::Endpoint;
+use super::fault::Fault;
 use super::session::{Scope, Session};
 use crate::config::DataSourceConfig;
 use crate::error::{Error, Result};
@@ -46,13 +52,16 @@ impl std::ops::Deref for Connections {
 }
 
 pub(super) struct Shared {
-    pub config: DataSourceConfig,
+    pub endpoint: Arc<Endpoint>,
+    /// How long a call may wait for a connection, and then for its answer.
+    pub timeout: Duration,
     pub is_applications: bool,
     source: Arc<dyn Source>,
-    gate: Gate,
+    gate: Arc<Gate>,
     /// An embedded database has one writer at a time. Queueing here is fairer and quicker than its own retries.
-    writer: Option<Gate>,
+    writer: Option<Arc<Gate>>,
     couriers: Couriers,
+    canceller: Arc<Canceller>,
 }
 
 impl Connections {
@@ -68,17 +77,22 @@ impl Connections {
                 "the application's pool must have room for at least 2 connections".to_owned(),
             ));
         }
+        let (limits, is_applications) = (Limits::of_pool(size, !dialect.is_embedded()), pool.is_some());
+        let endpoint = Arc::new(Endpoint::new(config));
+        let source = match pool {
+            Some(pool) => pool.source,
+            None if scope.clock.is_stopped() => Arc::new(Shelf::new(dialect, endpoint.clone())),
+            None => Arc::new(OwnPool::new(dialect, endpoint.clone(), limits.all)),
+        };
         let shared = Shared {
-            is_applications: pool.is_some(),
-            source: match pool {
-                Some(pool) => pool.source,
-                None if scope.clock.is_stopped() => Arc::new(Shelf::new(dialect, config.clone())),
-                None => Arc::new(OwnPool::new(dialect, config.clone())),
-            },
-            config,
-            gate: Gate::new(Limits::of_pool(size)),
+            timeout: endpoint.config.timeout,
+            is_applications,
+            gate: Gate::new(limits),
             writer: dialect.is_embedded().then(|| Gate::new(Limits::ONE_AT_A_TIME)),
             couriers: Couriers::default(),
+            canceller: Canceller::new(source.clone(), endpoint.contact_limit()).into(),
+            source,
+            endpoint,
         };
         Ok(Self { scope: scope.into(), shared: shared.into() })
     }
@@ -99,43 +113,47 @@ impl Connections {
         limit: Duration,
         work: impl FnOnce(&mut Session<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (asked, timeout) = (Instant::now(), self.config.timeout);
-        let _permits =
-            self.enter(caller, access, &|| asked.elapsed() >= timeout)?.ok_or(Error::Busy(timeout))?;
-        self.borrow(limit, |mut loan, scope| {
-            let result = work(&mut Session::new(loan.driver(), scope))?;
-            loan.give_back();
-            Ok(result)
+        let (asked, timeout) = (Instant::now(), self.timeout);
+        let checkout =
+            self.check_out(caller, access, &|| asked.elapsed() >= timeout)?.ok_or(Error::Busy(timeout))?;
+        self.borrow(&checkout, limit, |mut loan, scope| {
+            let result = work(&mut loan.session(scope));
+            if result.as_ref().err().is_none_or(leaves_connection_fit) {
+                loan.give_back();
+            }
+            result
         })
     }
 
     /// Waits for a turn at a transaction of the application's. `None` if `give_up` said so first.
-    pub fn transaction_turn(&self, give_up: &dyn Fn() -> bool) -> Result<Option<Turn<'_>>> {
-        let permits = self.enter(Caller::Transaction, Access::Write, give_up)?;
-        Ok(permits.map(|_permits| Turn {
-            _permits,
+    pub fn transaction_turn(&self, give_up: &dyn Fn() -> bool) -> Result<Option<Turn>> {
+        let checkout = self.check_out(Caller::Transaction, Access::Write, give_up)?;
+        Ok(checkout.map(|checkout| Turn {
+            checkout,
             outer: self.writer.is_some().then(|| WRITING_TO.replace(&*self.shared)),
         }))
     }
 
-    /// Gets a connection and hands it to `work`, all within the limit. The caller has a permit.
+    /// Gets a connection and hands it to `work`, all within the limit.
     pub fn borrow<T: Send + 'static>(
         &self,
+        checkout: &Arc<Checkout>,
         limit: Duration,
         work: impl FnOnce(Box<dyn Loan>, &Scope) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (source, timeout, began) = (self.source.clone(), self.config.timeout, Instant::now());
-        let is_embedded = self.writer.is_some();
-        self.limited(limit, move |scope| match source.lend(scope, timeout)? {
-            // Nobody waits for it any more, so it must not begin.
-            _ if began.elapsed() >= limit && !is_embedded => Err(Error::Timeout(limit)),
+        let (source, timeout, own) = (self.source.clone(), self.timeout, checkout.clone());
+        self.limited(checkout, limit, move |scope| match source.lend(scope, timeout, &own)? {
+            // Nobody waits for the work any more, so it must not begin.
+            _ if own.is_abandoned() => Err(Error::Timeout(limit)),
             loan => work(loan, scope),
         })
     }
 
-    /// Runs statements so that the caller can walk away from them. An embedded database needs no such care.
+    /// Runs statements, and has them cancelled on the server if they outlast the limit. An embedded database has no
+    /// network that could fall silent, so there they simply run.
     pub fn limited<T: Send + 'static>(
         &self,
+        checkout: &Arc<Checkout>,
         limit: Duration,
         work: impl FnOnce(&Scope) -> Result<T> + Send + 'static,
     ) -> Result<T> {
@@ -146,8 +164,21 @@ impl Connections {
         let result = self.couriers.run(limit, move || work(&scope));
         if matches!(result, Err(Error::Timeout(_))) {
             self.source.distrust_idle();
+            self.canceller.cancel(checkout, &self.scope);
         }
         result
+    }
+
+    /// Learns whether a pooler stands before the server. An application's pool is set up for its own statements, and
+    /// so for the engine's.
+    pub fn detect_pooler(&mut self, dialect: &'static dyn Dialect) -> Result<()> {
+        if !self.is_applications && !dialect.is_embedded() {
+            let endpoint = self.endpoint.clone();
+            let has_sessions =
+                self.couriers.run(endpoint.contact_limit(), move || dialect.has_sessions(&endpoint))?;
+            Arc::make_mut(&mut self.scope).has_sessions = has_sessions;
+        }
+        Ok(())
     }
 
     /// Refuses a write that would wait for this very thread's transaction to end.
@@ -170,40 +201,47 @@ impl Connections {
         if !self.scope.has_sessions || !self.gate.limits.can_spare_a_listener() {
             return Ok(());
         }
-        let _permit = self.gate.enter(Caller::Engine, &|| false);
+        let Some(checkout) = self.check_out(Caller::Engine, Access::Read, &|| false)? else { return Ok(()) };
+        let mut loan = self.source.lend(&self.scope, self.timeout, &checkout)?;
         if !self.is_applications {
-            return channel.listen(&self.config, hear);
+            // The listener's own connection takes the place of the pooled one.
+            drop(loan);
+            return channel.listen(&self.endpoint, hear);
         }
-        let mut loan = self.source.lend(&self.scope, self.config.timeout)?;
-        channel.listen_on(&mut Session::new(loan.driver(), &self.scope), hear)?;
+        channel.listen_on(&mut loan.session(&self.scope), hear)?;
         loan.give_back();
         Ok(())
     }
 
-    fn enter(
+    fn check_out(
         &self,
         caller: Caller,
         access: Access,
         give_up: &dyn Fn() -> bool,
-    ) -> Result<Option<Vec<Permit<'_>>>> {
+    ) -> Result<Option<Arc<Checkout>>> {
         let writer = self.writer.as_ref().filter(|_| access == Access::Write);
         if writer.is_some() {
             self.check_not_writing()?;
         }
-        let permits: Option<Vec<_>> =
+        let permits: Option<_> =
             writer.into_iter().chain([&self.gate]).map(|gate| gate.enter(caller, give_up)).collect();
-        Ok(permits)
+        Ok(permits.map(|permits| Checkout::new(permits).into()))
     }
 }
 
+/// After any other error the connection is closed, because a new one may reach a server that works.
+fn leaves_connection_fit(error: &Error) -> bool {
+    matches!(error, Error::Database(error) if Fault::of(error).is_contention())
+}
+
 /// The right to keep a connection for the application's code on this thread.
-pub(super) struct Turn<'a> {
-    _permits: Vec<Permit<'a>>,
+pub(super) struct Turn {
+    pub checkout: Arc<Checkout>,
     /// What this thread was writing to before.
     outer: Option<*const Shared>,
 }
 
-impl Drop for Turn<'_> {
+impl Drop for Turn {
     fn drop(&mut self) {
         self.outer.into_iter().for_each(|outer| WRITING_TO.set(outer));
     }

@@ -8,19 +8,27 @@ use diesel::r2d2::{ConnectionManager, Pool, PooledConnection};
 use parking_lot::Mutex;
 use scheduled_thread_pool::{OnPoolDropBehavior, ScheduledThreadPool};
 
-use crate::config::{DataSourceConfig, DatabaseKind};
-use crate::error::{Error, Result};
-use crate::store::dialect::Dialect;
+use super::checkout::Checkout;
+use crate::config::DatabaseKind;
+use crate::error::{Error, Result, on_one_line};
+use crate::store::dialect::{Dialect, SessionMark};
 use crate::store::driver::{DatabaseConnection, Driver};
+use crate::store::endpoint::Endpoint;
 use crate::store::session::{Scope, Session};
 
 /// A connection that was in use this recently is not tested first. The default polls keep one within it.
 const TRUSTED_FOR: Duration = Duration::from_millis(1200);
-/// Room for connections that are stuck in abandoned calls. The gate holds the live ones to the setting.
-const SPARE_SLOTS: u32 = 1000;
+
+type Work<'a> = &'a mut dyn FnMut(&mut Session<'_>) -> Result<()>;
 
 pub(crate) trait Source: Send + Sync {
-    fn lend(&self, scope: &Scope, timeout: Duration) -> Result<Box<dyn Loan>>;
+    fn lend(&self, scope: &Scope, timeout: Duration, checkout: &Arc<Checkout>) -> Result<Box<dyn Loan>>;
+
+    /// Runs `work` on a connection for which no permit was taken.
+    fn with_spare_connection(&self, scope: &Scope, timeout: Duration, work: Work<'_>) -> Result<()> {
+        let mut loan = self.lend(scope, timeout, &Checkout::new(Vec::new()).into())?;
+        work(&mut loan.session(scope)).map(|()| loan.give_back())
+    }
 
     /// One connection has gone silent, so the idle ones may have too.
     fn distrust_idle(&self) {}
@@ -28,7 +36,7 @@ pub(crate) trait Source: Send + Sync {
 
 /// A connection on loan. Unless it is given back it is closed, because it may be dead or have turned read-only.
 pub(crate) trait Loan: Send {
-    fn driver(&mut self) -> &mut dyn Driver;
+    fn session<'a>(&'a mut self, scope: &'a Scope) -> Session<'a>;
     fn give_back(self: Box<Self>);
 }
 
@@ -46,40 +54,53 @@ impl ApplicationPool {
 }
 
 impl<C: DatabaseConnection> Source for Pool<ConnectionManager<C>> {
-    fn lend(&self, scope: &Scope, timeout: Duration) -> Result<Box<dyn Loan>> {
+    fn lend(&self, scope: &Scope, timeout: Duration, checkout: &Arc<Checkout>) -> Result<Box<dyn Loan>> {
         let connection = self.get_timeout(timeout).map_err(|error| Error::Connect {
             database: format!("{} through the application's pool", C::KIND),
-            cause: crate::config::without_passwords(&error.to_string()),
+            cause: crate::config::without_passwords(&on_one_line(&error)),
         })?;
-        let mut loan = Box::new(Borrowed { connection, undo: None, is_fit: false });
-        let session = &mut Session::new(loan.driver(), scope);
+        let mut loan =
+            Borrowed { connection, mark: None, undo: None, is_fit: false, checkout: checkout.clone() };
+        loan.mark = match PooledConnection::extensions(&loan.connection).get::<Option<SessionMark>>() {
+            Some(known) => known.clone(),
+            // Nothing tells whether a pooler stands behind the application's pool.
+            None => loan.session(scope).mark_on_server(false)?,
+        };
+        PooledConnection::extensions_mut(&mut loan.connection).insert(loan.mark.clone());
+        checkout.mark.lock().clone_from(&loan.mark);
+        let session = &mut loan.session(scope);
         loan.undo = session.dialect.borrow(session, timeout)?;
-        Ok(loan)
+        Ok(Box::new(loan))
     }
 }
 
 struct Borrowed<C: DatabaseConnection> {
     connection: PooledConnection<ConnectionManager<C>>,
+    mark: Option<SessionMark>,
+    /// The SQL that restores the session's settings.
     undo: Option<String>,
     is_fit: bool,
+    checkout: Arc<Checkout>,
 }
 
 impl<C: DatabaseConnection> Loan for Borrowed<C> {
-    fn driver(&mut self) -> &mut dyn Driver {
-        (*self.connection).driver().0
+    fn session<'a>(&'a mut self, scope: &'a Scope) -> Session<'a> {
+        Session::new((*self.connection).driver().0, scope).marked(self.mark.as_ref())
     }
 
     fn give_back(mut self: Box<Self>) {
-        self.is_fit = self.undo.take().is_none_or(|undo| self.driver().batch_execute(&undo).is_ok());
+        let is_restored = self.undo.take().is_none_or(|undo| self.connection.batch_execute(&undo).is_ok());
+        self.is_fit = is_restored && !self.checkout.is_abandoned();
     }
 }
 
 impl<C: DatabaseConnection> Drop for Borrowed<C> {
     /// diesel's manager closes a connection that comes back inside a transaction. It has no other way to be asked.
     fn drop(&mut self) {
-        if !self.is_fit && !self.driver().is_unfinished() {
-            let _ = self.driver().batch_execute("ROLLBACK");
-            let _ = self.driver().begin(None);
+        let driver = (*self.connection).driver().0;
+        if !self.is_fit && !driver.is_unfinished() {
+            let _ = driver.batch_execute("ROLLBACK");
+            let _ = driver.begin(None);
         }
     }
 }
@@ -87,58 +108,84 @@ impl<C: DatabaseConnection> Drop for Borrowed<C> {
 pub(super) struct OwnPool {
     slots: Pool<Slots>,
     dialect: &'static dyn Dialect,
-    config: DataSourceConfig,
+    endpoint: Arc<Endpoint>,
     distrusted_before: Mutex<Instant>,
 }
 
 /// r2d2 connects in the background and reports a failure only after its whole timeout. So it pools empty slots, and
 /// the borrower connects, which gives it the real error at once.
-struct Slots;
+pub(super) struct Slots;
 
-type Slot = Option<(Box<dyn Driver>, Instant)>;
+pub(super) type PooledSlot = r2d2::PooledConnection<Slots>;
+
+pub(super) struct OwnConnection {
+    driver: Box<dyn Driver>,
+    mark: Option<SessionMark>,
+    used_at: Instant,
+}
 
 impl r2d2::ManageConnection for Slots {
-    type Connection = Slot;
+    type Connection = Option<OwnConnection>;
     type Error = Infallible;
 
-    fn connect(&self) -> Result<Slot, Infallible> {
+    fn connect(&self) -> Result<Self::Connection, Infallible> {
         Ok(None)
     }
 
-    fn is_valid(&self, _: &mut Slot) -> Result<(), Infallible> {
+    fn is_valid(&self, _: &mut Self::Connection) -> Result<(), Infallible> {
         Ok(())
     }
 
-    fn has_broken(&self, slot: &mut Slot) -> bool {
+    fn has_broken(&self, slot: &mut Self::Connection) -> bool {
         slot.is_none()
     }
 }
 
 impl OwnPool {
-    pub fn new(dialect: &'static dyn Dialect, config: DataSourceConfig) -> Self {
+    pub fn new(dialect: &'static dyn Dialect, endpoint: Arc<Endpoint>, size: usize) -> Self {
         let housekeeper = ScheduledThreadPool::builder()
             .num_threads(1)
             .thread_name_pattern("fusee-r2d2")
             .on_drop_behavior(OnPoolDropBehavior::DiscardPendingScheduled);
         let slots = Pool::builder()
-            .max_size(config.max_connections as u32 + SPARE_SLOTS)
+            .max_size(size as u32)
             .min_idle(Some(0))
             .thread_pool(Arc::new(housekeeper.build()))
             .build_unchecked(Slots);
-        Self { slots, dialect, config, distrusted_before: Mutex::new(Instant::now()) }
+        Self { slots, dialect, endpoint, distrusted_before: Mutex::new(Instant::now()) }
+    }
+
+    fn connect(&self, scope: &Scope) -> Result<OwnConnection> {
+        let mut driver = self.dialect.connect(&self.endpoint)?;
+        let mark = Session::new(&mut *driver, scope).mark_on_server(scope.has_sessions);
+        Ok(OwnConnection {
+            mark: mark.map_err(|error| self.endpoint.error(error))?,
+            driver,
+            used_at: Instant::now(),
+        })
     }
 }
 
 impl Source for OwnPool {
-    fn lend(&self, _: &Scope, timeout: Duration) -> Result<Box<dyn Loan>> {
+    fn lend(&self, scope: &Scope, timeout: Duration, checkout: &Arc<Checkout>) -> Result<Box<dyn Loan>> {
         let mut slot = self.slots.get_timeout(timeout).map_err(|_| Error::Busy(timeout))?;
         let distrusted_before = *self.distrusted_before.lock();
-        let alive = slot.take().and_then(|(mut driver, used_at)| {
-            (used_at >= distrusted_before && (used_at.elapsed() < TRUSTED_FOR || driver.answers()))
-                .then_some(driver)
+        let idle = slot.take().filter(|idle| idle.used_at >= distrusted_before);
+        *checkout.slot.lock() = Some(slot);
+        // The test of an idle connection may be what stalls, so the mark comes before it.
+        *checkout.mark.lock() = idle.as_ref().and_then(|idle| idle.mark.clone());
+        let alive = idle.and_then(|mut idle| {
+            (idle.used_at.elapsed() < TRUSTED_FOR || idle.driver.answers()).then_some(idle)
         });
-        let driver = alive.map_or_else(|| self.dialect.connect(&self.config), Ok)?;
-        Ok(Box::new(Own { driver, slot }))
+        let connection = match alive {
+            Some(connection) => connection,
+            None => self.connect(scope).inspect(|new| checkout.mark.lock().clone_from(&new.mark))?,
+        };
+        Ok(Box::new(Own { connection, checkout: checkout.clone() }))
+    }
+
+    fn with_spare_connection(&self, scope: &Scope, _: Duration, work: Work<'_>) -> Result<()> {
+        work(&mut Session::new(&mut *self.dialect.connect(&self.endpoint)?, scope))
     }
 
     fn distrust_idle(&self) {
@@ -147,18 +194,20 @@ impl Source for OwnPool {
 }
 
 struct Own {
-    driver: Box<dyn Driver>,
-    slot: r2d2::PooledConnection<Slots>,
+    connection: OwnConnection,
+    checkout: Arc<Checkout>,
 }
 
 impl Loan for Own {
-    fn driver(&mut self) -> &mut dyn Driver {
-        &mut *self.driver
+    fn session<'a>(&'a mut self, scope: &'a Scope) -> Session<'a> {
+        Session::new(&mut *self.connection.driver, scope).marked(self.connection.mark.as_ref())
     }
 
     fn give_back(mut self: Box<Self>) {
-        if !self.driver.is_unfinished() {
-            *self.slot = Some((self.driver, Instant::now()));
+        if let Some(slot) =
+            self.checkout.slot.lock().as_mut().filter(|_| !self.connection.driver.is_unfinished())
+        {
+            **slot = Some(OwnConnection { used_at: Instant::now(), ..self.connection });
         }
     }
 }

@@ -5,43 +5,44 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::checkout::Checkout;
 use super::pool::{Loan, Source};
-use crate::config::DataSourceConfig;
 use crate::error::Result;
 use crate::store::dialect::Dialect;
 use crate::store::driver::Driver;
-use crate::store::session::Scope;
+use crate::store::endpoint::Endpoint;
+use crate::store::session::{Scope, Session};
 
 type Idle = Arc<Mutex<Vec<Box<dyn Driver>>>>;
 
 pub(super) struct Shelf {
     idle: Idle,
     dialect: &'static dyn Dialect,
-    config: DataSourceConfig,
+    endpoint: Arc<Endpoint>,
 }
 
 impl Shelf {
-    pub fn new(dialect: &'static dyn Dialect, config: DataSourceConfig) -> Self {
-        Self { idle: Idle::default(), dialect, config }
+    pub fn new(dialect: &'static dyn Dialect, endpoint: Arc<Endpoint>) -> Self {
+        Self { idle: Idle::default(), dialect, endpoint }
     }
 
     fn connect(&self) -> Result<Box<dyn Driver>> {
-        let mut driver = self.dialect.connect(&self.config)?;
+        let mut driver = self.dialect.connect(&self.endpoint)?;
         driver.batch_execute("PRAGMA synchronous = OFF")?;
         Ok(driver)
     }
 }
 
 impl Source for Shelf {
-    fn lend(&self, _: &Scope, _: Duration) -> Result<Box<dyn Loan>> {
+    fn lend(&self, _: &Scope, _: Duration, _: &Arc<Checkout>) -> Result<Box<dyn Loan>> {
         let driver = self.idle.lock().pop().map_or_else(|| self.connect(), Ok)?;
         Ok(Box::new((driver, self.idle.clone())))
     }
 }
 
 impl Loan for (Box<dyn Driver>, Idle) {
-    fn driver(&mut self) -> &mut dyn Driver {
-        &mut *self.0
+    fn session<'a>(&'a mut self, scope: &'a Scope) -> Session<'a> {
+        Session::new(&mut *self.0, scope)
     }
 
     fn give_back(self: Box<Self>) {

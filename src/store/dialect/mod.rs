@@ -10,17 +10,19 @@ mod sqlite;
 use std::time::Duration;
 
 use diesel::QueryResult;
+use diesel::result::Error as DieselError;
 
 use super::census::{self, Sample};
 use super::changes::Change;
 use super::driver::Driver;
-use super::session::Session;
+use super::endpoint::Endpoint;
+use super::session::{Scope, Session};
 use super::sql::{Row, Sql, Value};
 use super::{
     Claim, ClaimRequest, ClaimedJob, Offer, Survey, SurveyRequest, Taken, Ticket, acquire, insert, owned,
 };
-use crate::config::{DataSourceConfig, DatabaseKind, without_passwords};
-use crate::error::{Error, Result, on_one_line};
+use crate::config::DatabaseKind;
+use crate::error::{Error, Result};
 use crate::job::{JobId, ValidJob};
 use crate::time::DbTime;
 
@@ -51,6 +53,10 @@ fn usual_fragment(name: &str) -> Option<Fragment> {
         // One of `{listed_names}`, which is a table made from a JSON array.
         "listed_name" => "n.value",
         "update_changed" => "UPDATE {jobs}",
+        // Around a text column, these read it even if it is not UTF-8.
+        "raw" | "/raw" => "",
+        // The `errors` column with `new_error` before it, cut to its limit.
+        "error_log" => "SUBSTR(CONCAT(new_error, COALESCE(errors, '')), 1, {Failure::LOG_LENGTH})",
         _ => return None,
     }))
 }
@@ -61,6 +67,23 @@ pub(crate) enum Purpose {
     Engine,
     /// The application's statements.
     Application,
+}
+
+/// What the check of a server has found out. The URL's scheme does not tell, because MySQL's and MariaDB's reach both.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct ServerTraits {
+    pub is_mariadb: bool,
+    /// Whether it has the variable `innodb_snapshot_isolation`.
+    pub has_snapshot_isolation: bool,
+}
+
+/// How a server's session is found from another connection.
+#[derive(Clone)]
+pub(crate) enum SessionMark {
+    /// The server's id for it. Ids come round again after a restart, so the text adds what sets this session apart.
+    Id(String),
+    /// A comment that each of its statements starts with. Behind a pooler, the session changes between transactions.
+    Comment(String),
 }
 
 /// Is told each wake-up message, or `None` after a quiet moment, and says whether to go on listening.
@@ -75,7 +98,7 @@ pub(crate) trait Dialect: Sync {
     }
 
     /// Opens a connection. An embedded database's file is created only if the config allows tables to be.
-    fn connect(&self, config: &DataSourceConfig) -> Result<Box<dyn Driver>>;
+    fn connect(&self, endpoint: &Endpoint) -> Result<Box<dyn Driver>>;
 
     /// Readies a connection of the application's pool, and returns the SQL that undoes what the engine may set.
     fn borrow(&self, _session: &mut Session<'_>, _timeout: Duration) -> QueryResult<Option<String>> {
@@ -83,10 +106,26 @@ pub(crate) trait Dialect: Sync {
     }
 
     /// Refuses a server that cannot keep the engine's promises.
-    fn check_server(&self, session: &mut Session<'_>) -> Result<()>;
+    fn check_server(&self, session: &mut Session<'_>) -> Result<ServerTraits>;
+
+    /// Gives an error that has just happened the SQLSTATE that [`Fault::of`](super::fault::Fault::of) expects.
+    fn with_code(&self, error: DieselError, driver: &mut dyn Driver, scope: &Scope) -> DieselError;
+
+    /// Asks the database whether a transaction is open, whoever began it.
+    fn is_in_transaction(&self, session: &mut Session<'_>) -> QueryResult<bool>;
+
+    /// `None` where calls are never given up.
+    fn mark_session(&self, _session: &mut Session<'_>, _is_direct: bool) -> QueryResult<Option<SessionMark>> {
+        Ok(None)
+    }
+
+    /// Has the server end another session, and says whether that was still there.
+    fn end_session(&self, _session: &mut Session<'_>, _mark: &SessionMark) -> QueryResult<bool> {
+        Ok(false)
+    }
 
     /// False behind a pooler, where neither a named statement nor `LISTEN` stays with its connection.
-    fn has_sessions(&self, _config: &DataSourceConfig) -> Result<bool> {
+    fn has_sessions(&self, _endpoint: &Endpoint) -> Result<bool> {
         Ok(true)
     }
 
@@ -141,9 +180,14 @@ pub(crate) trait Dialect: Sync {
         false
     }
 
-    /// Whether one of the engine's transactions gave up waiting for a lock.
-    fn is_lock_timeout(&self, _error: &diesel::result::Error) -> bool {
-        false
+    /// Switches off, for this statement alone, the session's options that would break it.
+    fn override_session<'a>(&self, sql: Sql<'a>, _server: ServerTraits) -> Sql<'a> {
+        sql
+    }
+
+    /// Makes the rest of a transaction fail quickly, and not wait, if another transaction holds one of these unique keys.
+    fn fail_if_keys_are_held(&self, _session: &mut Session<'_>, _keys: &[&str]) -> QueryResult<()> {
+        Ok(())
     }
 
     /// The start of a `DELETE` that finds its rows through this index.
@@ -238,14 +282,14 @@ pub(crate) trait Dialect: Sync {
         _offer: &Offer,
         _taken: &mut Taken,
     ) -> QueryResult<Vec<usize>> {
-        let Some(no_wait) = self.no_wait(session.driver.kind()) else {
+        let Some(no_wait) = self.no_wait(session.scope.server) else {
             return Ok((0..tickets.len()).collect());
         };
         owned::finish_unseen(session, tickets, no_wait)
     }
 
     /// What goes before a statement so that it fails instead of waiting for a row, if anything can.
-    fn no_wait(&self, _kind: DatabaseKind) -> Option<&'static str> {
+    fn no_wait(&self, _server: ServerTraits) -> Option<&'static str> {
         Some("")
     }
 
@@ -272,7 +316,7 @@ pub(crate) trait Channel: Sync {
     fn send(&self, session: &mut Session<'_>, message: &str) -> QueryResult<()>;
 
     /// Listens on a connection of its own.
-    fn listen(&self, config: &DataSourceConfig, hear: Hear<'_>) -> Result<()>;
+    fn listen(&self, endpoint: &Endpoint, hear: Hear<'_>) -> Result<()>;
 
     /// Listens on a connection of the application's pool.
     fn listen_on(&self, session: &mut Session<'_>, hear: Hear<'_>) -> QueryResult<()>;
@@ -295,9 +339,4 @@ pub(super) fn of(kind: DatabaseKind) -> Result<&'static dyn Dialect> {
             "this build of fusee has no {kind} support; build it with `--features {feature}`"
         ))),
     }
-}
-
-/// A driver may quote the URL.
-fn connect_error(config: &DataSourceConfig, cause: impl ToString) -> Error {
-    Error::Connect { database: config.url.to_string(), cause: without_passwords(&on_one_line(&cause)) }
 }

@@ -1,21 +1,27 @@
 //! SQLite: one writer at a time, so a write transaction is all the row locking there is.
 
+use std::any::Any;
+use std::ffi::CStr;
+use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::time::{Duration, Instant};
 
-use diesel::connection::SimpleConnection;
 use diesel::query_builder::AstPass;
+use diesel::result::Error as DieselError;
 use diesel::sql_types::{BigInt, Binary, Nullable, Text};
 use diesel::sqlite::{BusyDecision, Sqlite, SqliteValue};
 use diesel::{Connection, QueryResult, SqliteConnection, deserialize};
+use libsqlite3_sys as ffi;
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 
-use super::{Dialect, Fragment, Purpose, connect_error, usual_fragment};
-use crate::config::{DataSourceConfig, DatabaseUrl};
+use super::{Dialect, Fragment, Purpose, ServerTraits, usual_fragment};
+use crate::config::DatabaseUrl;
 use crate::error::{Error, Result};
 use crate::job::ValidJob;
 use crate::store::driver::Driver;
-use crate::store::session::Session;
+use crate::store::endpoint::Endpoint;
+use crate::store::fault::Fault;
+use crate::store::session::{Scope, Session};
 use crate::store::sql::{Codec, Sql, Value, values};
 use crate::store::{State, Ticket, insert};
 
@@ -26,41 +32,54 @@ impl Dialect for SqliteDialect {
         true
     }
 
-    fn connect(&self, config: &DataSourceConfig) -> Result<Box<dyn Driver>> {
+    fn connect(&self, endpoint: &Endpoint) -> Result<Box<dyn Driver>> {
+        let config = &endpoint.config;
         let DatabaseUrl::Sqlite(path) = &config.url else { unreachable!("the dialect follows the URL") };
         if path.is_dir() {
-            return Err(connect_error(config, "that is a folder; name a file in it"));
+            return Err(endpoint.error("that is a folder; name a file in it"));
         }
         if !config.create_tables && !path.exists() {
             return Err(Error::NotInstalled(format!("there is no database at {}", config.url)));
         }
         let uri = format!("file:{}", percent_encode(path.as_os_str().as_bytes(), NON_ALPHANUMERIC));
-        let mut connection =
-            SqliteConnection::establish(&uri).map_err(|error| connect_error(config, error))?;
+        let mut connection = SqliteConnection::establish(&uri).map_err(|error| endpoint.error(error))?;
         connection.on_busy(wait_while_busy(config.timeout));
         let synchronous = if config.skips_sync { "NORMAL" } else { "FULL" };
-        connection
-            .batch_execute(&format!(
-                "PRAGMA synchronous = {synchronous}; PRAGMA journal_size_limit = 67108864;
-                 PRAGMA wal_autocheckpoint = 4000"
-            ))
-            .map_err(|error| connect_error(config, error))?;
+        // On macOS a plain sync leaves the data in the drive's cache. Elsewhere `fullfsync` changes nothing.
+        let pragmas = format!(
+            "PRAGMA synchronous = {synchronous}; PRAGMA fullfsync = ON;
+             PRAGMA journal_size_limit = 67108864; PRAGMA wal_autocheckpoint = 4000"
+        );
+        let driver: &mut dyn Driver = &mut connection;
+        driver.batch_execute(&pragmas).map_err(|error| endpoint.error(with_code(error, driver)))?;
         Ok(Box::new(connection))
     }
 
     fn borrow(&self, session: &mut Session<'_>, timeout: Duration) -> QueryResult<Option<String>> {
-        // Pragmas act when they are prepared, so a cached one would repeat its first answer.
-        let ask = session.sql("", []).push_varying("PRAGMA busy_timeout", []);
-        if session.row(ask, |row| row.int(0))? > 0 {
-            return Ok(None);
+        let mut undo = String::new();
+        for (pragma, value) in [("busy_timeout", timeout.as_millis()), ("fullfsync", 1)] {
+            // Pragmas act when they are prepared, so a cached one would repeat its first answer.
+            let ask = session.sql("PRAGMA ", []).push_varying(pragma, []);
+            if session.row(ask, |row| row.int(0))? == 0 {
+                session.run_script(&format!("PRAGMA {pragma} = {value}"))?;
+                undo += &format!("PRAGMA {pragma} = 0;");
+            }
         }
-        session.run_script(&format!("PRAGMA busy_timeout = {}", timeout.as_millis()))?;
-        Ok(Some("PRAGMA busy_timeout = 0".to_owned()))
+        Ok(Some(undo).filter(|undo| !undo.is_empty()))
     }
 
-    fn check_server(&self, _: &mut Session<'_>) -> Result<()> {
-        // The library is bundled, so its version is known.
-        Ok(())
+    /// The bundled library is fit, but a build can link the system's or SQLCipher in its place.
+    fn check_server(&self, session: &mut Session<'_>) -> Result<ServerTraits> {
+        let version = session.row(session.sql("SELECT sqlite_version()", []), |row| Ok(row.text(0)))?;
+        check_version(&version).map(|()| ServerTraits::default())
+    }
+
+    fn with_code(&self, error: DieselError, driver: &mut dyn Driver, _: &Scope) -> DieselError {
+        with_code(error, driver)
+    }
+
+    fn is_in_transaction(&self, session: &mut Session<'_>) -> QueryResult<bool> {
+        Ok(ask_handle(session.driver, ffi::sqlite3_get_autocommit) == 0)
     }
 
     fn configure(&self, session: &mut Session<'_>, timeout: Duration) -> QueryResult<()> {
@@ -70,7 +89,7 @@ impl Dialect for SqliteDialect {
         loop {
             match session.run_script("PRAGMA journal_mode = WAL") {
                 Err(error)
-                    if error.to_string().contains("locked")
+                    if Fault::of(&error) == Fault::LockTimeout
                         && wait(tries.next().unwrap_or(1)) == BusyDecision::Retry => {}
                 result => return result,
             }
@@ -78,7 +97,10 @@ impl Dialect for SqliteDialect {
     }
 
     fn migrations(&self) -> &'static [&'static str] {
-        &[include_str!("../../../migrations/sqlite/0001_jobs.sql")]
+        &[
+            include_str!("../../../migrations/sqlite/0001_jobs.sql"),
+            include_str!("../../../migrations/sqlite/0002_upgrade.sql"),
+        ]
     }
 
     fn has_table(&self, session: &mut Session<'_>, name: &str) -> QueryResult<bool> {
@@ -155,6 +177,60 @@ impl Dialect for SqliteDialect {
     }
 }
 
+/// Refuses the versions with the WAL-reset bug, in which two connections that write can corrupt the file.
+fn check_version(version: &str) -> Result<()> {
+    let numbers: Vec<u32> = version.split('.').map_while(|number| number.parse().ok()).collect();
+    let has_backport = matches!(numbers[..], [3, 50, patch] if patch >= 7)
+        || matches!(numbers[..], [3, 44, patch] if patch >= 6);
+    if has_backport || numbers[..] >= [3, 51, 3][..] {
+        return Ok(());
+    }
+    Err(Error::Incompatible(format!(
+        "this build links SQLite {version}, which can corrupt a database that has several writers; \
+         link 3.51.3 or later, as the bundled library is"
+    )))
+}
+
+/// diesel keeps only the message of an error. For these codes that is SQLite's fixed text, which has no translations.
+#[expect(unsafe_code)]
+fn with_code(error: DieselError, driver: &mut dyn Driver) -> DieselError {
+    // SAFETY: for any code, SQLite returns a static C string.
+    let has_code = |code| {
+        unsafe { CStr::from_ptr(ffi::sqlite3_errstr(code)) }.to_bytes() == error.to_string().as_bytes()
+    };
+    if has_code(ffi::SQLITE_BUSY) {
+        Fault::LockTimeout.assign(error, None)
+    } else if has_code(ffi::SQLITE_READONLY) {
+        Fault::ReadOnly.assign(error, None)
+    } else if has_code(ffi::SQLITE_FULL) {
+        Fault::DiskFull.assign(error, None)
+    } else if has_code(ffi::SQLITE_IOERR) || has_code(ffi::SQLITE_CANTOPEN) {
+        with_system_error(error, ask_handle(driver, ffi::sqlite3_system_errno))
+    } else {
+        error
+    }
+}
+
+/// "disk I/O error" alone does not say that the disk is full. The operating system's error does.
+fn with_system_error(error: DieselError, number: i32) -> DieselError {
+    let cause = io::Error::from_raw_os_error(number);
+    match cause.kind() {
+        _ if number == 0 => error,
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded | io::ErrorKind::FileTooLarge => {
+            Fault::DiskFull.assign(error, Some(&format!("the disk is full, or a limit is reached: {cause}")))
+        }
+        _ => Fault::Refused.assign(error, Some(&cause.to_string())),
+    }
+}
+
+/// Calls one of SQLite's functions that only read a number from the connection's handle.
+#[expect(unsafe_code)]
+fn ask_handle(driver: &mut dyn Driver, getter: unsafe extern "C" fn(*mut ffi::sqlite3) -> i32) -> i32 {
+    let connection = (driver as &mut dyn Any).downcast_mut::<SqliteConnection>().expect("this dialect's");
+    // SAFETY: the handle is open, and a getter neither keeps it nor changes its state.
+    unsafe { connection.with_raw_connection(|handle| getter(handle)) }
+}
+
 /// SQLite's own handler backs off to 100 ms, which lets a busy neighbour keep the lock for seconds.
 fn wait_while_busy(timeout: Duration) -> impl FnMut(i32) -> BusyDecision + Send + 'static {
     let mut since = Instant::now();
@@ -190,5 +266,18 @@ impl Codec for Sqlite {
 
     fn bytes<T>(mut raw: SqliteValue<'_, '_, '_>, read: impl FnOnce(&[u8]) -> T) -> T {
         read(raw.read_blob())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::check_version;
+
+    #[test]
+    fn versions_with_the_wal_reset_bug_are_refused() {
+        let versions = ["3.44.5", "3.44.6", "3.46.0", "3.50.6", "3.50.7", "3.51.2", "3.51.3", "3.54.0"];
+        let accepted: Vec<_> =
+            versions.into_iter().filter(|version| check_version(version).is_ok()).collect();
+        assert_eq!(accepted, ["3.44.6", "3.50.7", "3.51.3", "3.54.0"]);
     }
 }

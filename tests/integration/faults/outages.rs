@@ -27,7 +27,7 @@ crate::tests! {
     sqlite: [a_write_lock_held_past_the_lock_time_reruns_nothing],
 }
 
-fn end_sessions(db: &Db) {
+pub fn end_sessions(db: &Db) {
     let mut admin = db.server().admin();
     if db.flavor.postgres() {
         return admin.run("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'app'");
@@ -41,8 +41,11 @@ fn end_sessions(db: &Db) {
 
 fn set_read_only(db: &Db, setting: &str) {
     let mut admin = db.server().admin();
-    if !db.flavor.postgres() {
-        return admin.run(&format!("SET GLOBAL read_only = {setting}"));
+    match db.flavor {
+        // Turning off `read_only` turns off both.
+        Flavor::Mysql if setting == "on" => return admin.run("SET GLOBAL super_read_only = on"),
+        Flavor::Mysql | Flavor::Mariadb => return admin.run(&format!("SET GLOBAL read_only = {setting}")),
+        _ => {}
     }
     admin.run("SET default_transaction_read_only = off");
     admin.run(&format!("ALTER SYSTEM SET default_transaction_read_only = {setting}"));
@@ -161,11 +164,9 @@ fn a_job_that_was_locked_by_its_unconfirmed_enqueue_is_taken_up(db: &Db) {
     let engine = db.engine(&[(URL, &proxy.url), CALL_TIMEOUT, (LOCK, "3600000")]);
     db.await_shortcut(&engine);
     proxy.fall_silent_after(if db.flavor.postgres() { "faraway" } else { "\x03COMMIT" });
-    assert!(matches!(
-        engine.client().enqueue(blocking(0, &[]).queue("faraway")),
-        Err(fusee::Error::Timeout(_))
-    ));
-    db.journal.await_starts(1);
+    let error = engine.client().enqueue(blocking(0, &[]).queue("faraway")).unwrap_err();
+    let started = db.journal.await_starts(1)[0].id;
+    assert!(matches!(&error, fusee::Error::OutcomeUnknown { ids, .. } if *ids == [started]), "{error:?}");
     db.await_jobs_left(0);
 }
 
@@ -200,7 +201,7 @@ fn a_cut_off_instance_stops_its_handlers(db: &Db) {
 }
 
 fn jobs_and_migration_work_behind_pgbouncer(db: &Db) {
-    let (_pgbouncer, port) = pgbouncer(db.server());
+    let (_pgbouncer, port) = pgbouncer(db.server(), "app", 4);
     let settings = db.settings(&[
         (URL, &db.server().url_at(port)),
         (WAIT, "200"),

@@ -35,7 +35,7 @@ impl Db {
         Self::on(self.flavor, self.flavor.servers().then(|| Server::create(self.flavor)))
     }
 
-    fn on(flavor: Flavor, server: Option<Arc<Server>>) -> Self {
+    pub fn on(flavor: Flavor, server: Option<Arc<Server>>) -> Self {
         static COUNT: AtomicU32 = AtomicU32::new(0);
         let folder = tempfile::tempdir().unwrap();
         let url = match &server {
@@ -100,7 +100,12 @@ impl Db {
         self.client.get_or_init(|| {
             let settings = self.settings(&[]);
             Tables::new(&settings).migrate().unwrap();
-            self.sql("CREATE TABLE {}effects (n BIGINT NOT NULL)");
+            let key = if self.flavor.mysql_like() {
+                ", id BIGINT AUTO_INCREMENT PRIMARY KEY INVISIBLE"
+            } else {
+                ""
+            };
+            self.sql(&format!("CREATE TABLE {{}}effects (n BIGINT NOT NULL{key})"));
             Client::connect(&settings).unwrap()
         })
     }
@@ -139,7 +144,8 @@ impl Db {
     }
 
     pub fn sql(&self, sql: &str) {
-        self.connect().run(&self.expand(sql));
+        let unsafe_updates = if self.flavor.mysql_like() { "SET sql_safe_updates = 0; " } else { "" };
+        self.connect().run(&self.expand(&format!("{unsafe_updates}{sql}")));
     }
 
     pub fn numbers(&self, sql: &str) -> Vec<i64> {

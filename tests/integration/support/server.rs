@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 use super::connection::{self, AnyConnection};
 
-/// Names a MySQL installation to test in place of MariaDB.
+/// Names a MySQL installation to test as well.
 const MYSQL_HOME: &str = "FUSEE_TEST_MYSQL_HOME";
 /// Servers refuse to run as root.
 const NOBODY: u32 = 65534;
@@ -31,9 +31,10 @@ pub enum Flavor {
 
 impl Flavor {
     pub fn in_this_run() -> Vec<Self> {
-        let mysql_like = if std::env::var_os(MYSQL_HOME).is_some() { Self::Mysql } else { Self::Mariadb };
-        let features = [cfg!(feature = "sqlite"), cfg!(feature = "postgres"), cfg!(feature = "mysql")];
-        [Self::Sqlite, Self::Postgres, mysql_like]
+        let has_mysql = cfg!(feature = "mysql") && std::env::var_os(MYSQL_HOME).is_some();
+        let features =
+            [cfg!(feature = "sqlite"), cfg!(feature = "postgres"), cfg!(feature = "mysql"), has_mysql];
+        [Self::Sqlite, Self::Postgres, Self::Mariadb, Self::Mysql]
             .into_iter()
             .zip(features)
             .filter_map(|(it, on)| on.then_some(it))
@@ -56,6 +57,10 @@ impl Flavor {
         self == Self::Postgres
     }
 
+    pub fn mysql_like(self) -> bool {
+        matches!(self, Self::Mariadb | Self::Mysql)
+    }
+
     pub fn servers(self) -> bool {
         !self.sqlite()
     }
@@ -65,17 +70,81 @@ pub struct Server {
     flavor: Flavor,
     pub port: u16,
     daemon: Daemon,
+    /// Further arguments for the server.
+    options: Vec<String>,
 }
 
 impl Server {
-    /// The server for all tests that do it no harm.
+    /// The server for all tests that do it no harm. It has the options that break careless SQL, so the whole suite
+    /// shows that they are harmless. The tests with a server of their own cover the defaults.
     pub fn shared(flavor: Flavor) -> Arc<Self> {
         static SERVERS: [OnceLock<Arc<Server>>; 4] = [const { OnceLock::new() }; 4];
-        SERVERS[flavor as usize].get_or_init(|| Self::create(flavor)).clone()
+        let strict = || {
+            let server = Self::create(flavor);
+            let own = match flavor {
+                Flavor::Mariadb => "innodb_snapshot_isolation = ON, GLOBAL innodb_force_primary_key = ON",
+                Flavor::Mysql => "sql_require_primary_key = ON",
+                _ => {
+                    server.admin().run("DROP DATABASE app");
+                    server
+                        .admin()
+                        .run("CREATE DATABASE app OWNER app ENCODING 'SQL_ASCII' TEMPLATE template0");
+                    return server;
+                }
+            };
+            server.admin().run(&format!(
+                "SET GLOBAL sql_safe_updates = ON, GLOBAL lc_messages = 'de_DE', GLOBAL {own}"
+            ));
+            server
+        };
+        SERVERS[flavor as usize].get_or_init(strict).clone()
     }
 
     pub fn create(flavor: Flavor) -> Arc<Self> {
-        let server = Self { flavor, port: free_port(), daemon: Daemon::new() };
+        let no_tls = match flavor {
+            Flavor::Mysql => "--tls-version=",
+            Flavor::Mariadb => "--skip-ssl",
+            _ => "--ssl=off",
+        };
+        Self::with_options(flavor, |_| vec![no_tls.to_owned()])
+    }
+
+    /// A server that offers TLS, with a certificate for 127.0.0.1 from the authority in its file `right.pem`. The
+    /// authority in `wrong.pem` has signed nothing.
+    pub fn with_tls(flavor: Flavor) -> Arc<Self> {
+        Self::with_options(flavor, |daemon| {
+            let signed = "-CA right.pem -CAkey right.key -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE";
+            for (name, more) in [("right", ""), ("wrong", ""), ("server", signed)] {
+                let arguments = format!(
+                    "req -x509 -newkey rsa:2048 -noenc -days 2 -subj /CN={name} -keyout {name}.key -out {name}.pem {more}"
+                );
+                daemon.run(
+                    &mut daemon.command(&find("openssl"), &Vec::from_iter(arguments.split_whitespace())),
+                );
+            }
+            let file =
+                |option: &str, name: &str| format!("--{option}={}", daemon.folder.join(name).display());
+            match flavor {
+                Flavor::Postgres => {
+                    vec![
+                        "--ssl=on".to_owned(),
+                        file("ssl-cert-file", "server.pem"),
+                        file("ssl-key-file", "server.key"),
+                    ]
+                }
+                _ => vec![file("ssl-cert", "server.pem"), file("ssl-key", "server.key")],
+            }
+        })
+    }
+
+    /// The path of a file in the server's folder.
+    pub fn file(&self, name: &str) -> String {
+        self.daemon.folder.join(name).display().to_string()
+    }
+
+    fn with_options(flavor: Flavor, options: impl FnOnce(&Daemon) -> Vec<String>) -> Arc<Self> {
+        let daemon = Daemon::new();
+        let server = Self { flavor, port: free_port(), options: options(&daemon), daemon };
         let data = format!("--datadir={}/data", server.daemon.folder.display());
         server.daemon.run(&mut match flavor {
             Flavor::Postgres => server.command(
@@ -84,8 +153,7 @@ impl Server {
             ),
             Flavor::Mysql => server.command("mysqld", &["--no-defaults", "--initialize-insecure", &data]),
             _ => {
-                let home =
-                    format!("--basedir={}", find("mariadb-install-db").ancestors().nth(2).unwrap().display());
+                let home = mariadb_home();
                 let arguments = [
                     "--no-defaults",
                     &home,
@@ -126,7 +194,11 @@ impl Server {
                 ),
             ),
         };
-        let arguments: Vec<_> = arguments.split(' ').collect();
+        let mut arguments: Vec<_> =
+            arguments.split(' ').chain(self.options.iter().map(String::as_str)).collect();
+        // An unpacked MariaDB looks for its translated messages under /usr, and must be told where they are.
+        let home = (self.flavor == Flavor::Mariadb).then(mariadb_home);
+        arguments.extend(home.as_deref());
         self.daemon
             .start(&mut self.command(program, &arguments), || connection::open(&self.admin_url()).is_ok());
     }
@@ -158,12 +230,16 @@ impl Server {
     }
 }
 
-/// A PgBouncer in transaction mode, with fewer server connections than the engine has clients.
-pub fn pgbouncer(server: &Server) -> (Daemon, u16) {
+fn mariadb_home() -> String {
+    format!("--basedir={}", find("mariadb-install-db").ancestors().nth(2).unwrap().display())
+}
+
+/// A PgBouncer in transaction mode, which keeps at most `size` connections to the server as this user.
+pub fn pgbouncer(server: &Server, user: &str, size: u32) -> (Daemon, u16) {
     let (daemon, port) = (Daemon::new(), free_port());
     let settings = format!(
-        "[databases]\napp = host=127.0.0.1 port={} user=app\n[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\n\
-         unix_socket_dir =\nauth_type = any\npool_mode = transaction\ndefault_pool_size = 4\nserver_round_robin = 1\n",
+        "[databases]\napp = host=127.0.0.1 port={} user={user}\n[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\n\
+         unix_socket_dir =\nauth_type = any\npool_mode = transaction\ndefault_pool_size = {size}\nserver_round_robin = 1\n",
         server.port
     );
     std::fs::write(daemon.folder.join("pgbouncer.ini"), settings).unwrap();
@@ -228,7 +304,7 @@ impl Daemon {
             if is_ready() {
                 return;
             }
-            assert!(began.elapsed() < Duration::from_secs(90), "{command:?} did not start:\n{}", self.log());
+            assert!(began.elapsed() < Duration::from_secs(60), "{command:?} did not start:\n{}", self.log());
         }
     }
 

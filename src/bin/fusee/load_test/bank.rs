@@ -134,11 +134,13 @@ where
     fn create(&self) -> fusee::Result<()> {
         let prefix = &self.prefix;
         let accounts: Vec<_> = (0..ACCOUNTS).map(|id| format!("({id}, 0)")).collect();
-        // `effects` has no key, so that a second effect would show instead of failing.
+        // `n` is no key of `effects`, so that a second effect would show instead of failing. MySQL may require some key.
+        let is_mysql = matches!(C::KIND, DatabaseKind::Mysql | DatabaseKind::Mariadb);
+        let key = if is_mysql { ", id BIGINT AUTO_INCREMENT PRIMARY KEY" } else { "" };
         self.define(&format!(
             "CREATE TABLE {prefix}accounts (id INTEGER PRIMARY KEY, balance BIGINT NOT NULL);
              CREATE TABLE {prefix}orders (n BIGINT PRIMARY KEY);
-             CREATE TABLE {prefix}effects (n BIGINT NOT NULL)"
+             CREATE TABLE {prefix}effects (n BIGINT NOT NULL{key})"
         ))?;
         self.execute(&format!("INSERT INTO {prefix}accounts VALUES {}", accounts.join(",")))
     }
@@ -179,7 +181,7 @@ where
     fn probe_handler(&self, rest: Rest) -> Handler {
         let prefix = self.prefix.clone();
         Handler::transactional(move |probe: Probe, connection: &mut C, context| {
-            connection.batch_execute(&format!("INSERT INTO {prefix}effects VALUES ({})", probe.n))?;
+            connection.batch_execute(&format!("INSERT INTO {prefix}effects (n) VALUES ({})", probe.n))?;
             rest(&probe, context)
         })
     }
@@ -241,7 +243,7 @@ fn apply(connection: &mut impl DatabaseConnection, prefix: &str, transfer: Trans
         format!("UPDATE {prefix}accounts SET balance = balance + {change} WHERE id = {id};")
     });
     connection.batch_execute(&format!(
-        "{} INSERT INTO {prefix}effects VALUES ({})",
+        "{} INSERT INTO {prefix}effects (n) VALUES ({})",
         updates.concat(),
         transfer.n
     ))

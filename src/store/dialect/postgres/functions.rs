@@ -1,12 +1,11 @@
 //! Calls of the functions in PostgreSQL's migration, which are its hot statements.
 
 use diesel::QueryResult;
-use diesel::pg::sql_state;
-use diesel::result::SqlState;
 
 use super::codec::{Address, Value, ints, sparse_texts, texts};
 use super::idle_millis;
 use crate::job::{InstanceId, ValidJob};
+use crate::store::fault::Fault;
 use crate::store::session::{Scope, Session};
 use crate::store::sql::{Row, Sql, values};
 use crate::store::{
@@ -102,15 +101,8 @@ pub(super) fn finish_quickly(
         Ok(())
     });
     session.aftermath.has_nudged |= has_nudged;
-    let contended = [
-        sql_state::LOCK_NOT_AVAILABLE,
-        sql_state::T_R_SERIALIZATION_FAILURE,
-        sql_state::T_R_DEADLOCK_DETECTED,
-    ];
     match result {
-        Err(error) if state_of(&error).is_some_and(|state| contended.contains(&state)) => {
-            Ok((0..tickets.len()).collect())
-        }
+        Err(error) if Fault::of(&error).is_contention() => Ok((0..tickets.len()).collect()),
         result => result.map(|_| missed),
     }
 }
@@ -173,11 +165,4 @@ fn read_claimed(row: &dyn Row) -> QueryResult<ClaimedJob> {
     let job = acquire::read_claimed(row)?;
     let ticket = Ticket { version: job.ticket.version + 1, address: row.int(ADDRESS_COLUMN)?, ..job.ticket };
     Ok(ClaimedJob { ticket, ..job })
-}
-
-fn state_of(error: &diesel::result::Error) -> Option<SqlState> {
-    match error {
-        diesel::result::Error::DatabaseError(_, information) => information.sqlstate(),
-        _ => None,
-    }
 }

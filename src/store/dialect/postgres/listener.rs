@@ -12,10 +12,10 @@ use diesel::{PgConnection, QueryResult};
 use pq_sys::{ConnStatusType, ExecStatusType, PGconn};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use super::libpq_url;
-use crate::config::DataSourceConfig;
+use super::conninfo;
 use crate::error::Result;
-use crate::store::dialect::{Channel, Hear, connect_error};
+use crate::store::dialect::{Channel, Hear};
+use crate::store::endpoint::Endpoint;
 use crate::store::session::Session;
 use crate::store::sql::values;
 
@@ -26,11 +26,10 @@ const BORROWED_POLL: Duration = Duration::from_millis(10);
 
 pub(super) struct Notifications;
 
-pub(super) fn is_direct(config: &DataSourceConfig) -> Result<bool> {
-    let ask = |connection: Libpq| {
-        Ok(connection.run("SELECT pg_backend_pid()")? == Some(connection.announced_pid().to_string()))
-    };
-    Libpq::connect(&libpq_url(config)).and_then(ask).map_err(|cause| connect_error(config, cause))
+pub(super) fn is_direct(endpoint: &Endpoint) -> Result<bool> {
+    let connection = conninfo::connect(endpoint, Libpq::connect)?;
+    let pid = connection.run("SELECT pg_backend_pid()").map_err(|cause| endpoint.error(cause))?;
+    Ok(pid == Some(connection.announced_pid().to_string()))
 }
 
 impl Channel for Notifications {
@@ -39,14 +38,14 @@ impl Channel for Notifications {
         session.execute(sql.reusable(session.scope.has_sessions)).map(drop)
     }
 
-    fn listen(&self, config: &DataSourceConfig, hear: Hear<'_>) -> Result<()> {
+    fn listen(&self, endpoint: &Endpoint, hear: Hear<'_>) -> Result<()> {
+        let connection = conninfo::connect(endpoint, Libpq::connect)?;
         let mut listen = || {
-            let connection = Libpq::connect(&libpq_url(config))?;
-            connection.run(&format!("LISTEN {}wake", config.table_prefix))?;
+            connection.run(&format!("LISTEN {}wake", endpoint.config.table_prefix))?;
             while hear(connection.next_notification()?.as_deref()) {}
             Ok(())
         };
-        listen().map_err(|cause: String| connect_error(config, cause))
+        listen().map_err(|cause: String| endpoint.error(cause))
     }
 
     fn listen_on(&self, session: &mut Session<'_>, hear: Hear<'_>) -> QueryResult<()> {

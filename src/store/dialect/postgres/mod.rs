@@ -1,23 +1,26 @@
 //! PostgreSQL.
 
 pub(crate) mod codec;
+mod conninfo;
 mod functions;
 mod listener;
 
 use std::time::Duration;
 
+use diesel::result::Error as DieselError;
 use diesel::{Connection, PgConnection, QueryResult};
 
 use self::codec::{Value, ints, optional_ints, sparse_texts};
 use self::listener::Notifications;
-use super::{Channel, Dialect, EMPTY_WRITE, Fragment, Purpose, connect_error, usual_fragment};
-use crate::config::{DataSourceConfig, DatabaseUrl};
+use super::{Channel, Dialect, EMPTY_WRITE, Fragment, Purpose, ServerTraits, SessionMark, usual_fragment};
 use crate::error::{Error, Result};
 use crate::job::ValidJob;
 use crate::store::census::{self, Sample};
 use crate::store::changes::Change;
 use crate::store::driver::Driver;
-use crate::store::session::Session;
+use crate::store::endpoint::Endpoint;
+use crate::store::fault::Fault;
+use crate::store::session::{Scope, Session};
 use crate::store::sql::{Row, Sql, values};
 use crate::store::{Claim, ClaimRequest, Offer, Survey, SurveyRequest, Taken, Ticket, insert};
 use crate::time::DbTime;
@@ -26,14 +29,8 @@ const OLDEST_VERSION: i64 = 13;
 /// The most that fit, at the table's fill factor.
 const ROWS_PER_PAGE: i64 = 30;
 const SAMPLED_PAGES: i64 = 400;
-/// libpq's own defaults wait for minutes on a host that has gone silent.
-const URL_DEFAULTS: [(&str, &str); 5] = [
-    ("connect_timeout", "5"),
-    ("keepalives_idle", "30"),
-    ("keepalives_interval", "10"),
-    ("keepalives_count", "3"),
-    ("fallback_application_name", "fusee"),
-];
+/// Tells a session from every other that has had its process id.
+const SESSION_ID: &str = "concat(pid, ' ', extract(epoch FROM backend_start))";
 
 const PIN_PLANS: &str =
     "SET LOCAL enable_seqscan = off; SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off;
@@ -42,12 +39,11 @@ const PIN_PLANS: &str =
 pub(super) struct PostgresDialect;
 
 impl Dialect for PostgresDialect {
-    fn connect(&self, config: &DataSourceConfig) -> Result<Box<dyn Driver>> {
-        let connection = PgConnection::establish(&libpq_url(config));
-        Ok(Box::new(connection.map_err(|error| connect_error(config, error))?))
+    fn connect(&self, endpoint: &Endpoint) -> Result<Box<dyn Driver>> {
+        Ok(Box::new(conninfo::connect(endpoint, PgConnection::establish)?))
     }
 
-    fn check_server(&self, session: &mut Session<'_>) -> Result<()> {
+    fn check_server(&self, session: &mut Session<'_>) -> Result<ServerTraits> {
         let sql = session.sql(
             "SELECT current_setting('server_version_num')::bigint, current_setting('server_encoding')",
             [],
@@ -63,15 +59,58 @@ impl Dialect for PostgresDialect {
         if !["UTF8", "SQL_ASCII"].contains(&encoding.as_str()) {
             return refuse(format!("the database's encoding is {encoding}; fusee needs UTF8"));
         }
-        Ok(())
+        Ok(ServerTraits::default())
     }
 
-    fn has_sessions(&self, config: &DataSourceConfig) -> Result<bool> {
-        listener::is_direct(config)
+    /// Every error of the server's has a code. One without is libpq's own, about the connection.
+    fn with_code(&self, error: DieselError, _: &mut dyn Driver, _: &Scope) -> DieselError {
+        match &error {
+            DieselError::DatabaseError(_, cause) if cause.sqlstate().is_none() => {
+                Fault::ConnectionLost.assign(error, None)
+            }
+            _ => error,
+        }
+    }
+
+    /// `now()` stands still inside a transaction. Trying a savepoint would put an error in the server's log.
+    fn is_in_transaction(&self, session: &mut Session<'_>) -> QueryResult<bool> {
+        let mut began = || session.row(session.sql("SELECT now()", []), |row| row.int(0));
+        Ok(began()? == began()?)
+    }
+
+    fn mark_session(&self, session: &mut Session<'_>, is_direct: bool) -> QueryResult<Option<SessionMark>> {
+        if !is_direct {
+            return Ok(Some(SessionMark::Comment(format!("/* {} */ ", uuid::Uuid::now_v7().simple()))));
+        }
+        let own = format!("SELECT {SESSION_ID} FROM pg_stat_get_activity(pg_backend_pid())");
+        session.optional_row(session.sql(&own, []), |row| Ok(SessionMark::Id(row.text(0))))
+    }
+
+    fn end_session(&self, session: &mut Session<'_>, mark: &SessionMark) -> QueryResult<bool> {
+        let end = session.sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE ", []);
+        let sql = match mark {
+            SessionMark::Id(id) => end.push(SESSION_ID, []).push(" = ?", values![id.as_str()]),
+            // An idle session has gone back to the pooler, and may serve another client next.
+            SessionMark::Comment(comment) => {
+                end.push("state <> 'idle' AND starts_with(query, ?)", values![comment.as_str()])
+            }
+        };
+        Ok(!session.rows(sql, |_| Ok(()))?.is_empty())
+    }
+
+    fn has_sessions(&self, endpoint: &Endpoint) -> Result<bool> {
+        Ok(!endpoint.server().is_some_and(|url| url.is_pooled) && listener::is_direct(endpoint)?)
+    }
+
+    fn fail_if_keys_are_held(&self, session: &mut Session<'_>, _: &[&str]) -> QueryResult<()> {
+        session.run_script("SET LOCAL lock_timeout = '10ms'")
     }
 
     fn migrations(&self) -> &'static [&'static str] {
-        &[include_str!("../../../../migrations/postgres/0001_jobs.sql")]
+        &[
+            include_str!("../../../../migrations/postgres/0001_jobs.sql"),
+            include_str!("../../../../migrations/postgres/0002_upgrade.sql"),
+        ]
     }
 
     fn has_table(&self, session: &mut Session<'_>, name: &str) -> QueryResult<bool> {
@@ -102,6 +141,14 @@ impl Dialect for PostgresDialect {
             "nobody" => "DEFAULT",
             "integer" => "bigint",
             "listed_names" => "json_array_elements_text(?::json) n",
+            "raw" => "convert_to(",
+            "/raw" => ", 'SQL_ASCII')",
+            // In a SQL_ASCII database `left` counts bytes and may cut a character, so the entry that it cuts goes whole.
+            "error_log" => {
+                "CASE WHEN length(concat(new_error, errors)) <= {Failure::LOG_LENGTH} THEN concat(new_error, errors)
+                 ELSE left(concat(new_error, errors), {Failure::LOG_LENGTH}
+                    - strpos(reverse(left(concat(new_error, errors), {Failure::LOG_LENGTH})), chr(30))) END"
+            }
             "from_changes" => {
                 "FROM (
                     SELECT unnest(?) AS id, unnest(?) AS new_state, unnest(?) AS delay,
@@ -239,15 +286,6 @@ impl Dialect for PostgresDialect {
     fn channel(&self) -> Option<&'static dyn Channel> {
         Some(&Notifications)
     }
-}
-
-fn libpq_url(config: &DataSourceConfig) -> String {
-    let DatabaseUrl::Server(url) = &config.url else { unreachable!("the dialect follows the URL") };
-    let url = url.with_password();
-    let (base, given) = url.split_once('?').unwrap_or((&url, ""));
-    // Of two values for one parameter, libpq takes the later.
-    let defaults = URL_DEFAULTS.map(|(name, value)| format!("{name}={value}")).join("&");
-    format!("{base}?{defaults}&{given}").trim_end_matches('&').to_owned()
 }
 
 fn limit_idling(limit: Duration) -> String {

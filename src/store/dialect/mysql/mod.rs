@@ -1,26 +1,27 @@
 //! MySQL and MariaDB, on InnoDB.
 
+mod server;
+
 use std::time::Duration;
 
+use diesel::QueryResult;
 use diesel::deserialize::{self, FromSql};
-use diesel::mariadb::{Mariadb, MariadbConnection};
+use diesel::mariadb::Mariadb;
 use diesel::mysql::Mysql;
 use diesel::mysql_like::MysqlValue;
 use diesel::query_builder::AstPass;
+use diesel::result::Error as DieselError;
 use diesel::sql_types::{BigInt, Binary, Nullable, Text};
-use diesel::{Connection, MysqlConnection, QueryResult};
 
-use super::{Dialect, EMPTY_WRITE, Fragment, Purpose, connect_error, usual_fragment};
-use crate::config::{DataSourceConfig, DatabaseKind, DatabaseUrl};
-use crate::error::{Error, Result};
+use super::{Dialect, EMPTY_WRITE, Fragment, Purpose, ServerTraits, SessionMark, usual_fragment};
+use crate::error::Result;
 use crate::store::acquire::{self, Pick};
 use crate::store::driver::Driver;
-use crate::store::session::Session;
+use crate::store::endpoint::Endpoint;
+use crate::store::fault::Fault;
+use crate::store::session::{Scope, Session};
 use crate::store::sql::{Codec, Sql, Value, list, values};
 use crate::store::{Claim, ClaimRequest, ClaimedJob, LARGE_CLAIM, State, Ticket};
-
-/// The largest statement is one payload at its limit, with room for the rest of its row.
-const NEEDED_PACKET_BYTES: i64 = 9 << 20;
 
 /// Each row that a claim skips takes memory in the server until the commit, and MariaDB aborts if that fills its buffers.
 const MOST_MISSED: usize = 10_000;
@@ -28,17 +29,8 @@ const MOST_MISSED: usize = 10_000;
 pub(super) struct MysqlDialect;
 
 impl Dialect for MysqlDialect {
-    fn connect(&self, config: &DataSourceConfig) -> Result<Box<dyn Driver>> {
-        let DatabaseUrl::Server(url) = &config.url else { unreachable!("the dialect follows the URL") };
-        let url = url.with_password();
-        let connection = match config.url.kind() {
-            DatabaseKind::Mariadb => MariadbConnection::establish(&url).map(|opened| Box::new(opened) as _),
-            _ => MysqlConnection::establish(&url).map(|opened| Box::new(opened) as _),
-        };
-        let mut connection: Box<dyn Driver> = connection.map_err(|error| connect_error(config, error))?;
-        // A server may turn autocommit off for new sessions, and single statements would then never commit.
-        connection.batch_execute("SET autocommit = 1")?;
-        Ok(connection)
+    fn connect(&self, endpoint: &Endpoint) -> Result<Box<dyn Driver>> {
+        endpoint.connect(server::connect)
     }
 
     fn borrow(&self, session: &mut Session<'_>, _: Duration) -> QueryResult<Option<String>> {
@@ -57,27 +49,56 @@ impl Dialect for MysqlDialect {
         )))
     }
 
-    fn check_server(&self, session: &mut Session<'_>) -> Result<()> {
-        let sql = session.sql("SELECT VERSION(), DATABASE(), CAST(@@max_allowed_packet AS SIGNED)", []);
-        let (version, database, packet) =
-            session.row(sql, |row| Ok((row.text(0), row.optional_text(1), row.int(2)?)))?;
-        check_version(&version)?;
-        if database.is_none() {
-            return Err(Error::Settings(
-                "the URL names no database, as in mysql://user@host/database".to_owned(),
-            ));
+    fn check_server(&self, session: &mut Session<'_>) -> Result<ServerTraits> {
+        server::check(session)
+    }
+
+    fn with_code(&self, error: DieselError, driver: &mut dyn Driver, scope: &Scope) -> DieselError {
+        server::with_code(error, driver, scope)
+    }
+
+    /// Outside a transaction, a savepoint is gone as soon as it is set. MySQL has no variable that would tell.
+    fn is_in_transaction(&self, session: &mut Session<'_>) -> QueryResult<bool> {
+        match session.run_script("SAVEPOINT fusee; RELEASE SAVEPOINT fusee") {
+            Err(error) if Fault::of(&error) == Fault::Refused => Ok(false),
+            result => result.map(|()| true),
         }
-        if packet < NEEDED_PACKET_BYTES {
-            return Err(Error::Incompatible(format!(
-                "the server's max_allowed_packet is {packet} bytes, \
-                 too small for a payload of 8 MiB; raise it to 16M"
-            )));
+    }
+
+    fn mark_session(&self, session: &mut Session<'_>, _: bool) -> QueryResult<Option<SessionMark>> {
+        server::mark_session(session)
+    }
+
+    fn end_session(&self, session: &mut Session<'_>, mark: &SessionMark) -> QueryResult<bool> {
+        server::end_session(session, mark)
+    }
+
+    /// `sql_safe_updates` refuses a statement whose plan scans a table, even a table of three rows.
+    /// `innodb_snapshot_isolation` rolls back a caller's transaction that locks a row which is newer than its snapshot.
+    fn override_session<'a>(&self, sql: Sql<'a>, server: ServerTraits) -> Sql<'a> {
+        match (sql.verb(), server.is_mariadb) {
+            ("UPDATE" | "DELETE", false) => {
+                sql.insert("UPDATE".len(), " /*+ SET_VAR(sql_safe_updates = 0) */")
+            }
+            ("SELECT" | "INSERT" | "UPDATE" | "DELETE" | "SET", true) if server.has_snapshot_isolation => {
+                sql.insert(0, "SET STATEMENT sql_safe_updates = 0, innodb_snapshot_isolation = 0 FOR ")
+            }
+            ("UPDATE" | "DELETE" | "SET", true) => sql.insert(0, "SET STATEMENT sql_safe_updates = 0 FOR "),
+            _ => sql,
         }
-        Ok(())
+    }
+
+    fn fail_if_keys_are_held(&self, session: &mut Session<'_>, keys: &[&str]) -> QueryResult<()> {
+        let select = "SELECT name FROM {keys} {by_key} WHERE {uncovered} kind = {KeyKind::Unique}";
+        let sql = session.sql(select, []).push_list(" AND name", keys.iter().map(|&key| key.into()));
+        session.rows(sql.push(" FOR UPDATE NOWAIT", []), |_| Ok(())).map(drop)
     }
 
     fn migrations(&self) -> &'static [&'static str] {
-        &[include_str!("../../../migrations/mysql/0001_jobs.sql")]
+        &[
+            include_str!("../../../../migrations/mysql/0001_jobs.sql"),
+            include_str!("../../../../migrations/mysql/0002_upgrade.sql"),
+        ]
     }
 
     fn has_table(&self, session: &mut Session<'_>, name: &str) -> QueryResult<bool> {
@@ -159,17 +180,12 @@ impl Dialect for MysqlDialect {
         Some("SELECT CAST(@@max_connections AS SIGNED)")
     }
 
-    fn no_wait(&self, kind: DatabaseKind) -> Option<&'static str> {
-        (kind == DatabaseKind::Mariadb).then_some("SET STATEMENT innodb_lock_wait_timeout = 0 FOR ")
+    fn no_wait(&self, server: ServerTraits) -> Option<&'static str> {
+        server.is_mariadb.then_some("SET STATEMENT innodb_lock_wait_timeout = 0 FOR ")
     }
 
     fn locks_gaps(&self) -> bool {
         true
-    }
-
-    fn is_lock_timeout(&self, error: &diesel::result::Error) -> bool {
-        // diesel does not pass on the error's number, 1205.
-        error.to_string().starts_with("Lock wait timeout")
     }
 
     fn before_commit(&self, idle_limit: Duration) -> Option<String> {
@@ -216,7 +232,7 @@ impl Dialect for MysqlDialect {
             }
             let turn = "SELECT touched_at FROM {locks} WHERE id = 10 + ? FOR UPDATE";
             match session.rows(session.sql(turn, values![State::from(request.kind)]), |_| Ok(())) {
-                Err(error) if self.is_lock_timeout(&error) => {
+                Err(error) if Fault::of(&error) == Fault::LockTimeout => {
                     let small = ClaimRequest { most: LARGE_CLAIM - 1, ..request.clone() };
                     Ok(Claim { allowance: Some(Ok(small.most)), ..acquire::claim(session, &small)? })
                 }
@@ -293,20 +309,6 @@ fn wait_timeout(idle_limit: Duration) -> u128 {
     idle_limit.as_millis().div_ceil(1000).clamp(1, 2_000_000)
 }
 
-/// Older servers lack `SKIP LOCKED` or `JSON_TABLE`.
-fn check_version(version: &str) -> Result<()> {
-    let (product, oldest) =
-        if version.contains("MariaDB") { ("MariaDB", [10, 6]) } else { ("MySQL", [8, 0]) };
-    let numbers: Vec<u32> = version.split(['.', '-']).map_while(|number| number.parse().ok()).collect();
-    if numbers[..] >= oldest[..] {
-        return Ok(());
-    }
-    let [major, minor] = oldest;
-    Err(Error::Incompatible(format!(
-        "the server is {product} {version}; fusee needs {major}.{minor} or later"
-    )))
-}
-
 macro_rules! codec {
     ($($backend:ty),*) => {$(
         impl Codec for $backend {
@@ -335,19 +337,3 @@ macro_rules! codec {
 }
 
 codec!(Mysql, Mariadb);
-
-#[cfg(test)]
-mod tests {
-    use super::check_version;
-
-    #[test]
-    fn old_servers_are_refused_by_name() {
-        for version in
-            ["8.0.36", "9.7.0", "10.6.0-MariaDB", "10.11.19-MariaDB-0+deb12u1", "11.4.2-MariaDB-log"]
-        {
-            check_version(version).unwrap();
-        }
-        assert!(check_version("5.7.44-log").unwrap_err().to_string().contains("needs 8.0"));
-        assert!(check_version("10.5.27-MariaDB").unwrap_err().to_string().contains("needs 10.6"));
-    }
-}

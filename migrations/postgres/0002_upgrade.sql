@@ -1,0 +1,1 @@
+-- Version 2 changes none of PostgreSQL's tables.

@@ -1,0 +1,1 @@
+-- Version 2 changes none of SQLite's tables.

@@ -1,0 +1,85 @@
+//! Rows in the inbox that are awkward to take in. Each holds up only itself.
+
+use fusee::{NewJob, Progress};
+
+use crate::support::script::*;
+use crate::support::*;
+
+crate::tests! {
+    all: [
+        the_deepest_payload_passes_and_bad_json_does_not,
+        bytes_that_are_not_utf8_make_a_dead_letter,
+        a_row_that_cannot_be_taken_shows_in_health_and_stops_no_other,
+    ],
+    servers: [a_row_whose_unique_key_is_held_stops_no_other],
+}
+
+fn insert(db: &Db, values: &str) {
+    db.client();
+    db.sql(&format!("INSERT INTO {{}}inbox (job_type, payload, unique_key) VALUES {values}"));
+}
+
+fn in_inbox(db: &Db) -> i64 {
+    db.numbers("SELECT COUNT(*) AS n FROM {}inbox")[0]
+}
+
+fn the_deepest_payload_passes_and_bad_json_does_not(db: &Db) {
+    let nested = |depth| "[".repeat(depth) + &"]".repeat(depth);
+    for depth in [31, 32, 101, 128, 129] {
+        insert(db, &format!("('unhandled', '{}', NULL)", nested(depth)));
+    }
+    let bad = db.expand("INSERT INTO {}inbox (job_type, payload) VALUES ('unhandled', '[1')");
+    assert!(db.connect().batch_execute(&bad).is_err());
+    let _engine = db.engine(&[]);
+    wait_until("the inbox to empty", || in_inbox(db) == 0);
+    assert_eq!((db.counts().ready, db.counts().dead), (4, 1));
+    assert_mentions(&db.job(db.dead_letters()[0]).failures[0].message, &["128 levels"]);
+}
+
+fn bytes_that_are_not_utf8_make_a_dead_letter(db: &Db) {
+    let text = |hex: &str| match db.flavor {
+        Flavor::Sqlite => format!("CAST(x'{hex}' AS TEXT)"),
+        Flavor::Postgres => format!("convert_from('\\x{hex}', 'SQL_ASCII')"),
+        _ => format!("CAST(x'{hex}' AS CHAR)"),
+    };
+    // MySQL's utf8mb4 takes a lone surrogate, and no other bad bytes.
+    let bad = text(if db.flavor.mysql_like() { "22eda08022" } else { "22e922" });
+    insert(db, &format!("({bad}, '1', NULL), ('blank', '1', {bad}), ('blank', 'null', NULL)"));
+    assert_eq!(db.counts().ready, 3);
+    let _engine = db.engine(&[]);
+    db.await_jobs_left(2);
+    let causes = db.dead_letters().into_iter().map(|id| db.job(id).failures.remove(0).message);
+    assert_eq!(causes.filter(|cause| cause.contains("not UTF-8")).count(), 2);
+}
+
+fn a_row_that_cannot_be_taken_shows_in_health_and_stops_no_other(db: &Db) {
+    insert(db, &["('blank', 'null', NULL)"; 9].join(","));
+    db.sql(match db.flavor {
+        Flavor::Sqlite => {
+            "CREATE TRIGGER {}refer BEFORE DELETE ON {}inbox WHEN OLD.seq = 3 BEGIN SELECT RAISE(ABORT, 'kept'); END"
+        }
+        _ => {
+            "CREATE TABLE {}refer (seq BIGINT PRIMARY KEY, FOREIGN KEY (seq) REFERENCES {}inbox (seq));
+             INSERT INTO {}refer VALUES (3)"
+        }
+    });
+    let engine = db.engine(&[]);
+    wait_until("the other rows", || engine.stats().finished == 8);
+    wait_until("bad health", || engine.health().acquisition == Progress::Failing);
+    assert_mentions(engine.health().last_error.unwrap().message, &["inbox", "seq 3"]);
+    db.sql(if db.flavor.sqlite() { "DROP TRIGGER {}refer" } else { "DROP TABLE {}refer" });
+    db.await_jobs_left(0);
+    wait_until("health to recover", || engine.health().is_ok());
+}
+
+fn a_row_whose_unique_key_is_held_stops_no_other(db: &Db) {
+    let mut caller = db.connect();
+    caller.begin();
+    caller.enqueue(db.client(), vec![NewJob::new(&Blank).unique("7")]).unwrap();
+    insert(db, &Vec::from_iter((0..200).map(|n| format!("('blank', 'null', '{n}')"))).join(","));
+    let engine = db.engine(&[]);
+    wait_until("the other rows", || engine.stats().finished == 199);
+    assert!(in_inbox(db) == 1 && engine.health().last_error.is_none());
+    caller.end(false);
+    wait_until("the held row", || engine.stats().finished == 200);
+}

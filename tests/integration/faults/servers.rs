@@ -1,0 +1,109 @@
+//! Servers' options, deadlocks and full disks, and transactions that diesel does not see.
+//!
+//! The shared servers run with strict options, so the rest of the suite covers most of those.
+
+use fusee::{Action, JobFilter};
+use rustix::process::{Resource, Rlimit, prlimit};
+
+use crate::support::process::{Process, instance_command};
+use crate::support::script::*;
+use crate::support::*;
+
+crate::tests! {
+    all: [
+        a_transaction_that_was_begun_with_plain_sql_is_joined_and_left_open,
+        long_errors_are_cut_between_characters,
+    ],
+    servers: [the_engine_repeats_a_transaction_that_loses_a_deadlock],
+    mysql_like: [a_callers_old_snapshot_is_not_rolled_back],
+    sqlite: [a_full_disk_is_named_and_logged_once],
+}
+
+fn a_transaction_that_was_begun_with_plain_sql_is_joined_and_left_open(db: &Db) {
+    let (client, mut connection) = (db.client(), db.connect());
+    let earlier = db.enqueue(Blank);
+    for (end, jobs, effects) in [("ROLLBACK", 1, 0), ("COMMIT", 3, 1)] {
+        connection.run(&db.expand("BEGIN; INSERT INTO {}effects VALUES (1)"));
+        // A plain job is one statement. The others take several, which must be all or nothing.
+        for job in [blocking(0, &[]), blocking(1, &[]).unique("u"), blocking(2, &[]).exclusive("e")] {
+            connection.enqueue(client, vec![job]).unwrap();
+        }
+        assert!(connection.within(client).jobs().cancel(earlier).unwrap());
+        assert_eq!((db.counts().total(), db.effects().len()), (1, 0));
+        connection.run(end);
+        assert_eq!((db.counts().total(), db.effects().len()), (jobs, effects));
+    }
+    connection.enqueue(client, vec![blocking(3, &[]).unique("outside")]).unwrap();
+    assert_eq!(db.counts().total(), 4);
+}
+
+/// The shared PostgreSQL database is SQL_ASCII, where text functions count bytes.
+fn long_errors_are_cut_between_characters(db: &Db) {
+    let _engine = db.engine(&[(RETRY, "R8/PT0S")]);
+    let failing = |padding| blocking(0, &[Step::Fail(8, "x".repeat(padding) + &"€".repeat(20_000))]);
+    for id in db.enqueue_many((0..3).map(failing)) {
+        let failures = db.await_dead(id).failures;
+        assert!((2..8).contains(&failures.len()) && failures.iter().all(|it| it.message.ends_with('€')));
+    }
+}
+
+fn the_engine_repeats_a_transaction_that_loses_a_deadlock(db: &Db) {
+    let db = &db.on_own_server();
+    db.enqueue_many([Blank, Blank]);
+    let (mut outsider, mut admin) = (db.connect(), db.server().admin());
+    // The victim is the lighter transaction on MySQL, and on PostgreSQL the first to look for a deadlock.
+    let rows = Vec::from_iter((0..100).map(|n| format!("({n})"))).join(",");
+    outsider.run(&db.expand(&format!("BEGIN; INSERT INTO {{}}effects VALUES {rows}")));
+    let lock = |seq: u32| db.expand(&format!("SELECT 1 FROM {{}}jobs WHERE seq = {seq} FOR UPDATE"));
+    let waiting = match db.flavor {
+        Flavor::Postgres => "SELECT count(*) AS n FROM pg_locks WHERE NOT granted",
+        _ => {
+            "SELECT COUNT(*) AS n FROM information_schema.processlist WHERE info LIKE '%ORDER BY seq FOR UPDATE'"
+        }
+    };
+    outsider.run(&lock(2));
+    std::thread::scope(|scope| {
+        let engine = scope.spawn(|| db.client().jobs().apply_all(&JobFilter::default(), Action::Suspend));
+        wait_until("the engine to wait", || admin.numbers(waiting) != [0]);
+        outsider.run(&lock(1));
+        outsider.run("COMMIT");
+        assert_eq!(engine.join().unwrap().unwrap(), 2);
+    });
+}
+
+fn a_callers_old_snapshot_is_not_rolled_back(db: &Db) {
+    let (client, mut caller) = (db.client(), db.connect());
+    let changed = db.enqueue(Blank);
+    caller.begin();
+    caller.run(&db.expand("INSERT INTO {}effects VALUES (1); SELECT COUNT(*) FROM {}jobs"));
+    client.jobs().apply(changed, Action::SetPriority(1)).unwrap();
+    let holder = db.enqueue(blocking(0, &[]).unique("u"));
+    assert_eq!(caller.enqueue(client, vec![blocking(1, &[]).unique_replacing("u")]).unwrap(), [holder]);
+    assert!(caller.within(client).jobs().cancel(changed).unwrap());
+    caller.end(true);
+    assert_eq!((db.effects(), db.counts().total()), (vec![1], 1));
+}
+
+/// A limit on the size of files stands in for the disk, because it needs no root.
+fn a_full_disk_is_named_and_logged_once(db: &Db) {
+    db.enqueue_many(many(blocking, 0..3, &[Step::StubbornGate]));
+    let own = instance_command(db, "a", &[&SHORT_LOCKS[..], &[(MAX, "2")]].concat());
+    let mut command = std::process::Command::new("sh");
+    command.args(["-c", "trap '' XFSZ; exec \"$0\""]).arg(own.get_program());
+    command.envs(own.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    let instance = Process::spawn(db, "a", &mut command);
+    db.journal.await_starts(2);
+    let limit = |bytes| {
+        prlimit(Some(instance.id()), Resource::Fsize, Rlimit { current: bytes, maximum: None }).unwrap()
+    };
+    limit(Some(16 << 10));
+    db.journal.open_gate();
+    let long_expired = chrono::Utc::now() + 3 * LOCK_TIME;
+    wait_until("the locks to be long expired", || chrono::Utc::now() > long_expired);
+    let log = instance.log();
+    assert_mentions(&log, &["saving outcomes failed", "the disk is full"]);
+    assert!(!log.contains("works again") && log.lines().count() <= 6, "{log}");
+    limit(None);
+    db.await_jobs_left(0);
+    wait_until("the recovery in the log", || instance.log().contains("saving outcomes works again"));
+}
