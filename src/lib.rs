@@ -84,7 +84,7 @@ pub use self::job::{
     Metadata, Missed, NewJob, NewTimer, PortLimits, PortName, QueueName, Rate, RetryPolicy, ScheduledTask,
     SessionName, Subscription, SubscriptionInfo, SubscriptionName, TaskName, TopicName,
 };
-pub use self::schedule::Schedule;
+pub use self::schedule::{Schedule, parse_instant};
 pub use self::store::{
     Action, AsConnection, Bookmark, Count, Counts, DatabaseConnection, DeadLetterGroup, InstanceInfo,
     JobDetail, JobFilter, JobInfo, JobState, Load, Migration, Period, PortInfo, PortState, Reason, Status,

@@ -13,7 +13,7 @@ use crate::job::{
 use crate::schedule::Schedule;
 use crate::time::Clock;
 
-pub(super) const INTERNAL: &str = "internal";
+pub(crate) const INTERNAL: &str = "internal";
 
 #[derive(Default)]
 pub(crate) struct Config {

@@ -75,8 +75,7 @@ pub(super) fn detail(visit: &Visit) -> Result<Response> {
 }
 
 pub(super) fn dead_letters(visit: &Visit) -> Result<Response> {
-    let mut groups = visit.client().jobs().dead_letters()?;
-    groups.truncate(4 * PAGE as usize);
+    let groups = visit.client().jobs().largest_dead_letter_groups(4 * PAGE)?;
     render(Dead { visit, groups })
 }
 

@@ -20,7 +20,7 @@ pub(super) fn job_types(handlers: &[Registered], site: &Site) -> Arc<[JobType]> 
     fitting.map(|handler| handler.job_type.clone()).collect()
 }
 
-/// The job pool's comes first. The first on each site keeps the instance's entry in that site's registry.
+/// The job pool's blueprint comes first. The first executor on each site writes the instance's heartbeat there.
 pub(super) fn blueprints(
     sites: &Sites,
     handlers: &Arc<[Registered]>,
@@ -50,6 +50,7 @@ pub(super) fn blueprints(
         queues,
         store: site.store.clone(),
         is_foreign: site.data_source.is_some(),
+        main_store: sites.main.store.clone(),
         memory: None,
         retry: None,
         doorbell: site.wakeups.subscribe(kind),
@@ -74,6 +75,7 @@ pub(super) fn blueprints(
         queues: None,
         store: main.store.clone(),
         is_foreign: false,
+        main_store: main.store.clone(),
         memory: Some(memory.clone()),
         retry: Some(config.in_memory.retry()),
         doorbell: memory.doorbell.clone(),

@@ -16,7 +16,7 @@ pub(super) struct Declarations {
 }
 
 impl Declarations {
-    /// Adds those of the settings, which come later and so win, and checks them all.
+    /// Adds the settings' declarations, which replace those of the same name in code, and checks them all.
     pub fn under(mut self, config: &Config) -> Result<Self> {
         let mut tasks = BTreeMap::new();
         for task in
@@ -33,7 +33,8 @@ impl Declarations {
         Ok(self)
     }
 
-    /// These do not wait for the start, because a message that comes before its subscription is lost.
+    /// Stores the subscriptions. That happens when the engine opens and not when it starts, because a message that is
+    /// published before its subscription exists is lost.
     pub fn subscribe(&self, client: &Client) -> Result<()> {
         self.subscriptions
             .iter()

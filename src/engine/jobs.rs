@@ -8,6 +8,12 @@ use crate::store::{
     Action, Bookmark, Count, DeadLetterGroup, JobDetail, JobFilter, JobInfo, Kind, Reason, Search, Via,
 };
 
+/// How many groups [`Jobs::dead_letters`] returns at most.
+const MOST_GROUPS: u32 = 10_000;
+/// Each set of tables reports at least this many groups. With only as many as were asked for, a cause that is spread
+/// over several sets would be counted short.
+const FEWEST_GROUPS_READ: u32 = 1000;
+
 /// The management API. [`Client::jobs`] commits each call by itself, and [`Within::jobs`](crate::Within::jobs) with the
 /// caller's transaction, where it sees only the engine's own data source. Each change is logged.
 pub struct Jobs<'a> {
@@ -23,7 +29,8 @@ impl Jobs<'_> {
 
     /// Why a job has not run, or `None` if there is no such job.
     pub fn explain(&mut self, id: JobId) -> Result<Option<Reason>> {
-        Ok(self.on_each_site(|site, via| site.store.explain(via, id))?.into_iter().flatten().next())
+        let client = self.client;
+        Ok(self.on_each_site(|site, via| explain_on(client, site, via, id))?.into_iter().flatten().next())
     }
 
     /// Up to `limit` jobs, by due time: the latest first if the filter's state [has ended](crate::JobState::has_ended),
@@ -43,9 +50,17 @@ impl Jobs<'_> {
         Ok(Count::up_to(counts.iter().sum(), search.limit))
     }
 
-    /// The latest 10,000 dead letters or so, grouped by type and cause, with the largest group first.
+    /// The 10,000 [largest groups](Jobs::largest_dead_letter_groups) of dead letters.
     pub fn dead_letters(&mut self) -> Result<Vec<DeadLetterGroup>> {
-        let mut groups = self.on_each_site(|site, via| site.store.dead_letters(via))?.concat();
+        self.largest_dead_letter_groups(MOST_GROUPS)
+    }
+
+    /// Groups the dead letters of every age by type and cause, and returns up to `limit` groups, largest first.
+    ///
+    /// Beyond 300,000 dead letters, the groups are estimated from an even sample of 100,000, which can miss the smallest.
+    pub fn largest_dead_letter_groups(&mut self, limit: u32) -> Result<Vec<DeadLetterGroup>> {
+        let per_site = limit.max(FEWEST_GROUPS_READ);
+        let mut groups = self.on_each_site(|site, via| site.store.dead_letters(via, per_site))?.concat();
         groups.sort_by(|a, b| (&a.job_type, &a.cause).cmp(&(&b.job_type, &b.cause)));
         groups.dedup_by(|other, kept| {
             let is_same = (&other.job_type, &other.cause) == (&kept.job_type, &kept.cause);
@@ -55,7 +70,8 @@ impl Jobs<'_> {
             }
             is_same
         });
-        groups.sort_by_key(|group| std::cmp::Reverse(group.count.number()));
+        groups.sort_by_key(|group| std::cmp::Reverse((group.count.number(), group.latest_at)));
+        groups.truncate(limit as usize);
         Ok(groups)
     }
 
@@ -121,4 +137,16 @@ impl Jobs<'_> {
             self.client.sites().all()?.into_iter().filter(|site| !is_callers || site.data_source.is_none());
         sites.map(|site| act(&site, &mut self.via)).collect()
     }
+}
+
+/// An instance without threads for a scheduler registers only in the engine's own tables. Its declarations count for
+/// that scheduler's tasks all the same, so they are passed along.
+pub(super) fn explain_on(
+    client: &Client,
+    site: &Site,
+    via: &mut Via<'_>,
+    id: JobId,
+) -> Result<Option<Reason>> {
+    let is_main = std::ptr::eq(site, &*client.sites().main);
+    site.store.explain(via, id, if is_main { Vec::new() } else { client.instances()? })
 }

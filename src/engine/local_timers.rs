@@ -10,7 +10,7 @@ use crate::schedule::Schedule;
 use crate::time::DbTime;
 use crate::timers::{MemoryTimers, Ownership, Replication};
 
-/// What an engine adds to its client.
+/// The timers in memory and their replication, which only an engine's own client has.
 pub(super) struct Local {
     /// `None` if the settings give such timers no thread.
     pub memory: Option<Arc<MemoryTimers>>,

@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
-use super::site::Sites;
+use super::site::{Site, Sites};
 use super::{Client, TimerInfo};
 use crate::error::{Error, Result};
-use crate::job::{JobId, LastRun, ScheduledTask, Series, TaskName};
+use crate::job::{JobId, LastRun, ScheduledTask, Series, TaskName, TaskState};
 use crate::schedule::Schedule;
-use crate::store::{Kind, Search, TimerRow, Via};
+use crate::store::{Kind, Reason, Search, TimerRow, Via};
 use crate::time::DbTime;
 use crate::timers::task;
 
@@ -34,8 +34,11 @@ pub struct TaskInfo {
     pub overridden: bool,
     /// Its latest attempt.
     pub last_run: Option<LastRun>,
-    /// Whether neither a running instance nor this client's settings declare it. It fires all the same.
+    /// Whether neither a running instance nor this client's settings declare it. A task fires on its schedule only
+    /// while a running instance declares it.
     pub leftover: bool,
+    /// If it is due and other firings hold its scheduler's threads, the [`Reason::ThreadsBusy`] that names them.
+    pub blocked: Option<Reason>,
 }
 
 impl Tasks<'_> {
@@ -44,7 +47,7 @@ impl Tasks<'_> {
         let declared = self.declared()?;
         let all = Search { tasks: Some(true), limit: u32::MAX as usize, ..Search::default() };
         let mut tasks = self.find(&all, &declared)?;
-        // A search goes from state to state, and misses a task that changes its state meanwhile.
+        // A search reads one state after another, so it can miss a task whose state changes meanwhile.
         for &id in &declared {
             if !tasks.iter().any(|task| task.timer.id == id) {
                 tasks.extend(self.find(&Search::series(id, true), &declared)?);
@@ -60,31 +63,28 @@ impl Tasks<'_> {
         Ok(self.find(&Search::series(task::id_of(&name.parse()?), true), &self.declared()?)?.pop())
     }
 
-    /// Puts another schedule over the declared one.
+    /// Puts another schedule over the declared one. A firing that is already due still runs.
+    ///
+    /// A schedule with no time left gives [`Error::Invalid`].
     pub fn reschedule(&self, name: &str, schedule: Schedule) -> Result<()> {
-        self.edit(name, "rescheduled", move |series, now| task::reschedule(series, schedule.clone(), now))
+        self.try_edit(name, "rescheduled", move |series, now| series.override_schedule(schedule.clone(), now))
     }
 
     /// Disables or enables it. What came due while it was disabled is not caught up.
     pub fn set_enabled(&self, name: &str, enabled: bool) -> Result<()> {
         let action = if enabled { "enabled" } else { "disabled" };
-        self.edit(name, action, move |series, now| {
-            task::change(series, now, |task| task.enabled = Some(enabled))
-        })
+        self.edit(name, action, move |series, now| series.override_enabled(enabled, now))
     }
 
-    /// Has it fire once more as soon as possible, even if it is disabled. Its schedule stays as it is.
+    /// Has it fire once more as soon as possible, even if it is disabled or a leftover. Its schedule stays as it is,
+    /// and so does a retry that it waits for.
     pub fn run_now(&self, name: &str) -> Result<()> {
-        self.edit(name, "asked to run now", |series, now| {
-            task::change(series, now, |task| task.run_now = Some(now))
-        })
+        self.edit(name, "asked to run now", Series::request_extra_run)
     }
 
-    /// Goes back to its declaration.
+    /// Goes back to its declaration. Declared times that have passed do not fire again.
     pub fn reset(&self, name: &str) -> Result<()> {
-        self.edit(name, "reset", |series, now| {
-            task::change(series, now, |task| (task.is_rescheduled, task.enabled) = (false, None))
-        })
+        self.edit(name, "reset", Series::reset)
     }
 
     /// Removes a leftover. A task that is still declared gives [`Error::Conflict`].
@@ -106,31 +106,33 @@ impl Tasks<'_> {
 
     /// The tasks that a running instance or this client's settings declare.
     fn declared(&self) -> Result<BTreeSet<JobId>> {
-        let running = self.0.instances()?.into_iter().flat_map(|instance| instance.tasks);
-        let in_settings = self.0.sites().config.tasks.keys().cloned();
-        Ok(running.chain(in_settings).map(|name| task::id_of(&name)).collect())
+        let mut names: Vec<_> = self.0.sites().config.tasks.keys().cloned().collect();
+        for site in self.0.sites().all()? {
+            names.extend(site.store.instances()?.into_iter().flat_map(|instance| instance.tasks));
+        }
+        Ok(names.iter().map(task::id_of).collect())
     }
 
     fn find(&self, search: &Search, declared: &BTreeSet<JobId>) -> Result<Vec<TaskInfo>> {
-        let describe = |found: (TimerRow, _, _)| {
-            let row = &found.0;
-            let state = *row.series.task.clone()?;
-            Some(TaskInfo {
-                name: state.name,
-                enabled: row.series.is_enabled(),
-                overridden: state.is_rescheduled || state.enabled.is_some(),
-                last_run: state.last_run,
-                leftover: !declared.contains(&row.id),
-                timer: TimerInfo::new(found),
-            })
-        };
         let mut tasks = Vec::new();
         for site in self.0.sites().all()? {
-            tasks.extend(
-                site.store.find_timers(&mut Via::Engine, search.clone())?.into_iter().filter_map(describe),
-            );
+            let now = site.store.clock(&mut Via::Engine)?.to_utc();
+            for found in site.store.find_timers(&mut Via::Engine, search.clone())? {
+                let Some(state) = found.0.series.task.clone() else { continue };
+                let (enabled, overridden) = (found.0.series.is_enabled(), state.is_overridden());
+                let (TaskState { name, last_run, .. }, timer) = (*state, TimerInfo::new(found));
+                let is_due = timer.next_at.is_some_and(|next_at| next_at <= now);
+                let blocked = if is_due { self.blocked(&site, timer.id)? } else { None };
+                let leftover = !declared.contains(&timer.id);
+                tasks.push(TaskInfo { name, timer, enabled, overridden, last_run, leftover, blocked });
+            }
         }
         Ok(tasks)
+    }
+
+    fn blocked(&self, site: &Site, id: JobId) -> Result<Option<Reason>> {
+        let reason = super::jobs::explain_on(self.0, site, &mut Via::Engine, id)?;
+        Ok(reason.filter(|reason| matches!(reason, Reason::ThreadsBusy { .. })))
     }
 
     fn edit(
@@ -139,13 +141,22 @@ impl Tasks<'_> {
         action: &str,
         edit: impl Fn(&mut Series, DbTime) + Clone + Send + 'static,
     ) -> Result<()> {
+        self.try_edit(name, action, move |series, now| {
+            edit(series, now);
+            Ok(())
+        })
+    }
+
+    fn try_edit(
+        &self,
+        name: &str,
+        action: &str,
+        edit: impl Fn(&mut Series, DbTime) -> Result<()> + Clone + Send + 'static,
+    ) -> Result<()> {
         let id = task::id_of(&name.parse()?);
         for site in self.0.sites().all()? {
             let edit = edit.clone();
-            let edit_row = move |row: &mut TimerRow, now| {
-                edit(&mut row.series, now);
-                Ok(())
-            };
+            let edit_row = move |row: &mut TimerRow, now| edit(&mut row.series, now);
             if site.store.edit_timer(&mut Via::Engine, id, edit_row)?.is_some() {
                 site.enqueuer.announce(&Via::Engine, Kind::Service);
                 log::info!("the task {name} was {action}");
@@ -161,9 +172,14 @@ pub(super) fn declare(sites: &Sites, ScheduledTask { name, timer, enabled }: Sch
     let (name, job) = (name?, timer.job.into_valid()?);
     let scheduler = sites.scheduler(timer.scheduler.as_deref())?;
     let (id, queue, home) = (task::id_of(&name), scheduler.queue(), sites.of(scheduler)?);
+    if enabled && timer.schedule.first_of_task(home.store.local_time()).is_none() {
+        log::warn!(
+            "the task {name} is declared with the schedule {}, which has no time left",
+            timer.schedule
+        );
+    }
     let as_declared = move |now| {
-        let mut series = Series::start(timer.schedule.clone(), timer.missed, now);
-        series.task = Some(task::declared(name.clone(), timer.schedule.clone(), enabled));
+        let series = Series::declare(name.clone(), timer.schedule.clone(), timer.missed, enabled, now);
         TimerRow {
             id,
             queue: queue.clone(),
@@ -173,7 +189,8 @@ pub(super) fn declare(sites: &Sites, ScheduledTask { name, timer, enabled }: Sch
             series,
         }
     };
-    // It may have had a scheduler with other tables. The queue tells those from the same tables under another name.
+    // The task may have had a scheduler with other tables, from which it must move. A row in the new scheduler's queue
+    // is its new row, seen through another name for the same tables, and deleting that would lose the task.
     let former_homes = || -> Result<Vec<_>> {
         let mut found = Vec::new();
         for site in sites.all()?.into_iter().filter(|site| !std::sync::Arc::ptr_eq(site, &home)) {

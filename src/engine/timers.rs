@@ -11,6 +11,7 @@ use crate::error::{Error, Result};
 use crate::job::{JobId, JobType, Missed, NewTimer, Placement, Series, ValidJob};
 use crate::schedule::Schedule;
 use crate::store::{Bookmark, JobFilter, Kind, Search, TimerRow, Via};
+use crate::time::DbTime;
 
 /// Timers that survive restarts and fire once in the cluster, on any instance.
 ///
@@ -37,8 +38,13 @@ pub struct TimerInfo {
     pub schedule: Schedule,
     /// What it does about missed firings.
     pub missed: Missed,
-    /// The scheduled time of its next firing, or of the one under way. `None` for a disabled or spent task.
+    /// The scheduled time of its next firing or of the one under way, or the time of the retry that it waits for.
+    /// `None` if it is faulty, and for a disabled or spent task.
     pub next_at: Option<DateTime<Utc>>,
+    /// If `next_at` is the time of a retry, the scheduled time of the firing that is retried.
+    pub retry_of: Option<DateTime<Utc>>,
+    /// Why its stored schedule is refused, if it is. It then stays, and does not fire until it gets another schedule.
+    pub fault: Option<String>,
     /// Whether [`Action::Suspend`](crate::Action::Suspend), or for a task disabling it, keeps it from firing.
     pub suspended: bool,
     /// Its place in a list.
@@ -48,15 +54,18 @@ pub struct TimerInfo {
 impl TimerInfo {
     pub(super) fn new((row, bookmark, suspended): (TimerRow, Bookmark, bool)) -> Self {
         let TimerRow { id, queue, job_type, payload, series, .. } = row;
-        let (scheduler, next_at) = (queue.scheduler().unwrap_or_default().to_owned(), series.next_at());
+        let (next_at, retry_of) = (series.next_at(), series.retry_of().map(DbTime::to_utc));
         Self {
             id,
-            scheduler,
+            scheduler: queue.scheduler().unwrap_or_default().to_owned(),
             job_type,
             payload,
-            next_at,
-            missed: series.missed,
-            schedule: series.schedule,
+            next_at: next_at
+                .map(|next_at| if retry_of.is_some() { bookmark.due_at().to_utc() } else { next_at }),
+            retry_of: next_at.and(retry_of),
+            fault: series.fault().map(String::from),
+            missed: series.missed(),
+            schedule: series.schedule().clone(),
             suspended,
             bookmark,
         }
@@ -182,5 +191,5 @@ impl Timers<'_> {
 }
 
 fn check_fires(series: &Series) -> Result<()> {
-    if series.placement() == Placement::Over { Err(Error::never_fires(&series.schedule)) } else { Ok(()) }
+    if series.placement() == Placement::Over { Err(Error::never_fires(series.schedule())) } else { Ok(()) }
 }

@@ -20,6 +20,8 @@ pub(crate) struct Feed {
     pub store: Arc<Store>,
     /// Whether that is on another data source than the engine's jobs.
     pub is_foreign: bool,
+    /// The engine's own tables, in which every running instance is registered.
+    pub main_store: Arc<Store>,
     pub memory: Option<Arc<dyn InMemory>>,
     /// Replaces the handlers' own.
     pub retry: Option<RetryPolicy>,

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use chrono::{DateTime, Utc};
 use parking_lot::Mutex;
@@ -29,7 +29,8 @@ pub(crate) struct Lease {
     pub retry: Option<String>,
     pub metadata: Option<String>,
     pub(super) timer: Option<Box<TimerLease>>,
-    /// Counted from before the claim or renewal was sent, so it is never later than the database's.
+    /// When the lock lapses by this machine's clock. It is counted from before the claim or renewal was sent, so that a
+    /// job never starts on a lock that the database already sees as expired.
     pub(super) valid_until: AtomicInstant,
     pub(super) signs: Signs,
 }
@@ -39,7 +40,7 @@ pub(super) struct TimerLease {
     pub series: Result<Series>,
     /// The database's clock and this machine's, at one moment.
     pub clocks: (DbTime, Instant),
-    /// Decided as the job leaves the queue.
+    /// The turn is decided when the job leaves the queue, so that its wait there counts towards missed firings.
     pub turn: OnceLock<Turn>,
 }
 
@@ -59,6 +60,18 @@ pub(super) struct Signs {
 impl Lease {
     pub(super) fn is_valid(&self, now: Instant) -> bool {
         !self.signs.lost.load(SeqCst) && !self.valid_until.has_passed(now)
+    }
+
+    pub(super) fn series(&self) -> Option<&Series> {
+        self.timer.as_ref()?.series.as_ref().ok()
+    }
+
+    /// Names a timer or task in the log.
+    pub(super) fn timer_label(&self) -> String {
+        match self.series().and_then(Series::task_name) {
+            Some(name) => format!("the task {name}"),
+            None => format!("the timer {} ({})", self.ticket.id, self.lane.job_type),
+        }
     }
 
     pub fn firing(&self) -> Option<Firing> {
@@ -88,20 +101,27 @@ impl Lease {
 
     /// Gives the job back as it was claimed.
     pub(super) fn release(&self) -> Write {
-        Write::Unlock(
-            Unlock { next: None, attempts: self.attempts, crashes: self.crashes, failure: None }.into(),
-        )
+        self.unlock(None)
+    }
+
+    /// Gives a timer back as it was claimed, to be due again after a delay.
+    pub(super) fn postpone(&self, delay: Duration) -> Write {
+        self.unlock(Some((State::Service, delay)))
+    }
+
+    fn unlock(&self, next: Option<(State, Duration)>) -> Write {
+        Write::Unlock(Unlock { next, attempts: self.attempts, crashes: self.crashes, failure: None }.into())
     }
 }
 
 /// All of an instance's leases.
 #[derive(Default)]
 pub(super) struct Leases {
-    /// Settled ones are swept out now and then, which is far cheaper than finding each.
+    /// Settled leases stay here until the next sweep, because removing each by itself would cost a search.
     all: Mutex<Vec<Arc<Lease>>>,
     /// The unsettled leases, and the threads that may still add some.
     open: AtomicUsize,
-    /// Opens when there are none of either.
+    /// Opens when `open` reaches zero.
     pub drained: Latch,
 }
 
@@ -114,7 +134,7 @@ impl Leases {
         Claimant(self.clone())
     }
 
-    /// `None` once the last has gone, when nothing would serve a new lease.
+    /// Returns `None` once the executor has drained, because no thread would renew or save a new lease.
     pub fn late_claimant(self: &Arc<Self>) -> Option<Claimant> {
         self.open
             .fetch_update(SeqCst, SeqCst, |open| (open > 0).then_some(open + 1))

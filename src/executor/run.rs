@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::attempt::{Attempt, OwnTransaction};
 use super::core::Core;
@@ -13,8 +13,14 @@ use super::shield::{shielded, shielded_async};
 use super::suspects::{Company, Standing};
 use super::task::Task;
 use super::{completion, outcome};
-use crate::job::JobResult;
+use crate::job::{JobResult, Placement, Series, TaskName};
 use crate::store::{Undone, Write};
+
+/// A faulty timer is postponed and not put aside for good, because another instance may know its zone or its syntax.
+const FAULTY_RECHECK: Duration = Duration::from_secs(600);
+/// A task that nobody declares is looked at again after this many timer wait times. A new declaration brings it forward
+/// at once, so this only bounds the delay when an instance comes back from a stall or registers a moment too late.
+const UNDECLARED_RECHECK_WAITS: u32 = 5;
 
 /// A job that has left the queue. Dropping it hands over its outcome, so that no path can lose one.
 pub(super) struct Run {
@@ -27,7 +33,7 @@ pub(super) struct Run {
 
 enum Ending {
     NotStarted,
-    /// Still so at the drop only if the runtime shut down under the handler.
+    /// The handler has not returned. A run is dropped in this state only if the runtime shuts down under it.
     Started,
     Write(Write),
     /// The job's own transaction has dealt with its row.
@@ -48,7 +54,15 @@ impl Run {
     }
 
     pub fn needs_database(&self) -> bool {
-        self.task.payload.is_none() || self.start_to_record().is_some()
+        self.task.payload.is_none()
+            || self.start_to_record().is_some()
+            || self.task_declared_elsewhere().is_some()
+    }
+
+    /// The task whose scheduled firing this is, if this instance does not declare it and must ask whether another does.
+    fn task_declared_elsewhere(&self) -> Option<&TaskName> {
+        let series = self.task.lease.series().filter(|series| !series.is_extra_next())?;
+        series.task_name().filter(|name| !name.is_among(&self.core.registration.tasks))
     }
 
     fn start_to_record(&self) -> Option<u32> {
@@ -65,7 +79,7 @@ impl Run {
 
     /// Fetches the payload and records the start, where those are needed. `None` if the job must not start.
     pub fn prepare(mut self) -> Option<Self> {
-        // Its release is what ends it.
+        // A cancelled job is not started. Dropping it releases the lock, and the store ends the job at that write.
         if self.task.lease.signs.cancelled.load(SeqCst) {
             return None;
         }
@@ -101,6 +115,9 @@ impl Run {
             Ok(series) => series,
             Err(error) => return Some(self.judgement(Err(error.clone().into()))),
         };
+        if let Some(write) = self.hold_back(series) {
+            return Some(write);
+        }
         let (now, threshold) = (
             self.core.config.clock.going_on_from(timer.clocks).max(lease.due_at),
             self.core.config.late_threshold,
@@ -113,14 +130,37 @@ impl Run {
             return Some(Write::Finish);
         };
         let lateness = (firing.fired_at - firing.scheduled_at).to_std().unwrap_or_default();
-        // Catching up can make thousands late in a row, so ever fewer of them are logged.
+        // Catching up can make thousands of firings late in a row. Logging only the 1st, 2nd, 4th and so on avoids a flood.
         if lease.attempts == 0
             && lateness > threshold
             && (self.core.counters.late_firings.fetch_add(1, Relaxed) + 1).is_power_of_two()
         {
-            log::warn!("timer {} ({}) fires {lateness:.0?} late", lease.ticket.id, lease.lane.job_type);
+            log::warn!("{} fires {lateness:.0?} late", lease.timer_label());
         }
         None
+    }
+
+    /// Returns the write that postpones a timer which must not fire: one with a faulty schedule, or a task that no live
+    /// instance declares. The series stays as it is, so that its policy for missed firings applies when it goes on.
+    fn hold_back(&self, series: &Series) -> Option<Write> {
+        let (lease, feed) = (&self.task.lease, self.feed());
+        if let Some(cause) = series.fault().filter(|_| !series.is_extra_next()) {
+            log::warn!("{} does not fire until it gets another schedule: {cause}", lease.timer_label());
+            return Some(lease.postpone(FAULTY_RECHECK));
+        }
+        let name = self.task_declared_elsewhere()?;
+        match self.persist(|_| is_declared(feed, name)) {
+            Some(true) => None,
+            Some(false) => {
+                // Only the first postponement finds the row at the series' own time, so this is logged once.
+                if series.placement() == Placement::Due(lease.due_at) {
+                    log::warn!("the task {name} does not fire, because no running instance declares it");
+                }
+                let recheck = feed.config.wait_time * UNDECLARED_RECHECK_WAITS;
+                Some(lease.postpone(recheck.min(self.core.config.instance_timeout)))
+            }
+            None => Some(lease.release()),
+        }
     }
 
     pub fn feed(&self) -> &Feed {
@@ -218,7 +258,7 @@ impl Run {
                 }
                 self.ending = Ending::Settled;
             }
-            // The release that follows is refused too, or else ends a job that was cancelled.
+            // Dropping the run releases the job. The store refuses that if the lock is lost, and ends a cancelled job.
             Err(Undone::LockLost | Undone::Work { error: None, .. }) => {}
             Err(Undone::Work { cut_off: true, .. } | Undone::Commit { cut_off: true, .. })
                 if counts_crashes && !has_timed_out =>
@@ -231,6 +271,15 @@ impl Run {
             }
         }
     }
+}
+
+/// An instance registers in a scheduler's own tables only if it has threads for it, so both registries are read.
+fn is_declared(feed: &Feed, task: &TaskName) -> crate::Result<bool> {
+    let mut instances = feed.store.instances()?;
+    if !Arc::ptr_eq(&feed.store, &feed.main_store) {
+        instances.extend(feed.main_store.instances()?);
+    }
+    Ok(instances.iter().any(|instance| instance.declares(task)))
 }
 
 impl Drop for Run {

@@ -26,11 +26,11 @@ pub(super) struct Task {
 pub(super) struct Delivery {
     pub seat: Seat,
     pub crew: Crew,
-    /// Before the statement was sent.
+    /// A moment before the statement was sent, from which the locks' lives are counted.
     pub asked_at: Instant,
     /// The database's clock and this machine's, at one moment.
     pub clocks: (DbTime, Instant),
-    /// By the jobs' `slice`, with each lane's handler.
+    /// Each lane with the index of its handler. A job's `slice` is an index into this.
     pub lanes: Vec<(usize, Arc<Lane>)>,
 }
 

@@ -62,6 +62,7 @@ impl NewTimer {
 /// A persistent timer that is declared, by any number of instances, and exists once in the cluster.
 ///
 /// Declaring it again does not move it. A changed declaration takes effect, under what an operator has changed.
+/// It fires only while a running instance declares it.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ScheduledTask {
@@ -79,5 +80,17 @@ impl ScheduledTask {
     /// With `false`, it does not fire until an operator enables it.
     pub fn enabled(self, enabled: bool) -> Self {
         Self { enabled, ..self }
+    }
+}
+
+impl TaskName {
+    /// The name in the one letter case in which tasks are compared.
+    pub(crate) fn folded(&self) -> String {
+        self.as_str().to_lowercase()
+    }
+
+    pub(crate) fn is_among(&self, names: &[Self]) -> bool {
+        let folded = self.folded();
+        names.iter().any(|name| name.folded() == folded)
     }
 }

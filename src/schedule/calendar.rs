@@ -1,4 +1,4 @@
-//! Calendar arithmetic across clock changes, and WebSphere's simple calendar. jiff's types stay in this module's parent.
+//! Calendar arithmetic across clock changes, and WebSphere's simple calendar.
 
 use std::time::Duration;
 
@@ -10,7 +10,22 @@ use crate::time::{DbTime, micros};
 
 const SECOND: i64 = 1_000_000;
 
-/// Months and days follow the wall clock, and the rest is elapsed time.
+/// An instant, with the wall clock from which days and months are counted.
+pub(super) struct LocalTime {
+    pub instant: DbTime,
+    /// The time as it was written. For a time that the zone skips, this is earlier than what the clock shows at
+    /// `instant`. Counting from the instant would move every later occurrence to the end of the gap.
+    pub wall_clock: DateTime,
+    pub zone: TimeZone,
+}
+
+impl LocalTime {
+    pub fn at(instant: DbTime, zone: &TimeZone) -> Option<Self> {
+        Some(Self { instant, wall_clock: zone.to_datetime(timestamp(instant)?), zone: zone.clone() })
+    }
+}
+
+/// A length of time. Its months and days follow the wall clock, and the rest is elapsed time.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct Period {
     months: i64,
@@ -37,28 +52,50 @@ impl Period {
         self.months != 0 || self.days != 0
     }
 
-    /// `None` past the year 9999.
-    pub fn add_to(&self, zone: &TimeZone, mut time: DbTime, times: u64) -> Option<DbTime> {
-        let times = i64::try_from(times).ok()?;
+    /// The whole days on the start's wall clock and the elapsed time after them. `None` unless the end is later.
+    pub fn between(start: &LocalTime, end: DbTime) -> Option<Self> {
+        let end_date = start.zone.to_datetime(timestamp(end)?).date();
+        let most_days = end_date.duration_since(start.wall_clock.date()).as_hours() / 24;
+        (0..=most_days.max(0)).rev().filter(|_| start.instant < end).find_map(|days| {
+            let whole_days = Self { days, ..Self::default() };
+            let reached = whole_days.add_to(start, 1).filter(|&reached| reached <= end)?;
+            Some(Self { micros: end.0 - reached.0, ..whole_days })
+        })
+    }
+
+    /// Adds a multiple of the period in one step. `None` past the year 9999.
+    pub fn add_to(&self, start: &LocalTime, times: u64) -> Option<DbTime> {
+        let (times, mut time) = (i64::try_from(times).ok()?, start.instant);
         if self.has_date_part() && times > 0 {
             let span = Span::new()
                 .try_months(self.months.checked_mul(times)?)
                 .ok()?
                 .try_days(self.days.checked_mul(times)?)
                 .ok()?;
-            time = on_the_wall(zone, zone.to_datetime(timestamp(time)?).checked_add(span).ok()?)?;
+            time = resolve(&start.zone, start.wall_clock.checked_add(span).ok()?)?;
         }
         Some(DbTime(time.0.checked_add(self.micros.checked_mul(times)?)?))
             .filter(|&time| timestamp(time).is_some())
     }
 }
 
+/// Applies the steps from left to right. `None` past the year 9999.
+pub(super) fn add_steps(steps: &[Period], zone: &TimeZone, start: DbTime) -> Option<DbTime> {
+    steps.iter().try_fold(start, |time, step| step.add_to(&LocalTime::at(time, zone)?, 1))
+}
+
+/// Refuses a delay that ends beyond the calendar, because a timer with it would never fire.
+pub(super) fn check_in_range(steps: &[Period]) -> Result<(), String> {
+    let end = add_steps(steps, &TimeZone::UTC, DbTime::now());
+    end.map(drop).ok_or_else(|| "it would fire after the year 9999".to_owned())
+}
+
 pub(super) fn timestamp(time: DbTime) -> Option<Timestamp> {
     Timestamp::from_microsecond(time.0).ok()
 }
 
-/// A wall-clock time that is skipped is reached when the gap ends. One that repeats is reached the first time.
-pub(super) fn on_the_wall(zone: &TimeZone, time: DateTime) -> Option<DbTime> {
+/// The instant of a wall-clock time. A skipped time is the end of the gap, and a repeated one is the first of the two.
+pub(super) fn resolve(zone: &TimeZone, time: DateTime) -> Option<DbTime> {
     let candidates = zone.to_ambiguous_timestamp(time);
     let earlier = candidates.earlier().ok()?;
     let is_skipped = matches!(candidates.offset(), AmbiguousOffset::Gap { .. });
@@ -66,7 +103,7 @@ pub(super) fn on_the_wall(zone: &TimeZone, time: DateTime) -> Option<DbTime> {
     Some(DbTime(instant.as_microsecond()))
 }
 
-/// A number and then a word, which neither a cron's seconds nor a date can be.
+/// Whether the text starts with a number and a word, as only the simple calendar does.
 pub(super) fn looks_simple(text: &str) -> bool {
     let rest = text.trim_start_matches(|c: char| c.is_ascii_digit());
     rest.len() < text.len()
@@ -101,8 +138,5 @@ pub(super) fn parse_simple(mut text: &str) -> Result<Vec<Period>, String> {
         });
         text = rest.trim_start();
     }
-    match steps.iter().try_fold(DbTime::now(), |time, step| step.add_to(&TimeZone::UTC, time, 1)) {
-        Some(_) => Ok(steps),
-        None => Err("it would fire after the year 9999".to_owned()),
-    }
+    check_in_range(&steps).map(|()| steps)
 }

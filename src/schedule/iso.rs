@@ -4,49 +4,27 @@
 
 use std::ops::Range;
 
-use jiff::civil::DateTime;
+use jiff::Span;
 use jiff::tz::TimeZone;
-use jiff::{Span, Timestamp};
 
-use super::calendar::{self, Period};
-use super::{Passed, SHORTEST_INTERVAL};
+use super::calendar::{self, LocalTime, Period};
+use super::{Passed, SHORTEST_INTERVAL, instant};
 use crate::time::{DbTime, micros};
 
-/// More occurrences than fit before the year 9999.
+/// The upper bound of a search for a repetition without a count. Fewer occurrences fit before the year 9999.
 const ENDLESS: u64 = 1 << 49;
 
-#[derive(Clone)]
 pub(super) struct Repetition {
     /// The first occurrence. Without it, that is one period after the timer is set.
-    start: Option<Point>,
+    start: Option<LocalTime>,
     period: Period,
     count: Option<u64>,
-    end: Option<Point>,
-}
-
-#[derive(Clone, Copy)]
-enum Point {
-    Exact(DbTime),
-    /// Written without an offset, so it is in the schedule's zone.
-    OnTheWall(DateTime),
-}
-
-impl Point {
-    fn in_zone(self, zone: &TimeZone) -> Option<DbTime> {
-        match self {
-            Self::Exact(time) => Some(time),
-            Self::OnTheWall(time) => calendar::on_the_wall(zone, time),
-        }
-    }
+    end: Option<DbTime>,
 }
 
 impl Repetition {
     pub fn of(period: Period, count: Option<u64>) -> Self {
         Self { start: None, period, count, end: None }
-    }
-
-    pub fn once_at(time: DbTime) -> Self {
-        Self { start: Some(Point::Exact(time)), ..Self::of(Period::default(), Some(1)) }
     }
 
     pub fn is_single(&self) -> bool {
@@ -72,14 +50,22 @@ impl Repetition {
             .then(|| self.count_until(zone, origin, DbTime(i64::MAX)) - self.count_until(zone, origin, after))
     }
 
-    /// Counted from 0.
+    /// The occurrence that is closest to a time, on either side of it.
+    pub fn nearest(&self, zone: &TimeZone, origin: DbTime, time: DbTime) -> Option<DbTime> {
+        let later = self.count_until(zone, origin, time);
+        let candidates =
+            (later.saturating_sub(1)..=later).filter_map(|index| self.occurrence(zone, origin, index));
+        candidates.min_by_key(|candidate| candidate.0.abs_diff(time.0))
+    }
+
+    /// The first occurrence has the index 0.
     fn occurrence(&self, zone: &TimeZone, origin: DbTime, index: u64) -> Option<DbTime> {
-        let time = match self.start {
-            Some(start) => self.period.add_to(zone, start.in_zone(zone)?, index)?,
-            None => self.period.add_to(zone, origin, index + 1)?,
+        let time = match &self.start {
+            Some(start) => self.period.add_to(start, index)?,
+            None => self.period.add_to(&LocalTime::at(origin, zone)?, index + 1)?,
         };
-        let is_within = self.count.is_none_or(|count| index < count)
-            && self.end.is_none_or(|end| Some(time) <= end.in_zone(zone));
+        let is_within =
+            self.count.is_none_or(|count| index < count) && self.end.is_none_or(|end| time <= end);
         is_within.then_some(time)
     }
 
@@ -102,49 +88,78 @@ pub(super) fn looks_like(text: &str) -> bool {
     is_date || text.starts_with(['P', 'p', 'R', 'r'])
 }
 
-pub(super) fn parse(text: &str) -> Result<Repetition, String> {
-    let is_period = |part: &str| part.starts_with(['P', 'p']);
+/// Reads an instant, a duration or a repetition. `zone` is the schedule's.
+pub(super) fn parse(text: &str, zone: &TimeZone) -> Result<Repetition, String> {
+    let instant = |text| instant::parse(text, Some(zone));
+    let starting = |start, period, count| Repetition { start: Some(start), ..Repetition::of(period, count) };
     let Some(rest) = text.strip_prefix(['R', 'r']) else {
-        return Ok(match is_period(text) {
-            true => Repetition::of(period(text)?, Some(1)),
-            false => Repetition { start: Some(point(text)?), ..Repetition::of(Period::default(), Some(1)) },
+        return Ok(match is_duration(text) {
+            true => Repetition::of(duration(text)?, Some(1)),
+            false => starting(instant(text)?, Period::default(), Some(1)),
         });
     };
-    let parts: Vec<_> = rest.split('/').map(str::trim).collect();
+    let parts = split_parts(rest);
     let count = match (parts[0], parts[0].parse()) {
         ("", _) => None,
         (_, Ok(count @ 1..)) => Some(count),
         (count, _) => return Err(format!("the count {count:?} is not a whole number from 1 up")),
     };
-    let repetition = match parts[1..] {
-        [every] => Repetition::of(period(every)?, count),
-        [every, end] if is_period(every) => {
-            Repetition { end: Some(point(end)?), ..Repetition::of(period(every)?, count) }
+    check_interval(match parts[1..] {
+        [every] => Repetition::of(duration(every)?, count),
+        [every, end] if is_duration(every) => {
+            Repetition { end: Some(instant(end)?.instant), ..Repetition::of(duration(every)?, count) }
         }
-        [start, every] => Repetition { start: Some(point(start)?), ..Repetition::of(period(every)?, count) },
-        _ => return Err("a repetition is R[n]/duration, R[n]/start/duration or R[n]/duration/end".to_owned()),
+        [start, every] if is_duration(every) => starting(instant(start)?, duration(every)?, count),
+        [start, end] => {
+            let start = instant(start)?;
+            let end = instant::parse(end, Some(&start.zone))?.instant;
+            let period = Period::between(&start, end).ok_or("its end is not after its start")?;
+            starting(start, period, count)
+        }
+        _ => {
+            let forms = "R[n]/duration, R[n]/start/duration, R[n]/start/end or R[n]/duration/end";
+            return Err(format!("a repetition is {forms}"));
+        }
+    })
+}
+
+/// Reads what follows `@every`: a duration in the short form (`1h30m`) or in ISO 8601.
+pub(super) fn parse_every(text: &str) -> Result<Repetition, String> {
+    check_interval(Repetition::of(period(text, "5m, 1h30m or 2d")?, None))
+}
+
+/// Splits at each `/` outside brackets, because the name of a zone has slashes too.
+fn split_parts(text: &str) -> Vec<&str> {
+    let mut is_in_brackets = false;
+    let is_separator = |c| {
+        is_in_brackets = c == '[' || (is_in_brackets && c != ']');
+        c == '/' && !is_in_brackets
     };
+    text.split(is_separator).map(str::trim).collect()
+}
+
+fn check_interval(repetition: Repetition) -> Result<Repetition, String> {
     if !repetition.period.has_date_part() && repetition.period.micros < micros(SHORTEST_INTERVAL) {
         return Err("the duration of a repetition must be a millisecond or more".to_owned());
     }
     Ok(repetition)
 }
 
-fn period(text: &str) -> Result<Period, String> {
-    let period = text.parse::<Span>().ok().and_then(Period::of).filter(|_| text.starts_with(['P', 'p']));
-    let period = period.ok_or_else(|| format!("the duration {text:?} is not like PT30S, P2D or P1M"))?;
-    period
-        .add_to(&TimeZone::UTC, DbTime::now(), 1)
-        .map(|_| period)
-        .ok_or("it would fire after the year 9999".to_owned())
+fn is_duration(text: &str) -> bool {
+    text.starts_with(['P', 'p'])
 }
 
-fn point(text: &str) -> Result<Point, String> {
-    match (text.parse::<Timestamp>(), text.parse::<DateTime>()) {
-        (Ok(exact), _) => {
-            Ok(Point::Exact(DbTime(exact.as_microsecond() + i64::from(exact.subsec_nanosecond() % 1000 > 0))))
-        }
-        (_, Ok(on_the_wall)) => Ok(Point::OnTheWall(on_the_wall)),
-        (_, Err(error)) => Err(format!("the instant {text:?} is not like 2040-01-31T09:00:00Z ({error})")),
-    }
+fn duration(text: &str) -> Result<Period, String> {
+    const EXAMPLES: &str = "PT30S, P2D or P1M";
+    if is_duration(text) { period(text, EXAMPLES) } else { Err(not_a_duration(text, EXAMPLES)) }
+}
+
+fn period(text: &str, examples: &str) -> Result<Period, String> {
+    let period =
+        text.parse::<Span>().ok().and_then(Period::of).ok_or_else(|| not_a_duration(text, examples))?;
+    calendar::check_in_range(&[period]).map(|()| period)
+}
+
+fn not_a_duration(text: &str, examples: &str) -> String {
+    format!("the duration {text:?} is not like {examples}")
 }

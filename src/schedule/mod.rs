@@ -2,7 +2,9 @@
 
 mod calendar;
 mod cron;
+mod instant;
 mod iso;
+mod rule;
 #[cfg(test)]
 mod tests;
 
@@ -13,11 +15,12 @@ use std::time::Duration;
 
 use chrono::{DateTime, Utc};
 use jiff::tz::TimeZone;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use self::calendar::Period;
-use self::cron::Crons;
+pub use self::instant::parse_instant;
 use self::iso::Repetition;
+use self::rule::Rule;
 use crate::error::{Error, Result};
 use crate::time::{DbTime, LONGEST_DELAY, format_duration};
 
@@ -28,8 +31,9 @@ const SHORTEST_INTERVAL: Duration = Duration::from_millis(1);
 ///
 /// | Form | Example |
 /// |---|---|
-/// | Cron with six fields, joined by `\|` | `0 30 9 ? * MON-FRI` |
-/// | Unix cron | `unix:30 9 * * 1-5` |
+/// | Cron with six fields and an optional year, joined by `\|` | `0 30 9 ? * MON-FRI` |
+/// | Unix cron | `unix:30 9 * * 1-5`, `CRON_TZ=Asia/Tokyo 30 9 * * 1-5` |
+/// | A shorthand | `@daily`, `@every 5m` |
 /// | An ISO 8601 instant, duration or repetition | `2040-01-31T09:00:00Z`, `PT1H`, `R5/PT10M` |
 /// | The simple calendar | `1months 2days` |
 ///
@@ -43,12 +47,14 @@ const SHORTEST_INTERVAL: Duration = Duration::from_millis(1);
 #[serde(into = "Written", try_from = "Written")]
 pub struct Schedule(Form);
 
-/// The plainest two need no allocation, because an instance may hold millions of them.
+/// A delay and an interval are held without an allocation, because an instance may have millions of them in memory.
 #[derive(Clone)]
 enum Form {
     After(Duration),
     Every(Duration),
     Parsed(Arc<Parsed>),
+    /// A stored schedule that is refused here. It has no occurrences, and is written back as it was read.
+    Faulty(Arc<Faulty>),
 }
 
 struct Parsed {
@@ -57,14 +63,12 @@ struct Parsed {
     rule: Rule,
 }
 
-#[derive(Clone)]
-enum Rule {
-    Cron(Crons),
-    Repetition(Repetition),
-    /// Fires once, after these steps from the start.
-    Delay(Vec<Period>),
+struct Faulty {
+    written: Written,
+    cause: String,
 }
 
+/// A schedule as it is serialized.
 #[derive(Serialize, Deserialize)]
 struct Written {
     expression: String,
@@ -86,8 +90,7 @@ impl Schedule {
 
     /// Once, at this time. If that has passed, it fires at once.
     pub fn at(time: DateTime<Utc>) -> Self {
-        let rule = Rule::Repetition(Repetition::once_at(DbTime::at_or_after(time)));
-        Self(Form::Parsed(Parsed { text: time.to_rfc3339(), zone: TimeZone::UTC, rule }.into()))
+        Self::of(time.to_rfc3339(), TimeZone::UTC, Rule::At(DbTime::at_or_after(time)))
     }
 
     /// For ever, this far apart, and first after one interval. The least is a millisecond.
@@ -96,21 +99,25 @@ impl Schedule {
     }
 
     /// The same schedule in an IANA zone such as `Europe/Berlin`. The default is UTC.
+    ///
+    /// A zone that the expression names itself, with `CRON_TZ=` or a `[Zone]` suffix, takes precedence.
     pub fn in_zone(self, zone: &str) -> Result<Self> {
         let zone = find_zone(zone)?;
-        Ok(match self.0 {
-            Form::Parsed(parsed) => Self(Form::Parsed(
-                Parsed { text: parsed.text.clone(), zone, rule: parsed.rule.clone() }.into(),
-            )),
-            elapsed_time => Self(elapsed_time),
-        })
+        match &self.0 {
+            Form::After(_) | Form::Every(_) => Ok(self),
+            Form::Parsed(parsed) if let Rule::At(time) = parsed.rule => {
+                Ok(Self::of(parsed.text.clone(), zone, Rule::At(time)))
+            }
+            Form::Parsed(_) | Form::Faulty(_) => Self::parse(&self.to_string(), zone),
+        }
     }
 
     /// The name of its zone.
     pub fn zone(&self) -> &str {
         match &self.0 {
             Form::Parsed(parsed) => parsed.zone.iana_name().unwrap_or("UTC"),
-            _ => "UTC",
+            Form::Faulty(faulty) => &faulty.written.zone,
+            Form::After(_) | Form::Every(_) => "UTC",
         }
     }
 
@@ -127,47 +134,74 @@ impl Schedule {
         })
     }
 
+    /// Why a stored schedule is refused here, if it is.
+    pub(crate) fn fault(&self) -> Option<&str> {
+        match &self.0 {
+            Form::Faulty(faulty) => Some(&faulty.cause),
+            _ => None,
+        }
+    }
+
     /// The first firing of a timer that is set now. A single one is due even if its time has passed.
     pub(crate) fn first(&self, now: DbTime) -> Option<DbTime> {
-        let is_single = match &self.0 {
-            Form::After(delay) | Form::Every(delay) => return Some(now + *delay),
-            Form::Parsed(parsed) => match &parsed.rule {
-                Rule::Cron(_) => false,
-                Rule::Repetition(repetition) => repetition.is_single(),
-                Rule::Delay(_) => true,
-            },
-        };
-        self.next(now, if is_single { DbTime(i64::MIN) } else { now })
+        match &self.0 {
+            Form::After(delay) | Form::Every(delay) => Some(now + *delay),
+            _ => self.with_rule(|rule, zone| {
+                rule.next(zone, now, if rule.is_single() { DbTime(i64::MIN) } else { now })
+            }),
+        }
+    }
+
+    /// The first firing of a task that gets this schedule now.
+    ///
+    /// A written time that has passed does not count, or an old line of the settings would fire on every new database.
+    /// Only [`Schedule::at`] promises to fire then.
+    pub(crate) fn first_of_task(&self, now: DbTime) -> Option<DbTime> {
+        self.first(now).filter(|&first| first >= now || self.with_rule(|rule, _| matches!(rule, Rule::At(_))))
     }
 
     /// The first occurrence after `after`, for a timer that was set at `origin`.
     pub(crate) fn next(&self, origin: DbTime, after: DbTime) -> Option<DbTime> {
-        self.with_rule(|rule, zone| match rule {
-            Rule::Cron(crons) => crons.next(zone, after),
-            Rule::Repetition(repetition) => repetition.next(zone, origin, after),
-            Rule::Delay(steps) => steps
-                .iter()
-                .try_fold(origin, |time, step| step.add_to(zone, time, 1))
-                .filter(|&time| time > after),
-        })
+        self.with_rule(|rule, zone| rule.next(zone, origin, after))
+    }
+
+    /// The occurrence that a stored time stands for. It is another time if the zone's rules, or the way in which the
+    /// expression is read, have changed since that one was computed.
+    pub(crate) fn align(&self, origin: DbTime, stored: DbTime) -> DbTime {
+        self.with_rule(|rule, zone| rule.align(zone, origin, stored)).unwrap_or(stored)
     }
 
     /// The occurrences from `first`, which is one, up to and including `until`.
     pub(crate) fn passed(&self, origin: DbTime, first: DbTime, until: DbTime) -> Passed {
-        self.with_rule(|rule, zone| match rule {
-            Rule::Cron(crons) => crons.passed(zone, first, until),
-            Rule::Repetition(repetition) => repetition.passed(zone, origin, first, until),
-            Rule::Delay(_) => Passed { count: 1, last: first },
-        })
+        self.with_rule(|rule, zone| rule.passed(zone, origin, first, until))
     }
 
     /// How many occurrences follow this one, or `None` if they have no end.
     pub(crate) fn remaining(&self, origin: DbTime, after: DbTime) -> Option<u64> {
-        self.with_rule(|rule, zone| match rule {
-            Rule::Cron(_) => None,
-            Rule::Repetition(repetition) => repetition.remaining(zone, origin, after),
-            Rule::Delay(_) => Some(0),
-        })
+        self.with_rule(|rule, zone| rule.remaining(zone, origin, after))
+    }
+
+    /// Deserializes a stored schedule, and keeps one that is refused as faulty. An error would fail every listing that
+    /// meets the row, and leave no way to repair it.
+    pub(crate) fn deserialize_stored<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let written = Written::deserialize(deserializer)?;
+        let read = written.read();
+        Ok(read
+            .unwrap_or_else(|error| Self(Form::Faulty(Faulty { written, cause: error.to_string() }.into()))))
+    }
+
+    fn of(text: String, zone: TimeZone, rule: Rule) -> Self {
+        Self(Form::Parsed(Parsed { text, zone, rule }.into()))
+    }
+
+    fn parse(text: &str, zone: TimeZone) -> Result<Self> {
+        if text.len() > MAX_BYTES {
+            return Err(Error::Invalid("the schedule is over the limit of 8 KiB".to_owned()));
+        }
+        let text = text.trim();
+        let (rule, zone) = Rule::parse(text, zone)
+            .map_err(|cause| Error::Invalid(format!("the schedule {text:?} is refused: {cause}")))?;
+        Ok(Self::of(text.to_owned(), zone, rule))
     }
 
     fn with_rule<T>(&self, read: impl FnOnce(&Rule, &TimeZone) -> T) -> T {
@@ -177,11 +211,12 @@ impl Schedule {
             Form::After(delay) => read(&elapsed(delay, Some(1)), &TimeZone::UTC),
             Form::Every(interval) => read(&elapsed(interval, None), &TimeZone::UTC),
             Form::Parsed(parsed) => read(&parsed.rule, &parsed.zone),
+            Form::Faulty(_) => read(&Rule::Never, &TimeZone::UTC),
         }
     }
 }
 
-/// By the system's rules, or by the bundled ones where it has none.
+/// Looks a zone up in the system's rules, or in the bundled ones where the system has none.
 pub(crate) fn find_zone(name: &str) -> Result<TimeZone> {
     TimeZone::get(name.trim()).map_err(|_| {
         Error::Invalid(format!("{name:?} is not an IANA time zone, such as Europe/Berlin or UTC"))
@@ -192,22 +227,7 @@ impl FromStr for Schedule {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        if text.len() > MAX_BYTES {
-            return Err(Error::Invalid("the schedule is over the limit of 8 KiB".to_owned()));
-        }
-        let text = text.trim();
-        let rule = if text.is_empty() {
-            Err("it is empty".to_owned())
-        } else if calendar::looks_simple(text) {
-            calendar::parse_simple(text).map(Rule::Delay)
-        } else if iso::looks_like(text) {
-            iso::parse(text).map(Rule::Repetition)
-        } else {
-            cron::parse(text).map(Rule::Cron)
-        };
-        let rule =
-            rule.map_err(|cause| Error::Invalid(format!("the schedule {text:?} is refused: {cause}")))?;
-        Ok(Self(Form::Parsed(Parsed { text: text.to_owned(), zone: TimeZone::UTC, rule }.into())))
+        Self::parse(text, TimeZone::UTC)
     }
 }
 
@@ -218,6 +238,7 @@ impl fmt::Display for Schedule {
             Form::After(delay) => f.write_str(&format_duration(*delay)),
             Form::Every(interval) => write!(f, "R/{}", format_duration(*interval)),
             Form::Parsed(parsed) => f.write_str(&parsed.text),
+            Form::Faulty(faulty) => f.write_str(&faulty.written.expression),
         }
     }
 }
@@ -228,7 +249,7 @@ impl fmt::Debug for Schedule {
     }
 }
 
-/// Whether they are written alike.
+/// Two schedules are equal if they have the same expression and zone.
 impl PartialEq for Schedule {
     fn eq(&self, other: &Self) -> bool {
         self.zone() == other.zone() && self.to_string() == other.to_string()
@@ -245,6 +266,12 @@ impl TryFrom<Written> for Schedule {
     type Error = Error;
 
     fn try_from(written: Written) -> Result<Self> {
-        written.expression.parse::<Self>()?.in_zone(&written.zone)
+        written.read()
+    }
+}
+
+impl Written {
+    fn read(&self) -> Result<Schedule> {
+        Schedule::parse(&self.expression, find_zone(&self.zone)?)
     }
 }

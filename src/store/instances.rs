@@ -57,13 +57,18 @@ pub struct Load {
 }
 
 impl Load {
-    /// As many outcomes may wait to be saved as jobs to be started.
+    /// The most locks that the instance can hold. The queue counts twice, because as many outcomes may wait to be saved
+    /// as jobs may wait to start.
     pub(super) fn most_held(&self) -> usize {
         self.max_threads + self.max_async_handlers + 2 * self.queue_size
     }
 }
 
 impl InstanceInfo {
+    pub(crate) fn declares(&self, task: &TaskName) -> bool {
+        task.is_among(&self.tasks)
+    }
+
     pub(super) fn takes(&self, queue: &QueueName, job_type: &JobType) -> bool {
         let serves = match queue.scheduler() {
             Some(_) => self.scheduler_queues.contains(queue),
@@ -131,7 +136,7 @@ pub(super) fn heartbeat(
             registration.timeout
         ],
     ))?;
-    // One by one, because a range deletion on MySQL would lock the rows of the living too.
+    // Expired entries are deleted one by one, because on MySQL a range deletion would also lock the live instances' rows.
     let dead = session.sql("SELECT id FROM {instances} WHERE expires_at < {now}", []);
     for id in session.rows(dead, |row| row.id(0).map(InstanceId))? {
         session.execute(

@@ -7,6 +7,7 @@ use super::links::{self, Ending, Linked};
 use super::session::Session;
 use super::sql::{Row, values};
 use super::{Access, Bookmark, Caller, Fired, Search, State, Store, Unlock, Via, acquire, insert};
+use crate::config::INTERNAL;
 use crate::error::Result;
 use crate::job::{JobId, JobType, Placement, QueueName, Series, ValidJob};
 use crate::time::DbTime;
@@ -18,7 +19,7 @@ const FROM_TIMER: &str = " FROM {jobs} WHERE id = ? AND series IS NOT NULL
 #[derive(Clone, PartialEq)]
 pub(crate) struct TimerRow {
     pub id: JobId,
-    /// The scheduler's.
+    /// The queue of its scheduler.
     pub queue: QueueName,
     pub job_type: JobType,
     pub payload: String,
@@ -27,7 +28,7 @@ pub(crate) struct TimerRow {
 }
 
 impl Store {
-    /// Each with its place in the list, and whether it is suspended.
+    /// Returns each timer with its place in the list, and whether it is suspended.
     pub fn find_timers(&self, via: &mut Via<'_>, search: Search) -> Result<Vec<(TimerRow, Bookmark, bool)>> {
         self.read(via, move |session| {
             let columns = "queue, job_type, payload, retry, series, state";
@@ -64,7 +65,8 @@ impl Store {
         })
     }
 
-    /// Inserts the task as declared, or else merges that into the stored one. Instances take turns at it.
+    /// Inserts the task as declared, or else merges that into the stored one. The schema lock keeps two instances
+    /// that start together from both inserting it.
     pub fn declare_task(
         &self,
         id: JobId,
@@ -77,8 +79,13 @@ impl Store {
                     merge(stored, declared(now), now);
                     Ok(())
                 };
-                if edit(session, id, &update)?.is_some() {
-                    return Ok(());
+                if let Some(Ok(row)) = edit(session, id, &update)? {
+                    // While no instance declared the task, its row was postponed beyond the firing that is due.
+                    let (_, due_at) = place(row.series.placement());
+                    let bring_forward = "UPDATE {jobs} SET due_at = ? WHERE id = ? AND due_at > ?";
+                    return session
+                        .execute(session.sql(bring_forward, values![due_at, id, due_at]))
+                        .map(drop);
                 }
                 let row = declared(acquire::clock(session)?);
                 let (state, _) = place(row.series.placement());
@@ -133,18 +140,36 @@ fn edit(
                 series.as_str()
             ],
         );
-        if row.series.placement() != before.series.placement() {
+        let next_firing = |series: &Series| (series.placement(), series.failed_attempts());
+        if next_firing(&row.series) != next_firing(&before.series) {
             let (state, due_at) = place(row.series.placement());
-            // A suspended timer stays so. For a task, that is a part of its series.
+            // A plain timer's suspension is recorded only in its state, so that must stay. A task's is in its series.
             sql = sql.push(
                 ", state = CASE WHEN state = {State::Suspended} AND priority = 0 THEN state ELSE ? END,
-                 due_at = ?, attempts = 0",
-                values![state, due_at],
+                 due_at = ?, attempts = ?",
+                values![state, due_at, row.series.failed_attempts()],
             );
         }
         session.execute(sql.push(" WHERE id = ?", values![id]))?;
     }
     Ok(Some(Ok(row)))
+}
+
+impl QueueName {
+    /// For a scheduler's queue, the key that sets how many threads the scheduler has.
+    pub(crate) fn threads_setting(&self) -> Option<String> {
+        Some(match self.scheduler()? {
+            INTERNAL => "fusee.timerService.threads".to_owned(),
+            name => format!("fusee.scheduler.{name}.threads"),
+        })
+    }
+}
+
+impl Bookmark {
+    /// The due time that the row had when it was listed.
+    pub(crate) fn due_at(self) -> DbTime {
+        self.0.due_at
+    }
 }
 
 impl TimerRow {
@@ -184,19 +209,23 @@ pub(super) fn advance(session: &mut Session<'_>, firings: &[(&Linked, &Fired)]) 
         let sql = session.dialect.push_keys(select, chunk);
         stored.extend(session.rows(sql, |row| Ok((JobId(row.id(0)?), (row.text(1), row.int(2)? != 0))))?);
     }
+    // Only a retry needs the time, so firings that succeed do not pay for the query.
+    let has_setback = firings.iter().any(|(_, fired)| fired.setback.is_some());
+    let now = if has_setback { acquire::clock(session)? } else { DbTime::default() };
     let (mut changes, mut over, mut dead, mut cleared) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
     for &(row, Fired { turn, setback }) in firings {
         let ticket = row.ticket;
         let (series, has_errors) = &stored[&ticket.id];
         let fresh = Unlock { next: None, attempts: 0, crashes: 0, failure: None };
-        // Edited meanwhile by a later release, which will have to move it on too.
+        // A later release has rewritten the series during the firing. The row is only unlocked, for that one to move on.
         let Ok(mut series) = Series::from_json(series) else {
             changes.push(Change::new(&ticket, &fresh));
             continue;
         };
         let is_dead = setback.as_ref().is_some_and(Unlock::is_dead);
         let failure = setback.as_ref().and_then(|setback| setback.failure.clone());
-        let placement = series.conclude(turn, setback.as_ref().and_then(Unlock::again_in), failure.as_ref());
+        let (again_in, attempts) = setback.as_ref().map_or((None, 0), |it| (it.again_in(), it.attempts));
+        let placement = series.conclude(turn, again_in, attempts, failure.as_ref(), now);
         let change = match (placement, setback) {
             (Placement::Over, Some(setback)) if is_dead => Change::new(&ticket, setback),
             (Placement::Over, _) => {
@@ -208,8 +237,10 @@ pub(super) fn advance(session: &mut Session<'_>, firings: &[(&Linked, &Fired)]) 
             }
             _ => {
                 dead.extend(setback.as_ref().filter(|_| is_dead).map(|setback| (ticket, setback.attempts)));
-                cleared.extend((*has_errors || failure.is_some()).then_some(ticket));
-                Change::new(&ticket, &Unlock { failure, ..fresh }).placed(place(placement))
+                let has_stale_errors = (*has_errors || failure.is_some()) && !series.has_pending_retry();
+                cleared.extend(has_stale_errors.then_some(ticket));
+                Change::new(&ticket, &Unlock { failure, attempts: series.failed_attempts(), ..fresh })
+                    .placed(place(placement))
             }
         };
         changes.push(change.with_series(series.to_json()));

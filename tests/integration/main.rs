@@ -50,6 +50,8 @@ fn main() {
         cli::TESTS,
         timers::TESTS,
         tasks::TESTS,
+        tasks::changes::TESTS,
+        tasks::waiting::TESTS,
         replication::TESTS,
         workflow::TESTS,
         management::TESTS,

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use chrono::Utc;
-use fusee::{Action, Error, JobFilter, JobState};
+use fusee::{Action, Count, Error, JobFilter, JobState};
 use rustix::pty;
 use serde_json::json;
 
@@ -20,8 +20,9 @@ crate::tests! {
         a_cancelled_handler_is_told_on_another_instance,
         a_deadline_or_its_cancellation_wins_and_the_caller_learns_which,
         history_is_searchable_and_pruned,
+        every_large_cause_of_dead_letters_shows_whatever_its_age,
     ],
-    sqlite: [the_command_finds_shows_and_changes_jobs, at_a_terminal_the_command_asks_before_it_ends_many_jobs],
+    sqlite: [the_commands_read_a_time_in_its_zone, the_command_finds_shows_and_changes_jobs, at_a_terminal_the_command_asks_before_it_ends_many_jobs],
 }
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -132,6 +133,65 @@ fn history_is_searchable_and_pruned(db: &Db) {
     let _engine = db.engine(&[("fusee.history.keep", "PT1S")]);
     wait_until("the pruning", || db.client().jobs().find(&JobFilter::default(), None, 9).unwrap().is_empty());
     assert_eq!(db.numbers("SELECT count(*) AS n FROM {}keys"), [0]);
+}
+
+fn every_large_cause_of_dead_letters_shows_whatever_its_age(db: &Db) {
+    db.client();
+    db.sql("CREATE TABLE {}digits (d INTEGER NOT NULL)");
+    db.sql("INSERT INTO {}digits VALUES (0), (1), (2), (3), (4), (5), (6), (7), (8), (9)");
+    let id = match db.flavor {
+        Flavor::Sqlite => "randomblob(16)",
+        Flavor::Postgres => "gen_random_uuid()",
+        _ => "UNHEX(REPLACE(UUID(), '-', ''))",
+    };
+    // Inserts the dead letters numbered `n` in a range, which died in that order.
+    let insert = |from: u32, to: u32, cause: &str| {
+        db.sql(&format!(
+            "INSERT INTO {{}}jobs (id, state, queue, job_type, priority, due_at, payload, cause)
+             SELECT {id}, 4, 'default', 'blank', 0, n, 'null', {cause} FROM (
+                SELECT a.d + 10 * b.d + 100 * c.d + 1000 * e.d + 10000 * f.d + 100000 * g.d AS n
+                FROM {{}}digits a, {{}}digits b, {{}}digits c, {{}}digits e, {{}}digits f, {{}}digits g) numbers
+             WHERE n >= {from} AND n < {to}"
+        ));
+    };
+    insert(0, 42_000, "CASE WHEN n < 20000 THEN 'old' WHEN n < 31000 THEN 'new' ELSE CONCAT('rare ', n) END");
+    let largest = |limit| {
+        let groups = db.client().jobs().largest_dead_letter_groups(limit).unwrap();
+        Vec::from_iter(groups.into_iter().map(|group| (group.cause, group.count)))
+    };
+    let expected = [("old", 20_000), ("new", 11_000), ("rare 41999", 1)];
+    assert_eq!(largest(3), expected.map(|(cause, jobs)| (cause.to_owned(), Count::Exactly(jobs))));
+    assert_eq!(db.client().jobs().dead_letters().unwrap()[0].cause, "old");
+    let (listed, hint) = exits_with(0, fusee(db, &[]).args(["jobs", "dead", "--limit", "2"]));
+    assert!(listed.lines().count() == 3 && hint.contains("--limit"), "{listed}{hint}");
+    assert_eq!(json_of(fusee(db, &[]).args(["jobs", "dead"])).as_array().unwrap().len(), 100);
+
+    insert(42_000, 312_000, "CASE WHEN n % 3 = 0 THEN 'third' ELSE 'rest' END");
+    let expected = [("rest", 180_000), ("third", 90_000), ("old", 20_000), ("new", 11_000)];
+    let mut found = largest(5);
+    assert_eq!(found.pop().unwrap().1, Count::AtLeast(1));
+    assert_eq!(Vec::from_iter(found.iter().map(|(cause, _)| cause)), expected.map(|(cause, _)| cause));
+    for ((_, count), (_, jobs)) in found.into_iter().zip(expected) {
+        assert!(
+            matches!(count, Count::About(about) if about.abs_diff(jobs) < jobs / 20),
+            "{count} for {jobs}"
+        );
+    }
+}
+
+fn the_commands_read_a_time_in_its_zone(db: &Db) {
+    let id = db.enqueue(blocking(0, &[]));
+    let run = |code, line: &str| exits_with(code, fusee(db, &[]).args(line.split(' ')));
+    run(0, &format!("jobs reschedule {id} --at 2040-01-01T10:00:00[America/New_York]"));
+    assert_eq!(db.job(id).due_at.to_rfc3339(), "2040-01-01T15:00:00+00:00");
+    assert_mentions(run(0, "jobs list --due-from 2040-01-01T23:59:00[Asia/Tokyo]").0, &[&id.to_string()]);
+    assert_eq!(
+        run(0, "schedule next PT1H --after 2040-01-01T10:00:00[Asia/Tokyo]").0,
+        "2040-01-01T02:00:00+00:00\n"
+    );
+    for command in ["jobs list --due-before", "jobs reschedule --all --at", "schedule next PT1H --after"] {
+        assert_mentions(run(2, &format!("{command} 2040-01-01T10:00:00[Not/AZone]")).1, &["IANA"]);
+    }
 }
 
 fn the_command_finds_shows_and_changes_jobs(db: &Db) {

@@ -142,6 +142,16 @@ fn a_dead_firing_does_not_end_the_series(db: &Db) {
 /// Makes it as if the stored timers had been created this much earlier.
 pub fn age_timers(db: &Db, by: Duration) {
     let by = by.as_micros() as i64;
+    db.sql(&format!("UPDATE {{}}jobs SET due_at = due_at - {by}"));
+    edit_series(db, |series| {
+        for field in ["origin", "next"] {
+            series[field] = (series[field].as_i64().unwrap() - by).into();
+        }
+    });
+}
+
+/// Rewrites the stored JSON of every timer and task.
+pub fn edit_series(db: &Db, edit: impl Fn(&mut serde_json::Value)) {
     let mut connection = db.connect();
     for seq in connection.numbers(&db.expand("SELECT seq AS n FROM {}jobs")) {
         let text = if db.flavor.sqlite() || db.flavor.postgres() { "series" } else { "CAST(series AS CHAR)" };
@@ -149,13 +159,8 @@ pub fn age_timers(db: &Db, by: Duration) {
             &connection.text(&db.expand(&format!("SELECT {text} AS text FROM {{}}jobs WHERE seq = {seq}"))),
         )
         .unwrap();
-        for field in ["origin", "next"] {
-            series[field] = (series[field].as_i64().unwrap() - by).into();
-        }
-        connection.run(&format!(
-            "UPDATE {}jobs SET due_at = due_at - {by}, series = '{series}' WHERE seq = {seq}",
-            db.prefix
-        ));
+        edit(&mut series);
+        connection.run(&format!("UPDATE {}jobs SET series = '{series}' WHERE seq = {seq}", db.prefix));
     }
 }
 

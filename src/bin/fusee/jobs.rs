@@ -7,12 +7,11 @@ use chrono::{DateTime, Utc};
 use clap::{Args, Subcommand};
 use fusee::{
     Action, Bookmark, Client, JobDetail, JobFilter, JobId, JobInfo, JobKey, JobState, JobType, Jobs,
-    QueueName, Reason, Settings,
+    QueueName, Reason, Settings, parse_instant,
 };
 use serde_json::json;
 
 use crate::BadInput;
-use crate::enqueue::parse_time;
 use crate::output::{Output, row, table};
 use crate::timers::time;
 
@@ -28,8 +27,8 @@ pub enum Command {
     RunNow(Target),
     /// Give jobs that have not started another due time
     Reschedule {
-        /// Such as 2040-01-31T09:00:00Z
-        #[arg(long, value_name = "TIME", value_parser = parse_time)]
+        /// Such as 2040-01-31T09:00:00Z or 2040-01-31T09:00:00[Europe/Berlin]
+        #[arg(long, value_name = "TIME", value_parser = parse_instant)]
         at: DateTime<Utc>,
         #[command(flatten)]
         target: Target,
@@ -58,8 +57,12 @@ pub enum Command {
     Revive(Target),
     /// Throw away dead letters or history
     Delete(Doomed),
-    /// Group the dead letters by their errors
-    Dead,
+    /// Group the dead letters by their errors, largest group first
+    Dead {
+        /// The most groups to list
+        #[arg(long, default_value_t = PAGE)]
+        limit: u32,
+    },
 }
 
 #[derive(Args, Default)]
@@ -115,10 +118,10 @@ struct Conditions {
     #[arg(long)]
     cause: Option<String>,
     /// Only jobs due at or after this time
-    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    #[arg(long, value_name = "TIME", value_parser = parse_instant)]
     due_from: Option<DateTime<Utc>>,
     /// Only jobs due before this time
-    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    #[arg(long, value_name = "TIME", value_parser = parse_instant)]
     due_before: Option<DateTime<Utc>>,
 }
 
@@ -145,8 +148,12 @@ pub fn jobs(settings: &Settings, command: Option<Command>, output: Output) -> an
             let shown = Shown { why: reason.to_string(), job, reason };
             return output.show(&shown, || details(&shown));
         }
-        Command::Dead => {
-            let groups = jobs.dead_letters()?;
+        Command::Dead { limit } => {
+            let mut groups = jobs.largest_dead_letter_groups(limit.saturating_add(1))?;
+            if groups.len() > limit as usize {
+                groups.pop();
+                log::info!("there are more groups; raise --limit to see them");
+            }
             let rows = groups
                 .iter()
                 .map(|group| row![group.count, group.job_type, time(Some(group.latest_at)), group.cause]);

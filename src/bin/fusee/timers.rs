@@ -3,10 +3,9 @@
 use anyhow::Context;
 use chrono::{DateTime, SecondsFormat, Utc};
 use clap::{Args, Subcommand};
-use fusee::{Bookmark, Client, JobId, JobType, Schedule, Settings, TaskInfo};
+use fusee::{Bookmark, Client, JobId, JobType, Schedule, Settings, TaskInfo, TimerInfo, parse_instant};
 use serde_json::json;
 
-use crate::enqueue::parse_time;
 use crate::jobs::{PAGE, mention_next_page};
 use crate::output::{Output, row, table};
 
@@ -17,7 +16,7 @@ pub enum ScheduleCommand {
         #[command(flatten)]
         schedule: Expression,
         /// Start from this time [default: now]
-        #[arg(long, value_name = "TIME", value_parser = parse_time)]
+        #[arg(long, value_name = "TIME", value_parser = parse_instant)]
         after: Option<DateTime<Utc>>,
         /// How many to print
         #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
@@ -27,10 +26,10 @@ pub enum ScheduleCommand {
 
 #[derive(Args)]
 pub struct Expression {
-    /// Cron such as "0 30 9 ? * MON-FRI", "unix:30 9 * * 1-5", ISO 8601 such as R/PT5M, or "1months 2days"
+    /// Cron such as "0 30 9 ? * MON-FRI", "unix:30 9 * * 1-5" or @daily, ISO 8601 such as R/PT5M, or "1months 2days"
     #[arg(value_name = "EXPR")]
     expression: String,
-    /// An IANA time zone [default: UTC, or the task's own]
+    /// An IANA time zone [default: UTC, or that of the task or timer]
     #[arg(long)]
     zone: Option<String>,
 }
@@ -71,6 +70,12 @@ pub enum TimersCommand {
     List(TimerSearch),
     /// Show one with its payload
     Show { id: JobId },
+    /// Give a persistent timer another schedule, which starts now
+    Schedule {
+        id: JobId,
+        #[command(flatten)]
+        schedule: Expression,
+    },
     /// Cancel a persistent timer
     Cancel { id: JobId },
 }
@@ -134,9 +139,11 @@ pub fn tasks(settings: &Settings, command: Option<TasksCommand>, output: Output)
 
 fn show_tasks(tasks: &[TaskInfo], output: Output) -> anyhow::Result<()> {
     let rows = tasks.iter().map(|task| {
-        let notes =
+        let flags =
             [(!task.enabled, "disabled"), (task.overridden, "overridden"), (task.leftover, "leftover")];
-        let notes: Vec<_> = notes.into_iter().filter_map(|(applies, note)| applies.then_some(note)).collect();
+        let flags = flags.into_iter().filter(|(applies, _)| *applies).map(|(_, flag)| flag.to_owned());
+        let blocked = task.blocked.as_ref().map(ToString::to_string);
+        let notes: Vec<_> = flags.chain(note(&task.timer)).chain(blocked).collect();
         let last_run = task
             .last_run
             .as_ref()
@@ -158,21 +165,15 @@ fn show_tasks(tasks: &[TaskInfo], output: Output) -> anyhow::Result<()> {
 
 pub fn timers(settings: &Settings, command: Option<TimersCommand>, output: Output) -> anyhow::Result<()> {
     let client = Client::connect(settings)?;
+    let get = |id| client.timers().get(id)?.with_context(|| format!("there is no timer {id}"));
     match command.unwrap_or(TimersCommand::List(TimerSearch::default())) {
-        TimersCommand::Show { id } => {
-            let timer = client.timers().get(id)?.ok_or_else(|| anyhow::anyhow!("there is no timer {id}"))?;
-            output.show(&timer, || {
-                table([
-                    row!["id", timer.id],
-                    row!["type", timer.job_type],
-                    row!["scheduler", timer.scheduler],
-                    row!["schedule", timer.schedule],
-                    row!["zone", timer.schedule.zone()],
-                    row!["next", time(timer.next_at)],
-                    row!["suspended", timer.suspended],
-                    row!["payload", timer.payload],
-                ])
-            })
+        TimersCommand::Show { id } => show_timer(&get(id)?, output),
+        TimersCommand::Schedule { id, schedule } => {
+            let schedule = schedule.read(get(id)?.schedule.zone())?;
+            anyhow::ensure!(client.timers().reschedule(id, schedule)?, "there is no timer {id}");
+            log::info!("the timer {id} was rescheduled");
+            // A timer whose new time is now may have fired and ended already.
+            client.timers().get(id)?.map_or(Ok(()), |timer| show_timer(&timer, output))
         }
         TimersCommand::Cancel { id } => {
             anyhow::ensure!(client.timers().cancel(id)?, "there is no timer {id}");
@@ -189,14 +190,39 @@ pub fn timers(settings: &Settings, command: Option<TimersCommand>, output: Outpu
                     timer.scheduler,
                     timer.schedule,
                     timer.schedule.zone(),
-                    time(timer.next_at)
+                    time(timer.next_at),
+                    note(timer).unwrap_or_default()
                 ]
             });
             output.show(&timers, || {
-                table([row!["ID", "TYPE", "SCHEDULER", "SCHEDULE", "ZONE", "NEXT"]].into_iter().chain(rows))
+                table(
+                    [row!["ID", "TYPE", "SCHEDULER", "SCHEDULE", "ZONE", "NEXT", "NOTES"]]
+                        .into_iter()
+                        .chain(rows),
+                )
             })
         }
     }
+}
+
+fn show_timer(timer: &TimerInfo, output: Output) -> anyhow::Result<()> {
+    let rows = [
+        row!["id", timer.id],
+        row!["type", timer.job_type],
+        row!["scheduler", timer.scheduler],
+        row!["schedule", timer.schedule],
+        row!["zone", timer.schedule.zone()],
+        row!["next", time(timer.next_at)],
+        row!["suspended", timer.suspended],
+        row!["payload", timer.payload],
+    ];
+    output.show(timer, || table(rows.into_iter().chain(note(timer).map(|note| row!["note", note]))))
+}
+
+/// Explains a next time that is missing or is not on the schedule.
+fn note(timer: &TimerInfo) -> Option<String> {
+    let fault = timer.fault.as_ref().map(|cause| format!("faulty: {cause}"));
+    fault.or(timer.retry_of.map(|firing| format!("retry of {}", time(Some(firing)))))
 }
 
 pub fn time(time: Option<DateTime<Utc>>) -> String {

@@ -7,9 +7,7 @@ use slotmap::{DefaultKey as Key, Key as _, KeyData};
 use super::{MemoryTimers, TAKEN};
 use crate::executor::InMemory;
 use crate::job::{Placement, QueueName};
-use crate::store::{
-    Claim, ClaimRequest, ClaimedJob, Lane, Position, Survey, SurveyRequest, Ticket, Unlock, Write,
-};
+use crate::store::{Claim, ClaimRequest, ClaimedJob, Lane, Position, Survey, SurveyRequest, Ticket, Write};
 
 const OWNERSHIP_RETRY: Duration = Duration::from_secs(1);
 
@@ -47,7 +45,8 @@ impl InMemory for MemoryTimers {
                     attempts: timer.attempts,
                     crashes: 0,
                     retry: None,
-                    // Asked for at the last moment, so that a timer cancelled or moved in the queue does not fire.
+                    // The payload is fetched just before the start, so that a timer which is cancelled or moved while it
+                    // is queued does not fire.
                     payload: None,
                     series: Some(Box::new(Ok(timer.series.clone()))),
                     is_cancelled: false,
@@ -70,7 +69,8 @@ impl InMemory for MemoryTimers {
         match epoch.map_or(Ok(true), |epoch| self.store.owns_replica(ticket.id, epoch)) {
             Ok(true) => return Some(payload),
             Ok(false) => drop(self.table.lock().remove(key)),
-            // Without the database nobody can tell who owns it, and the other timers need the thread.
+            // Ownership cannot be checked without the database. The timer is postponed, because waiting here would keep
+            // the thread from the other timers.
             Err(_) => {
                 let mut table = self.table.lock();
                 table.timers.get(key)?;
@@ -85,12 +85,10 @@ impl InMemory for MemoryTimers {
         let Some(timer) = table.timers.get_mut(key).filter(|timer| timer.due == TAKEN) else { return };
         let (mut placement, mut is_replica) = (timer.series.placement(), false);
         if let Write::Fired(fired) = write {
-            placement =
-                timer.series.conclude(&fired.turn, fired.setback.as_ref().and_then(Unlock::again_in), None);
-            timer.attempts = fired
-                .setback
-                .filter(|_| matches!(placement, Placement::Retry(_)))
-                .map_or(0, |setback| setback.attempts);
+            let (again_in, attempts) =
+                fired.setback.as_ref().map_or((None, 0), |it| (it.again_in(), it.attempts));
+            placement = timer.series.conclude(&fired.turn, again_in, attempts, None, self.now());
+            timer.attempts = if matches!(placement, Placement::Retry(_)) { attempts } else { 0 };
             is_replica = self.note_progress(timer, placement == Placement::Over);
         }
         match placement {
@@ -99,7 +97,7 @@ impl InMemory for MemoryTimers {
             _ => drop(table.remove(key)),
         }
         drop(table);
-        // The last survey did not see this timer, whatever its place in the heap.
+        // The timer was taken during the last survey, so acquisition must be woken to learn its new due time.
         self.doorbell.new_jobs();
         if is_replica {
             // The replication thread tries again, and reports, if this fails.

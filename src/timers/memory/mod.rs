@@ -225,9 +225,10 @@ impl MemoryTimers {
 }
 
 pub(super) fn first_due(series: &Series) -> Result<DbTime> {
-    match series.placement() {
-        Placement::Due(due) => Ok(due),
-        _ => Err(Error::never_fires(&series.schedule)),
+    match (series.fault(), series.placement()) {
+        (Some(cause), _) => Err(Error::Invalid(cause.to_owned())),
+        (None, Placement::Due(due)) => Ok(due),
+        _ => Err(Error::never_fires(series.schedule())),
     }
 }
 

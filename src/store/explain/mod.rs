@@ -1,17 +1,24 @@
 //! Why a job has not run, and what the dead letters died of.
 
+mod dead_letters;
+mod timers;
+
 use std::fmt;
 
 use chrono::{DateTime, SecondsFormat, Utc};
 use diesel::QueryResult;
 use serde::Serialize;
 
+pub use self::dead_letters::DeadLetterGroup;
 use super::parts;
 use super::session::Session;
 use super::sql::values;
-use super::{Count, JobInfo, JobState, Lane, PortState, State, Store, Via, inspect, instances, joins, ports};
+use super::{
+    Count, InstanceInfo, JobInfo, JobState, Lane, PortState, State, Store, Via, inspect, instances, joins,
+    ports,
+};
 use crate::error::Result;
-use crate::job::{InstanceId, JobId, JobKey, JobType, PortName, QueueName, Rate};
+use crate::job::{InstanceId, JobId, JobKey, JobType, PortName, QueueName, Rate, Series, TaskName};
 
 const MOST_COUNTED: usize = 10_000;
 
@@ -37,6 +44,13 @@ pub enum Reason {
     RateLimited { port: PortName, rate: Rate, ahead: Count },
     /// It is in line behind these jobs of its queue.
     InLine { ahead: Count },
+    /// It is a timer that is due, and these tasks and other timers hold its scheduler's threads. `setting` is the key
+    /// that gives the scheduler more.
+    ThreadsBusy { tasks: Vec<TaskName>, timers: Vec<JobId>, setting: String },
+    /// It is a task that no live instance declares.
+    Undeclared { task: TaskName },
+    /// It is a timer or task whose stored schedule is refused, for this cause.
+    FaultySchedule { cause: String },
     /// An instance has locked it. Without a name, that one has stopped its heartbeats.
     Locked { instance: InstanceId, name: Option<String>, until: DateTime<Utc> },
     /// It is a dead letter.
@@ -45,36 +59,35 @@ pub enum Reason {
     Ended,
 }
 
-/// The dead letters of one type that have one [cause](JobInfo::cause).
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct DeadLetterGroup {
-    /// Their type.
-    pub job_type: JobType,
-    /// Their cause.
-    pub cause: String,
-    /// How many there are.
-    pub count: Count,
-    /// When the last of them died.
-    pub latest_at: DateTime<Utc>,
-}
-
 impl Store {
-    pub fn explain(&self, via: &mut Via<'_>, id: JobId) -> Result<Option<Reason>> {
-        self.read(via, move |session| inspect::job(session, id)?.map(|job| reason(session, &job)).transpose())
-    }
-
-    pub fn dead_letters(&self, via: &mut Via<'_>) -> Result<Vec<DeadLetterGroup>> {
-        self.read(via, dead_letters)
+    /// `elsewhere` holds instances that are registered in other tables, and may declare this one's tasks.
+    pub fn explain(
+        &self,
+        via: &mut Via<'_>,
+        id: JobId,
+        elsewhere: Vec<InstanceInfo>,
+    ) -> Result<Option<Reason>> {
+        self.read(via, move |session| {
+            inspect::job(session, id)?.map(|job| reason(session, &job, &elsewhere)).transpose()
+        })
     }
 }
 
-pub(super) fn reason(session: &mut Session<'_>, job: &JobInfo) -> QueryResult<Reason> {
-    let sql = session.sql("SELECT state, owner, locked_until FROM {jobs} WHERE id = ?", values![job.id]);
-    let row = session
-        .optional_row(sql, |row| Ok((State::read(row, 0)?, InstanceId(row.id(1)?), row.time(2)?.to_utc())))?;
-    let Some((stored, instance, until)) = row else { return Ok(Reason::Ended) };
+fn reason(session: &mut Session<'_>, job: &JobInfo, elsewhere: &[InstanceInfo]) -> QueryResult<Reason> {
+    let sql =
+        session.sql("SELECT state, owner, locked_until, series FROM {jobs} WHERE id = ?", values![job.id]);
+    let row = session.optional_row(sql, |row| {
+        let series = row.optional_text(3).and_then(|json| Series::from_json(&json).ok());
+        Ok((State::read(row, 0)?, InstanceId(row.id(1)?), row.time(2)?.to_utc(), series))
+    })?;
+    let Some((stored, instance, until, series)) = row else { return Ok(Reason::Ended) };
     let living = instances::living(session)?;
+    if matches!(job.state, JobState::Scheduled | JobState::Ready)
+        && let Some(reason) =
+            series.and_then(|series| timers::held_back(&series, living.iter().chain(elsewhere)))
+    {
+        return Ok(reason);
+    }
     match job.state {
         JobState::Finished | JobState::Cancelled => return Ok(Reason::Ended),
         JobState::Dead => return Ok(Reason::Dead),
@@ -106,6 +119,9 @@ pub(super) fn reason(session: &mut Session<'_>, job: &JobInfo) -> QueryResult<Re
     let is_taken = |job_type: &JobType| living.iter().any(|instance| instance.takes(&job.queue, job_type));
     if !is_taken(&job.job_type) {
         return Ok(Reason::NoInstance { job_type: job.job_type.clone(), queue: job.queue.clone() });
+    }
+    if let Some(reason) = timers::threads_busy(session, job, &living)? {
+        return Ok(reason);
     }
     let ahead = jobs_ahead(session, job, is_taken)?;
     Ok(match port.and_then(|port| Some((port.name, port.limits.rate_limit?))) {
@@ -152,29 +168,6 @@ fn jobs_ahead(
     Ok(Count::up_to(ahead, MOST_COUNTED))
 }
 
-/// Groups the latest dead letters of each lane. One type and cause may come back more than once.
-pub(super) fn dead_letters(session: &mut Session<'_>) -> QueryResult<Vec<DeadLetterGroup>> {
-    let parts = parts::of(session, &[State::Dead], |_| true)?;
-    let (latest, mut groups) = ((MOST_COUNTED / parts.len().max(1)).max(100), Vec::new());
-    for part in &parts {
-        let select = session
-            .sql("SELECT job_type, cause, COUNT(*), MAX(due_at) FROM (SELECT job_type, cause, due_at", []);
-        let sql = part
-            .narrow(select)
-            .push(" ORDER BY due_at DESC, seq DESC LIMIT ?) latest GROUP BY 1, 2", values![latest]);
-        let found = session
-            .rows(sql, |row| Ok((row.text(0), row.text(1), row.int(2)?.cast_unsigned(), row.time(3)?)))?;
-        let is_whole = found.iter().map(|(_, _, jobs, _)| jobs).sum::<u64>() < latest as u64;
-        groups.extend(found.into_iter().map(|(job_type, cause, jobs, at)| DeadLetterGroup {
-            job_type: JobType::stored(job_type),
-            cause,
-            count: if is_whole { Count::Exactly(jobs) } else { Count::AtLeast(jobs) },
-            latest_at: at.to_utc(),
-        }));
-    }
-    Ok(groups)
-}
-
 impl fmt::Display for Reason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let time = |time: &DateTime<Utc>| time.to_rfc3339_opts(SecondsFormat::Secs, true);
@@ -200,6 +193,22 @@ impl fmt::Display for Reason {
                 write!(f, "It is next in its queue, and waits for a free worker.")
             }
             Self::InLine { ahead } => write!(f, "{} ahead of it in its queue.", jobs(ahead)),
+            Self::ThreadsBusy { tasks, timers, setting } => {
+                let tasks = tasks.iter().map(|name| format!("the task {name}"));
+                let holders: Vec<_> =
+                    tasks.chain(timers.iter().map(|id| format!("the timer {id}"))).collect();
+                write!(
+                    f,
+                    "It waits for a timer thread, held by {}. Raise {setting} for more.",
+                    holders.join(", ")
+                )
+            }
+            Self::Undeclared { task } => {
+                write!(f, "No live instance declares the task {task}, so it does not fire.")
+            }
+            Self::FaultySchedule { cause } => {
+                write!(f, "It does not fire until it gets another schedule: {cause}.")
+            }
             Self::Locked { name: Some(name), .. } => {
                 write!(f, "The instance {name} is running it, or is about to.")
             }

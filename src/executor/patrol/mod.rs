@@ -1,4 +1,6 @@
-//! The work that needs no haste: queued jobs that have stopped moving, cancelled jobs, and statistics.
+//! Periodic checks: queued jobs that have stopped moving, cancelled jobs, timers that lack a thread, and statistics.
+
+mod busy_threads;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -7,32 +9,35 @@ use std::time::{Duration, Instant};
 use metrics::{counter, gauge};
 use uuid::Uuid;
 
+use self::busy_threads::BusyThreads;
 use super::core::Core;
 use super::handler::Crew;
 use super::lease::Lease;
 
-/// Several times the wait that a queued job should expect.
+/// This is several times the wait that a queued job should expect. A shorter period would give back healthy queues.
 const SHORTEST_PERIOD: Duration = Duration::from_millis(500);
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) fn run(core: &Arc<Core>) {
     let (period, reporter) = (core.config.async_jobs.wait_time.max(SHORTEST_PERIOD), Uuid::now_v7());
     let (mut expected_starts, mut held_before) = ([0; 2], Vec::new());
-    let mut check_at = Instant::now() + period;
+    let (mut check_at, mut busy_threads) = (Instant::now() + period, BusyThreads::default());
     while !core.leases.drained.wait(REPORT_INTERVAL.min(check_at.saturating_duration_since(Instant::now()))) {
         if Instant::now() >= check_at {
             release_stuck(core, &mut expected_starts);
             notice_cancellations(core, std::mem::replace(&mut held_before, core.leases.unsettled()));
             check_at = Instant::now() + period;
         }
+        busy_threads.check(core);
         report(core, reporter);
     }
     report(core, reporter);
 }
 
-/// The queue fills only while jobs are quick. If slow ones follow, they would sit here while others idle.
+/// Gives back a queue that has stopped moving. The queue fills while jobs are quick, and if slow ones follow, they
+/// would wait here while other instances are idle.
 ///
-/// It remembers, for each crew, the count of starts at which everything queued at the last look will have left.
+/// `expected_starts` holds, for each crew, the count of starts at which all jobs queued at the last check have left.
 fn release_stuck(core: &Core, expected_starts: &mut [u64; 2]) {
     for crew in Crew::ALL {
         let started = core.counters.started[crew as usize].load(Relaxed);
@@ -44,7 +49,7 @@ fn release_stuck(core: &Core, expected_starts: &mut [u64; 2]) {
     }
 }
 
-/// Statistics that cannot be written are dropped. Renewal is what reports an outage.
+/// Statistics that cannot be written are dropped without a message, because the renewal thread reports the outage.
 fn report(core: &Core, reporter: Uuid) {
     let _ = core.report_to_ports();
     core.observers.take_news().into_iter().for_each(|news| drop(core.store.report_activity(reporter, news)));

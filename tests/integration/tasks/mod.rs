@@ -12,6 +12,9 @@ use crate::support::script::*;
 use crate::support::*;
 use crate::timers::age_timers;
 
+pub mod changes;
+pub mod waiting;
+
 const SCHEDULE: &str = "fusee.task.Report.schedule";
 const AS_BLOCKING: [Setting<'_>; 2] =
     [("fusee.task.report.type", "blocking"), ("fusee.task.REPORT.payload", r#"{"n":1,"steps":[]}"#)];
@@ -65,7 +68,8 @@ fn a_weekly_task_fires_on_day_seven_despite_daily_restarts(db: &Db) {
         drop(engines);
         age_timers(db, Duration::from_secs(86_400));
     }
-    db.builder("b", &[]).open().unwrap().wait_until_idle().unwrap();
+    let _engines = [db.engine(&declaring("R/P7D")), db.builder("b", &[]).open().unwrap()];
+    wait_until("the firing", || report(db).last_run.is_some());
     assert_eq!((db.journal.order(), db.counts().total()), (vec![1], 1));
 }
 
