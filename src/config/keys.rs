@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use super::placeholder::DashDefault;
 use super::readers::*;
 use super::{Config, INTERNAL};
 use crate::error::Result;
@@ -11,6 +12,7 @@ use crate::time::parse_duration;
 
 pub(super) const CORE_POOL_SIZE: &str = "asyncJobExecutor.corePoolSize";
 pub(super) const MAX_POOL_SIZE: &str = "asyncJobExecutor.maxPoolSize";
+const MAX_RETRIES: &str = "fusee.timerService.nonPersistent.maxRetries";
 
 const SECOND: Duration = Duration::from_secs(1);
 const DAY: Duration = Duration::from_secs(24 * 3600);
@@ -156,7 +158,7 @@ keys! {
         |c, _, v| choose_scheduler(c, &v.to_lowercase())?;
     "fusee.timerService.lateThreshold", Text("PT5M"),
         |c, _, v| c.executor.late_threshold = parse_duration(v)?;
-    "fusee.timerService.nonPersistent.maxRetries", Text("-1"),
+    MAX_RETRIES, Text("-1"),
         |c, _, v| c.in_memory.max_retries = number(v, -1..=i32::MAX)?.try_into().ok();
     "fusee.timerService.nonPersistent.retryInterval", Text("300"),
         |c, _, v| c.in_memory.retry_interval = seconds(v, 0..=u32::MAX.into())?;
@@ -166,7 +168,7 @@ keys! {
         |c, _, v| c.in_memory.threads = number(v, TIMER_THREADS)?;
 
     "fusee.task.*.schedule", Unset,
-        |c, name, v| c.tasks.entry(name.parse()?).or_default().schedule = Some(v.parse()?);
+        |c, name, v| add_task(c, name, v)?;
     "fusee.task.*.zone", Unset,
         |c, name, v| move_to_zone(task(c, name)?, v)?;
     "fusee.task.*.type", Unset,
@@ -213,9 +215,14 @@ keys! {
         |c, name, v| handler(c, name)?.at_most_once = Some(boolean(v)?);
 }
 
+/// The row of the table that has this key, and what its `*` stands for.
+pub(super) fn find(key: &str) -> Option<(usize, &str)> {
+    KEYS.iter().enumerate().find_map(|(row, known)| Some((row, known.name_in(key)?)))
+}
+
 impl Key {
-    /// If `key` is this key in any letter case: what its `*` stands for, or else nothing.
-    pub fn name_in<'a>(&self, key: &'a str) -> Option<&'a str> {
+    /// What the `*` stands for, if `key` is this key in any letter case. It is empty for a key without a `*`.
+    fn name_in<'a>(&self, key: &'a str) -> Option<&'a str> {
         let Some((before, after)) = self.pattern.split_once('*') else {
             return key.eq_ignore_ascii_case(self.pattern).then_some("");
         };
@@ -232,5 +239,18 @@ impl Key {
     /// A password is taken exactly as written, and never shown.
     pub fn is_password(&self) -> bool {
         self.pattern.ends_with(".password")
+    }
+
+    /// Whether the value is a command or a payload. These have a syntax of their own, with quotes, `#` and `$` in it.
+    pub fn has_own_syntax(&self) -> bool {
+        self.pattern.ends_with(".command") || self.pattern.ends_with(".payload")
+    }
+
+    pub fn dash_default(&self) -> DashDefault {
+        match self.pattern {
+            MAX_RETRIES => DashDefault::ShellUnlessMinusOne,
+            _ if self.has_own_syntax() => DashDefault::Ambiguous,
+            _ => DashDefault::Shell,
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! Settings: read from their sources, checked against one table of keys, and turned into typed values.
 
 mod keys;
+mod other_syntax;
 mod placeholder;
 mod readers;
 mod resolve;
@@ -30,7 +31,7 @@ const DEFAULT_FILE: &str = "system.properties";
 pub struct Settings {
     pub(crate) config: Arc<Config>,
     in_force: Arc<[Setting]>,
-    /// About the unknown keys under fusee's prefixes that resemble no known one.
+    /// One message for each of the unknown keys under fusee's prefixes that resemble no known one.
     warnings: Arc<[String]>,
 }
 
@@ -143,7 +144,7 @@ impl SettingsBuilder {
     }
 }
 
-/// A bad byte becomes U+FFFD, which is refused in any value of ours.
+/// Reads an environment variable. A byte that is not UTF-8 becomes U+FFFD, which is refused in any of fusee's values.
 fn variable(name: &str) -> Option<String> {
     Some(std::env::var_os(name)?.to_string_lossy().into_owned())
 }

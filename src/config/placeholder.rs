@@ -1,6 +1,6 @@
-//! Fills in `${NAME}` and `${NAME:default}`. `$${` stands for a plain `${`.
+//! Fills in `${NAME}`, `${NAME:default}` and the shell's `${NAME:-default}`. `$${` stands for a plain `${`.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::source::{Entry, MAX_BYTES};
 use super::spelling::has_our_prefix;
@@ -14,7 +14,51 @@ const SECRET_WORDS: [&str; 7] = ["pass", "pwd", "secret", "token", "credential",
 
 pub(super) struct Placeholders<'a> {
     values: HashMap<String, &'a str>,
+    /// The names that some other key's value has as a placeholder.
+    referenced: HashSet<String>,
     environment: Environment<'a>,
+}
+
+/// How to read `${NAME:-x}`, whose default is `x` to a shell and `-x` to Spring.
+#[derive(Clone, Copy, Default)]
+pub(super) enum DashDefault {
+    /// As a shell does, because no value of the key starts with a dash.
+    #[default]
+    Shell,
+    /// As a shell does, except that `${NAME:-1}` gives -1, which is a value of the key.
+    ShellUnlessMinusOne,
+    /// The default is refused, because it could be an option or a negative number.
+    Ambiguous,
+}
+
+/// What a placeholder asks for when its name has no value.
+enum Otherwise<'a> {
+    Fail,
+    /// `${NAME:default}`.
+    Default(&'a str),
+    /// `${NAME:-default}` or `${NAME:=default}`. As in a shell, an empty value counts as none.
+    ShellDefault(&'a str),
+    /// `${NAME:?message}`. As in a shell, an empty value counts as none.
+    ShellFail,
+}
+
+impl<'a> Otherwise<'a> {
+    /// Reads what follows the colon.
+    fn parse(name: &str, text: &'a str, dash: DashDefault) -> Result<Self, String> {
+        Ok(match text.split_at_checked(1) {
+            _ if ["env", "sys"].contains(&name) => {
+                return Err(format!("a placeholder is written ${{NAME}}, without `{name}:`"));
+            }
+            Some(("-", "1")) if matches!(dash, DashDefault::ShellUnlessMinusOne) => Self::Default(text),
+            Some(("-" | "=", default)) => Self::ShellDefault(default),
+            Some(("?", _)) => Self::ShellFail,
+            // A plus before a digit belongs to a number or to a time zone's offset.
+            Some(("+", rest)) if !rest.starts_with(|c: char| c.is_ascii_digit()) => {
+                return Err(format!("the shell's ${{{name}:+...}} is not supported"));
+            }
+            _ => Self::Default(text),
+        })
+    }
 }
 
 #[derive(Default)]
@@ -22,6 +66,7 @@ pub(super) struct Expansion {
     pub value: String,
     /// The value with `***` for whatever came from a name that suggests a secret.
     pub shown: String,
+    dash: DashDefault,
     lookups: usize,
     /// The names being filled in, outermost first.
     chain: Vec<String>,
@@ -29,14 +74,23 @@ pub(super) struct Expansion {
 
 impl<'a> Placeholders<'a> {
     pub fn new(entries: &'a [Entry], environment: Environment<'a>) -> Self {
-        Self {
-            values: entries.iter().map(|entry| (folded(&entry.key), &*entry.value)).collect(),
-            environment,
+        let mut referenced = HashSet::new();
+        for entry in entries {
+            let own_key = folded(&entry.key);
+            let names = entry.value.split("${").skip(1).filter_map(|rest| rest.split([':', '}']).next());
+            referenced.extend(names.map(|name| folded(name.trim())).filter(|name| *name != own_key));
         }
+        let values = entries.iter().map(|entry| (folded(&entry.key), &*entry.value)).collect();
+        Self { values, referenced, environment }
     }
 
-    pub fn expand(&self, text: &str) -> Result<Expansion, String> {
-        let mut expansion = Expansion::default();
+    /// Whether another key's value has this key as a placeholder.
+    pub fn refers_to(&self, key: &str) -> bool {
+        self.referenced.contains(&folded(key))
+    }
+
+    pub fn expand(&self, text: &str, dash: DashDefault) -> Result<Expansion, String> {
+        let mut expansion = Expansion { dash, ..Expansion::default() };
         self.append(text, &mut expansion, 0)?;
         Ok(expansion)
     }
@@ -58,23 +112,36 @@ impl<'a> Placeholders<'a> {
     }
 
     fn fill(&self, placeholder: &str, out: &mut Expansion, nesting: usize) -> Result<(), String> {
-        let (name, default) = placeholder.split_once(':').map_or((placeholder, None), |(n, d)| (n, Some(d)));
-        let name = name.trim();
+        let (name, otherwise) = match placeholder.split_once(':') {
+            Some((name, rest)) => (name.trim(), Otherwise::parse(name.trim(), rest, out.dash)?),
+            None => (placeholder.trim(), Otherwise::Fail),
+        };
+        let takes_empty = matches!(otherwise, Otherwise::Fail | Otherwise::Default(_));
+        let counts = |value: &str| takes_empty || !value.is_empty();
         out.lookups += 1;
         if out.lookups > MAX_LOOKUPS || nesting > MAX_NESTING {
             return Err("its placeholders are too many or nested too deeply".to_owned());
         }
         let shown_before = out.shown.len();
         let in_progress = out.chain.iter().any(|outer| outer == name);
-        // `PORT=${PORT:80}` means the environment's, so a key in progress gives way to it.
-        if let Some(value) = self.values.get(&folded(name)).filter(|_| !in_progress) {
+        // In `PORT=${PORT:80}` the placeholder means the environment variable, so a key does not fill in itself.
+        if let Some(value) =
+            self.values.get(&folded(name)).filter(|value| !in_progress && counts(value.trim()))
+        {
             out.chain.push(name.to_owned());
             self.append(value.trim(), out, nesting)?;
             out.chain.pop();
-        } else if let Some(value) = (self.environment)(name) {
+        } else if let Some(value) = (self.environment)(name).filter(|value| counts(value)) {
             out.push(&value)?;
-        } else if let Some(default) = default {
+        } else if let (Otherwise::ShellDefault(_), DashDefault::Ambiguous) = (&otherwise, out.dash) {
+            return Err(format!(
+                "${{{name}:-x}} could default to x or to -x; write ${{{name}:x}} or ${{{name}: -x}}, \
+                 or leave it to a shell with $${{{name}:-x}}"
+            ));
+        } else if let Otherwise::Default(default) | Otherwise::ShellDefault(default) = otherwise {
             self.append(default, out, nesting)?;
+        } else if let Otherwise::ShellFail = otherwise {
+            return Err(format!("${{{name}}} is required, but it is unset or empty"));
         } else if in_progress {
             return Err(format!("its placeholders form a loop: {} -> {name}", out.chain.join(" -> ")));
         } else {

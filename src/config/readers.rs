@@ -4,12 +4,16 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 use std::time::Duration;
 
+use super::other_syntax::is_quoted;
+use super::source::read_at_most;
 use super::{
     Config, DataSourceConfig, DatabaseUrl, HandlerConfig, INTERNAL, SchedulerConfig, TaskConfig, Timeout,
 };
 use crate::error::{Error, Result};
-use crate::job::{ListenerPort, QueueName, SubscriptionInfo, checked_name};
+use crate::job::{ListenerPort, QueueFilter, QueueName, SubscriptionInfo, TaskName, checked_name};
 use crate::time::{format_duration, parse_duration};
+
+const MAX_PASSWORD_FILE_BYTES: usize = 64 << 10;
 
 pub(super) fn handler<'a>(config: &'a mut Config, job_type: &str) -> Result<&'a mut HandlerConfig> {
     Ok(config.handlers.entry(job_type.parse()?).or_default())
@@ -74,7 +78,7 @@ pub(super) fn command(value: &str) -> Result<Vec<String>> {
     }
 }
 
-/// Whether it is the first of two words.
+/// Reads a value that must be one of two words, and returns whether it is the first.
 pub(super) fn either(value: &str, first: &str, second: &str) -> Result<bool> {
     match [first, second].map(|word| value.eq_ignore_ascii_case(word)) {
         [false, false] => refuse(value, format_args!("{first} or {second}")),
@@ -86,7 +90,7 @@ pub(super) fn seconds(value: &str, range: RangeInclusive<u64>) -> Result<Duratio
     number(value, range).map(Duration::from_secs)
 }
 
-/// It starts with the engine's own values.
+/// Declares a further data source. Its other keys default to those of the engine's data source.
 pub(super) fn add_data_source(config: &mut Config, name: &str, url: &str) -> Result<()> {
     let source = DataSourceConfig { url: url.parse()?, ..config.data_source.clone() };
     config.data_sources.insert(name.to_lowercase(), source);
@@ -98,7 +102,7 @@ pub(super) fn data_source<'a>(config: &'a mut Config, name: &str) -> Result<&'a 
     config.data_sources.get_mut(&name.to_lowercase()).ok_or_else(unset)
 }
 
-/// An empty one is the engine's own.
+/// Reads the name of a declared data source. An empty name means the engine's own, and gives `None`.
 pub(super) fn data_source_name(config: &mut Config, name: &str) -> Result<Option<String>> {
     if name.is_empty() { Ok(None) } else { data_source(config, name).map(|_| Some(name.to_lowercase())) }
 }
@@ -116,7 +120,7 @@ pub(super) fn scheduler<'a>(config: &'a mut Config, name: &str) -> Result<&'a mu
     Ok(config.schedulers.entry(name).or_insert(new))
 }
 
-/// A named scheduler takes the internal one's place.
+/// Sets the default scheduler. A named one replaces the internal scheduler, which then does not run.
 pub(super) fn choose_scheduler(config: &mut Config, name: &str) -> Result<()> {
     config.default_scheduler = name.to_owned();
     if name != INTERNAL {
@@ -125,11 +129,18 @@ pub(super) fn choose_scheduler(config: &mut Config, name: &str) -> Result<()> {
     config.scheduler(None).map(drop)
 }
 
+pub(super) fn add_task(config: &mut Config, name: &str, schedule: &str) -> Result<()> {
+    let task_name: TaskName = name.parse()?;
+    let task = TaskConfig { schedule: Some(schedule.parse()?), ..TaskConfig::default() };
+    config.task_names.insert(name.to_lowercase(), task_name.clone());
+    config.tasks.insert(task_name, task);
+    Ok(())
+}
+
 pub(super) fn task<'a>(config: &'a mut Config, name: &str) -> Result<&'a mut TaskConfig> {
-    let found =
-        config.tasks.iter_mut().find(|(declared, _)| declared.as_str().to_lowercase() == name.to_lowercase());
-    found
-        .map(|(_, task)| task)
+    let declared = config.task_names.get(&name.to_lowercase());
+    declared
+        .and_then(|declared| config.tasks.get_mut(declared))
         .ok_or_else(|| Error::Invalid(format!("fusee.task.{name}.schedule is not set")))
 }
 
@@ -141,7 +152,8 @@ pub(super) fn move_to_zone(task: &mut TaskConfig, zone: &str) -> Result<()> {
 fn password_in(path: &Path) -> Result<String> {
     let unreadable =
         |error| Error::Invalid(format!("cannot read the password file {}: {error}", path.display()));
-    let text = std::fs::read_to_string(path).map_err(unreadable)?;
+    let bytes = read_at_most(path, MAX_PASSWORD_FILE_BYTES, "64 KiB").map_err(unreadable)?;
+    let text = std::io::read_to_string(&*bytes).map_err(unreadable)?;
     Ok(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned())
 }
 
@@ -177,16 +189,24 @@ pub(super) fn signed_in(url: &DatabaseUrl, name: &str, config: &Config) -> Resul
     Ok(DatabaseUrl::Server(url))
 }
 
-pub(super) fn queues(value: &str) -> Result<Option<std::sync::Arc<[QueueName]>>> {
-    (value != "*").then(|| value.split(',').map(|name| name.trim().parse()).collect()).transpose()
+pub(super) fn queues(value: &str) -> Result<QueueFilter> {
+    let entry = |entry: &str| -> Result<QueueName> {
+        let is_in_list_syntax = is_quoted(entry) || entry.contains(';') || entry.starts_with(['[', '!']);
+        if is_in_list_syntax {
+            return refuse(entry, "a queue name or a pattern; list those with only commas between them");
+        }
+        if entry.contains(' ') {
+            log::warn!("fusee.queues takes {entry:?} for one queue; several need commas between them");
+        }
+        entry.parse()
+    };
+    value.split(',').map(str::trim).map(entry).collect::<Result<_>>().map(QueueFilter::new)
 }
 
 pub(super) fn add_port(config: &mut Config, name: &str, destination: &str) -> Result<()> {
     let port = ListenerPort::new(name.to_owned(), destination.to_owned());
-    let queue = &port.check()?.1;
-    if let Some((other, _)) =
-        config.ports.values().filter_map(|port| port.check().ok()).find(|(_, governed)| governed == queue)
-    {
+    let (port_name, queue) = port.check()?.clone();
+    if let Some(other) = config.port_names.insert(queue, port_name) {
         return Err(Error::Invalid(format!("the port {other} already governs that queue")));
     }
     config.ports.insert(name.to_lowercase(), port);

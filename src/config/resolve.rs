@@ -5,16 +5,17 @@ use std::collections::BTreeMap;
 use super::keys::{self, Fallback, KEYS, Key};
 use super::placeholder::{Environment, Placeholders};
 use super::source::{Entry, Origin};
+use super::spelling::{self, UnknownKey};
 use super::url::without_passwords;
-use super::{Config, Setting, Settings, spelling};
+use super::{Config, Setting, Settings, other_syntax};
 use crate::error::Result;
 
 /// The winning entry for each key: by its row in the table, and then by what its `*` stands for.
 type Winners<'a> = BTreeMap<(usize, String), (&'a str, &'a Entry)>;
 
 pub(super) fn resolve(entries: &[Entry], environment: Environment<'_>) -> Result<Settings> {
-    let (winners, warnings) = match_keys(entries)?;
     let placeholders = Placeholders::new(entries, environment);
+    let (winners, warnings) = match_keys(entries, &placeholders)?;
     let mut config = Config::default();
     let mut in_force = Vec::new();
     for (row, key) in KEYS.iter().enumerate() {
@@ -32,24 +33,45 @@ pub(super) fn resolve(entries: &[Entry], environment: Environment<'_>) -> Result
     Ok(Settings { config: config.into(), in_force: in_force.into(), warnings: warnings.into() })
 }
 
-fn match_keys(entries: &[Entry]) -> Result<(Winners<'_>, Vec<String>)> {
+fn match_keys<'a>(
+    entries: &'a [Entry],
+    placeholders: &Placeholders<'_>,
+) -> Result<(Winners<'a>, Vec<String>)> {
     let (mut winners, mut warnings) = (Winners::new(), Vec::new());
     for entry in entries {
-        let known = KEYS.iter().enumerate().find_map(|(row, key)| Some((row, key.name_in(&entry.key)?)));
-        if let Some((row, name)) = known {
+        if let Some((row, name)) = keys::find(&entry.key) {
+            if other_syntax::is_quoted(name) {
+                return Err(entry.error("quotes would be part of the name, so leave them out"));
+            }
             // Job types that differ only in letter case are different types. No other names are.
             let is_job_type = KEYS[row].pattern.starts_with("fusee.handler.");
             winners.insert(
                 (row, if is_job_type { name.to_owned() } else { name.to_lowercase() }),
                 (name, entry),
             );
-        } else if let Some(meant) = spelling::resembling(&entry.key) {
-            return Err(entry.error(format_args!("there is no such key; did you mean {meant}?")));
-        } else if spelling::has_our_prefix(&entry.key) {
-            warnings.push(entry.error("there is no such key; it is ignored").to_string());
+        } else if !placeholders.refers_to(&entry.key) {
+            warnings.extend(check_unknown(entry)?);
         }
     }
     Ok((winners, warnings))
+}
+
+/// Refuses an entry that was plainly meant as a setting, and returns a warning for one that may have been.
+fn check_unknown(entry: &Entry) -> Result<Option<String>> {
+    if let Some(mistake) = other_syntax::mistake_in_line(entry) {
+        return Err(entry.error(mistake));
+    }
+    match spelling::classify(&entry.key) {
+        UnknownKey::Misspelt(meant) => {
+            Err(entry.error(format_args!("there is no such key; did you mean {}?", meant.escape_debug())))
+        }
+        UnknownKey::NoSuchOption(options) => {
+            let options = options.join(", ").replace('*', "NAME");
+            Err(entry.error(format_args!("there is no such key; the keys there are {options}")))
+        }
+        UnknownKey::Unrecognised => Ok(Some(entry.error("there is no such key; it is ignored").to_string())),
+        UnknownKey::Foreign => Ok(None),
+    }
 }
 
 fn default_entry(key: &Key, config: &Config) -> Option<Entry> {
@@ -69,10 +91,11 @@ fn apply(
     placeholders: &Placeholders<'_>,
     config: &mut Config,
 ) -> Result<String> {
-    let expansion = placeholders.expand(&entry.value).map_err(|cause| match key.is_password() {
-        true => entry.error("a placeholder in it cannot be filled in; write a plain ${ as $${"),
-        false => entry.error(cause),
-    })?;
+    let expansion =
+        placeholders.expand(&entry.value, key.dash_default()).map_err(|cause| match key.is_password() {
+            true => entry.error("a placeholder in it cannot be filled in; write a plain ${ as $${"),
+            false => entry.error(cause),
+        })?;
     if expansion.value.contains('\u{fffd}') {
         return Err(entry.error("the value is not UTF-8; save the file as UTF-8"));
     }
@@ -80,15 +103,19 @@ fn apply(
         true => (&*expansion.value, "***".to_owned()),
         false => (expansion.value.trim(), without_passwords(expansion.shown.trim())),
     };
-    (key.apply)(config, name, value).map_err(|error| {
-        let cause = error.to_string().replace(&format!("{value:?}"), &format!("{shown:?}"));
-        let hint = if value.contains(" #") { " (a comment needs a line of its own)" } else { "" };
-        entry.error(format_args!("{cause}{hint}"))
-    })?;
-    Ok(shown)
+    let is_literal = key.is_password() || key.has_own_syntax() || entry.origin == Origin::Default;
+    let mistake = (!is_literal).then(|| other_syntax::mistake_in_value(expansion.shown.trim())).flatten();
+    let applied = (key.apply)(config, name, value)
+        .map_err(|error| error.to_string().replace(&format!("{value:?}"), &format!("{shown:?}")));
+    match (applied, mistake) {
+        (Ok(()), None) => Ok(shown),
+        (Ok(()), Some(mistake)) => Err(entry.error(mistake)),
+        (Err(cause), None) => Err(entry.error(cause)),
+        (Err(cause), Some(mistake)) => Err(entry.error(format_args!("{cause} ({mistake})"))),
+    }
 }
 
-/// A core size that nobody chose gives way to a smaller maximum. One that was chosen must fit.
+/// Lowers the default core size to a smaller maximum, and refuses a core size that was set above the maximum.
 fn fit_pool_sizes(
     config: &mut Config,
     in_force: &mut [Setting],

@@ -3,14 +3,15 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::Path;
 use std::sync::Arc;
 
 use java_properties::{LineContent, PropertiesIter};
 use serde_json::Value;
 
-use super::spelling::has_our_prefix;
+use super::other_syntax::{format_of_file, format_of_text, wrong_format};
+use super::spelling::{has_our_prefix, is_within_our_prefixes};
 use crate::error::{Error, Result};
 
 pub(super) const VARIABLE: &str = "SYSTEM_PROPERTIES";
@@ -66,26 +67,48 @@ impl Entry {
     }
 }
 
+/// Reads a whole file, but stops at the limit so that a wrong path such as `/dev/zero` cannot use up the memory.
+pub(super) fn read_at_most(path: &Path, limit: usize, limit_in_words: &str) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(limit as u64 + 1).read_to_end(&mut bytes)?;
+    if bytes.len() > limit {
+        return Err(io::Error::other(format!("it is over the limit of {limit_in_words}")));
+    }
+    Ok(bytes)
+}
+
 pub(super) fn read_file(path: &Path) -> Result<Vec<Entry>> {
     let refuse =
         |cause: &dyn fmt::Display| Error::Settings(format!("cannot read {}: {cause}", path.display()));
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
-        .map_err(|error| refuse(&error))?;
-    if bytes.len() > MAX_BYTES {
-        return Err(refuse(&"it is over the limit of 1 MiB"));
-    }
+    let bytes = read_at_most(path, MAX_BYTES, "1 MiB").map_err(|error| refuse(&error))?;
     let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
     if text.contains('\0') {
         return Err(refuse(&"it is not UTF-8 text; save it as UTF-8, or with a byte-order mark"));
     }
-    let path = Arc::<Path>::from(path);
-    read_properties(&text, |line| Origin::File { path: path.clone(), line })
+    if let Some(format) = format_of_text(&text) {
+        return Err(refuse(&wrong_format(format)));
+    }
+    let shared_path = Arc::<Path>::from(path);
+    let entries = read_properties(&text, |line| Origin::File { path: shared_path.clone(), line })?;
+    match format_of_file(path, &entries) {
+        Some(format) => Err(refuse(&wrong_format(&format))),
+        None => Ok(entries),
+    }
 }
 
 pub(super) fn read_variable(text: &str) -> Result<Vec<Entry>> {
     if !text.trim_start().starts_with('{') {
+        if let Some(format) = format_of_text(text) {
+            return Err(Error::Settings(format!(
+                "{VARIABLE}: {}; or a flat JSON object",
+                wrong_format(format)
+            )));
+        }
+        if text.trim_end().ends_with(".properties") && !text.trim().contains(['=', ':', ' ']) {
+            return Err(Error::Settings(format!(
+                "{VARIABLE} holds the settings themselves, not a path; name a file with --config or the builder"
+            )));
+        }
         return read_properties(text, |line| Origin::Environment { line: Some(line) });
     }
     let object: BTreeMap<String, Value> = serde_json::from_str(text)
@@ -96,7 +119,7 @@ pub(super) fn read_variable(text: &str) -> Result<Vec<Entry>> {
         match value {
             Value::String(text) => entries.push(entry(&text)),
             Value::Bool(_) | Value::Number(_) => entries.push(entry(&value.to_string())),
-            _ if has_our_prefix(&format!("{key}.")) => {
+            _ if is_within_our_prefixes(&key) => {
                 return Err(
                     entry("").error("the object must be flat, with strings, numbers or booleans as values")
                 );
@@ -109,7 +132,7 @@ pub(super) fn read_variable(text: &str) -> Result<Vec<Entry>> {
 
 fn read_properties(text: &str, origin: impl Fn(usize) -> Origin) -> Result<Vec<Entry>> {
     // The parser drops a last line that ends in a backslash, unless another follows it.
-    let text = text.replace("\r\n", "\n").replace('\r', "\n") + "\n\n";
+    let text = join_surrogate_pairs(text).replace("\r\n", "\n").replace('\r', "\n") + "\n\n";
     let lines: Vec<_> = text.lines().collect();
     let mut entries = Vec::new();
     for line in PropertiesIter::new_with_encoding(text.as_bytes(), encoding_rs::UTF_8) {
@@ -119,7 +142,7 @@ fn read_properties(text: &str, origin: impl Fn(usize) -> Origin) -> Result<Vec<E
                     entries.push(Entry::new(key, value, origin(line.line_number())));
                 }
             }
-            // A bad escape in a comment or in one of the host's keys is not ours to refuse.
+            // A bad escape in a comment or in one of the host's keys must not stop fusee from starting.
             Err(error) => {
                 let number = error.line_number().unwrap_or(1);
                 let key =
@@ -133,4 +156,29 @@ fn read_properties(text: &str, origin: impl Fn(usize) -> Origin) -> Result<Vec<E
         }
     }
     Ok(entries)
+}
+
+/// Replaces each `\uD83D\uDE00` with its character. Java writes characters beyond U+FFFF as two such escapes, and the
+/// parser refuses each half.
+fn join_surrogate_pairs(mut text: &str) -> String {
+    let unit = |escape: Option<&str>| u16::from_str_radix(escape?.strip_prefix("\\u")?, 16).ok();
+    let leading_pair = |text: &str| {
+        let character = char::decode_utf16([unit(text.get(..6))?, unit(text.get(6..12))?]).next()?.ok()?;
+        (character.len_utf16() == 2).then_some(character)
+    };
+    let mut joined = String::with_capacity(text.len());
+    while let Some(at) = text.find('\\') {
+        let (before, escape) = text.split_at(at);
+        joined.push_str(before);
+        text = if let Some(character) = leading_pair(escape) {
+            joined.push(character);
+            &escape[12..]
+        } else {
+            // An escaped backslash is copied whole, so that its second half does not start an escape.
+            let (copied, rest) = escape.split_at(if escape.starts_with("\\\\") { 2 } else { 1 });
+            joined.push_str(copied);
+            rest
+        };
+    }
+    joined + text
 }

@@ -1,37 +1,149 @@
 //! Tells fusee's keys from the host application's, and a misspelt key from an unknown one.
 
-use super::keys::KEYS;
+use super::keys::{KEYS, Key};
 
-const PREFIXES: [&str; 3] = ["jobExecutorStarter.", "asyncJobExecutor.", "fusee."];
+/// The first segments of fusee's keys, as [`letters`] gives them.
+const ROOTS: [&str; 3] = ["jobexecutorstarter", "asyncjobexecutor", "fusee"];
+/// What people put before a key out of habit from another framework, or from the `java` command line.
+const FOREIGN_PREFIXES: [&str; 7] =
+    ["spring.", "activiti.", "flowable.", "camunda.", "quarkus.", "system.", "-d"];
+/// The second segments under which an unknown key is an error. Ignoring such a key would run a task at the wrong time,
+/// leave a port without its limit or connect as the wrong user.
+const STRICT_SECTIONS: [&str; 8] = [
+    "task",
+    "listenerPort",
+    "handler",
+    "subscription",
+    "scheduler",
+    "authAlias",
+    "dataSource",
+    "dataSources",
+];
+/// The last segments of the keys that declare something. Under fusee's prefixes, any key that ends in one is taken for
+/// that key, because ignoring it would drop the whole declaration or put the jobs in the default SQLite file.
+const DECLARING: [&str; 5] = ["url", "schedule", "command", "destination", "topic"];
+/// A longer key is not compared with the known ones, because edit distance takes quadratic time.
+const LONGEST_COMPARED: usize = 300;
 
-pub(super) fn has_our_prefix(key: &str) -> bool {
-    PREFIXES
-        .iter()
-        .any(|prefix| key.get(..prefix.len()).is_some_and(|head| head.eq_ignore_ascii_case(prefix)))
+/// What a key that is not in the table of keys was meant to be.
+pub(super) enum UnknownKey {
+    /// Another spelling of this key.
+    Misspelt(String),
+    /// An option of a task, port or the like, which has only these.
+    NoSuchOption(Vec<&'static str>),
+    /// Under one of fusee's prefixes, but like none of its keys.
+    Unrecognised,
+    /// The host application's.
+    Foreign,
 }
 
-/// The known key that an unknown one was probably meant to be.
-pub(super) fn resembling(key: &str) -> Option<String> {
-    let lower = key.to_lowercase();
-    let ours = has_our_prefix(key);
-    let parts: Vec<_> = key.split('.').collect();
-    let name = parts.get(2..parts.len() - 1).unwrap_or_default().join(".");
+pub(super) fn classify(key: &str) -> UnknownKey {
+    if is_commented_out(key) {
+        return UnknownKey::Foreign;
+    }
+    let key = without_foreign_prefixes(key);
+    if let Some(meant) = KEYS.iter().find_map(|known| respelt(key, known)).or_else(|| resembling(key)) {
+        UnknownKey::Misspelt(meant)
+    } else if !has_our_prefix(key) {
+        UnknownKey::Foreign
+    } else {
+        options_of_section(key).map_or(UnknownKey::Unrecognised, UnknownKey::NoSuchOption)
+    }
+}
+
+/// Whether the key starts with one of fusee's prefixes, in any letter case and with any `-` or `_`.
+pub(super) fn has_our_prefix(key: &str) -> bool {
+    key.split_once('.').is_some_and(|(first, _)| ROOTS.contains(&&*letters(first)))
+}
+
+/// Whether the key is one of fusee's prefixes or lies below one, as the name of a TOML table or a JSON object may.
+pub(super) fn is_within_our_prefixes(key: &str) -> bool {
+    has_our_prefix(&format!("{}.", without_foreign_prefixes(key)))
+}
+
+/// Whether known keys lie below this one, as they do below `fusee` and `fusee.timerService`.
+pub(super) fn is_parent_of_known_keys(key: &str) -> bool {
+    let segments: Vec<_> = without_foreign_prefixes(key).split('.').map(letters).collect();
+    let is_below = |known: &Key| {
+        let parent = known.pattern.rsplit_once('.').map_or("", |(parent, _)| parent);
+        parent.split('.').take(segments.len()).map(letters).eq(segments.iter().cloned())
+    };
+    !is_commented_out(key) && is_within_our_prefixes(key) && KEYS.iter().any(is_below)
+}
+
+/// Properties have no `;` or `//` comments, but whoever writes one means the line to be ignored.
+fn is_commented_out(key: &str) -> bool {
+    key.starts_with(';') || key.starts_with("//")
+}
+
+/// The letters and digits in lower case, which camelCase, kebab-case and UPPER_SNAKE spellings have in common.
+fn letters(text: &str) -> String {
+    text.chars().filter(|c| c.is_alphanumeric()).map(|c| c.to_ascii_lowercase()).collect()
+}
+
+fn without_foreign_prefixes(mut key: &str) -> &str {
+    while let Some(prefix) = FOREIGN_PREFIXES
+        .iter()
+        .find(|prefix| key.get(..prefix.len()).is_some_and(|head| head.eq_ignore_ascii_case(prefix)))
+    {
+        key = &key[prefix.len()..];
+    }
+    key
+}
+
+/// The known key's usual spelling, if `key` differs from it only in letter case and punctuation.
+fn respelt(key: &str, known: &Key) -> Option<String> {
+    let is_punctuation = |c: char| !c.is_alphanumeric();
+    let same_letter = |letter: char| move |c: char| c.eq_ignore_ascii_case(&letter);
+    let (before, after) = known.pattern.split_once('*').unwrap_or((known.pattern, ""));
+    let rest = before.chars().filter(|&c| c != '.').try_fold(key, |rest, letter| {
+        rest.trim_start_matches(is_punctuation).strip_prefix(same_letter(letter))
+    })?;
+    let name = after.chars().rev().filter(|&c| c != '.').try_fold(rest, |rest, letter| {
+        rest.trim_end_matches(is_punctuation).strip_suffix(same_letter(letter))
+    })?;
+    let is_delimited = name.starts_with(is_punctuation) && name.ends_with(is_punctuation);
+    match name.trim_matches(is_punctuation) {
+        "" => after.is_empty().then(|| known.pattern.to_owned()),
+        name => (is_delimited && !after.is_empty()).then(|| known.spelt_with(name)),
+    }
+}
+
+/// The known key that is a few typing mistakes away, or that has the same last segment under another parent.
+fn resembling(key: &str) -> Option<String> {
+    let segments: Vec<_> = key.split('.').collect();
+    let (is_ours, first) = (has_our_prefix(key), letters(segments[0]));
+    // `user.timeout` is two edits from `fusee.timeout`, so the short root allows only one.
+    let is_near = |root: &&str| strsim::osa_distance(&first, root) <= (root.len() / 5).min(2);
+    if key.len() > LONGEST_COMPARED || !ROOTS.iter().any(is_near) {
+        return None;
+    }
+    let (key_letters, key_last) = (letters(key), letters(segments[segments.len() - 1]));
+    let name = segments.get(2..segments.len() - 1).unwrap_or_default().join(".");
     let closeness = |known: String| {
-        let known_lower = known.to_lowercase();
-        let last = known_lower.rsplit('.').next().unwrap_or_default();
-        // A foreign key must be a near miss. Under our prefixes, longer names earn more slack.
-        let slack = if ours { (last.len() / 4).max(2) } else { 2 };
-        if lower.len().abs_diff(known.len()) <= slack {
-            let distance = strsim::osa_distance(&lower, &known_lower);
-            if distance <= slack {
-                return Some((distance, known));
-            }
-        }
-        // Ignoring a URL would put the jobs in the default SQLite file, so any key for one counts.
-        let under_wrong_prefix =
-            ours && (parts.len() == 2 || last == "url") && lower.rsplit('.').next() == Some(last);
-        under_wrong_prefix.then_some((known.len(), known))
+        let last = letters(known.rsplit('.').next().unwrap_or_default());
+        // A foreign key must be a near miss. Under fusee's prefixes, a longer last segment allows more mistakes.
+        let allowed = if is_ours { (last.len() / 4).max(2) } else { 2 };
+        let distance = strsim::osa_distance(&key_letters, &letters(&known));
+        let has_wrong_parent =
+            is_ours && key_last == last && (segments.len() == 2 || DECLARING.contains(&&*last));
+        (distance <= allowed || has_wrong_parent).then_some((distance, known))
     };
     let candidates = KEYS.iter().filter(|known| !(name.is_empty() && known.pattern.contains('*')));
     candidates.filter_map(|known| closeness(known.spelt_with(&name))).min().map(|(_, known)| known)
+}
+
+/// The keys of the strict section that `key` is in, whether it names the section in the singular or the plural.
+fn options_of_section(key: &str) -> Option<Vec<&'static str>> {
+    let section_of = |key: &'static str| key.split('.').nth(1).unwrap_or_default();
+    let singular = |section: &str| match letters(section).trim_end_matches('s') {
+        "port" => "listenerport".to_owned(),
+        other => other.to_owned(),
+    };
+    let given = singular(key.split('.').nth(1)?);
+    let is_option = |pattern: &&'static str| {
+        STRICT_SECTIONS.contains(&section_of(pattern)) && singular(section_of(pattern)) == given
+    };
+    let options: Vec<_> = KEYS.iter().map(|known| known.pattern).filter(is_option).collect();
+    (!options.is_empty()).then_some(options)
 }

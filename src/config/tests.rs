@@ -171,6 +171,119 @@ fn a_mistake_is_refused_with_its_line_key_and_cause() {
 }
 
 #[test]
+fn a_setting_in_another_syntax_is_refused_with_the_cause() {
+    let task = |line: &str| format!("fusee.task.a.schedule=PT1S\n{line}");
+    let mistakes = [
+        ("fusee.queues=default # main", "comment"),
+        ("fusee.queues=default\t#main", "comment"),
+        ("fusee.instanceName=a ; the first", "comment"),
+        ("fusee.listenerPort.p.destination=mail;", "`;`"),
+        ("fusee.subscription.s.topic=orders // all", "comment"),
+        ("fusee.dataSource.url=sqlite://jobs.db # local", "comment"),
+        ("fusee.instanceName = \"a\"", "quotes"),
+        (&task("fusee.task.a.type='mail'"), "quotes"),
+        ("fusee.task.\"a\".schedule=PT1S", "quotes"),
+        ("fusee.queues=a, 'b', c", "commas"),
+        ("fusee.queues=[a, b]", "commas"),
+        ("fusee.queues=a;b", "commas"),
+        ("fusee.instanceName==a", "single `=`"),
+        ("fusee.instanceName=a fusee.queues=b", "each setting"),
+        ("fusee.instanceName=web-$HOSTNAME", "${NAME}"),
+        ("fusee.instanceName=$(POD)", "${NAME}"),
+        ("fusee.instanceName=${env:POD}", "without `env:`"),
+        ("fusee.instanceName=${POD:?set it}", "required"),
+        ("fusee.instanceName=${POD:+a}", "not supported"),
+        ("fusee.handler.a.command=ls ${FLAGS:-l}", "${FLAGS: -x}"),
+        ("fusee:\n  dataSource:\n    url: postgres://db/app", "YAML"),
+        ("app:\n  async-job-executor: # pool\n    queue-size: 3", "YAML"),
+        ("fusee.timerService:\n  threads: 3", "YAML"),
+        ("fusee { retry = R1/PT1S }", "nested"),
+        ("[fusee.dataSource]\nurl = \"postgres://db/app\"", "TOML"),
+        ("[asyncJobExecutor]\nqueueSize=3", "INI"),
+        ("<?xml version=\"1.0\"?>\n<properties/>", "XML"),
+        ("[{\"fusee.queues\": \"a\"}]", "JSON"),
+        ("export fusee.queues=a", "remove the `export`"),
+        ("export FUSEE_QUEUES=a", "remove the `export`"),
+        ("async-job-executor.core-pool-size=4", "mean asyncJobExecutor.corePoolSize"),
+        ("async_job_executor.core_pool_sise=4", "mean asyncJobExecutor.corePoolSize"),
+        ("FUSEE_DATA_SOURCE_URL=postgres://db/app", "mean fusee.dataSource.url"),
+        ("fusee.listener-port.my-port.max-sessions=4", "mean fusee.listenerPort.my-port.maxSessions"),
+        ("spring.activiti.asyncJobExecutor.queueSize=4", "mean asyncJobExecutor.queueSize"),
+        ("-Dfusee.queues=a", "mean fusee.queues"),
+        ("fusee.cron.a.schedule=PT1S", "mean fusee.task.a.schedule"),
+        (&task("fusee.task.a.timezone=Europe/Paris"), "fusee.task.NAME.zone"),
+        ("fusee.ports.p.concurrency=3", "fusee.listenerPort.NAME.maxSessions"),
+        ("fusee.handler.a.attempts=3", "fusee.handler.NAME.retry"),
+        ("fusee.subscription.s.filter=x", "fusee.subscription.NAME.topic"),
+        ("fusee.scheduler.s.poolSize=3", "fusee.scheduler.NAME.threads"),
+        ("fusee.authAlias.a.login=me", "fusee.authAlias.NAME.user"),
+        ("fusee.dataSource.username=me", "fusee.dataSource.authAlias"),
+        ("fusee.dataSources.far.driver=pg", "fusee.dataSources.NAME.url"),
+        ("fusee.dashboard.passwordFile=/dev/zero", "64 KiB"),
+    ];
+    for (text, cause) in mistakes {
+        for result in [read(text), read_with("", &[("SYSTEM_PROPERTIES", text)])] {
+            let message = result.expect_err(text).to_string();
+            assert!(message.contains(cause), "{text}: {message}");
+        }
+    }
+    assert!(read("{\n  \"fusee.queues\": \"a\"\n}").unwrap_err().to_string().contains("JSON"));
+    let path_as_text = read_with("", &[("SYSTEM_PROPERTIES", "/etc/app.properties")]);
+    assert!(path_as_text.unwrap_err().to_string().contains("not a path"));
+}
+
+#[test]
+fn a_file_named_for_another_format_needs_a_setting_that_reads_as_properties() {
+    let file = tempfile::NamedTempFile::with_suffix(".yml").unwrap();
+    let read_yaml = |text: &str| {
+        std::fs::write(&file, text).unwrap();
+        Settings::builder().file(file.path()).build_with(&|_| None)
+    };
+    assert!(read_yaml("database:\n  url: postgres://db/app").unwrap_err().to_string().contains("YML"));
+    assert_eq!(sizes(&read_yaml(&CLEAN.replace('=', ": ")).unwrap()), [4, 8, 64]);
+}
+
+#[test]
+fn values_that_only_resemble_another_syntax_are_kept() {
+    let name = "fusee.instanceName";
+    let retries = "fusee.timerService.nonPersistent.maxRetries";
+    for (key, written, meant) in [
+        (name, "worker #1", "worker #1"),
+        (name, "Outer$Inner's", "Outer$Inner's"),
+        (name, r"\uD83D\uDE00\u00e9\\uD83D", r"😀é\uD83D"),
+        (name, "${UNSET:-a}${EMPTY:-b}${EMPTY:c}${SET:-d}${UNSET:=e}${SET:?}", "abxex"),
+        (retries, "${UNSET:-1}", "-1"),
+        (retries, "${UNSET:-3}", "3"),
+        ("fusee.handler.a.command", "\"ls\" ${UNSET: -l} $HOME ; # x", "\"ls\"  -l $HOME ; # x"),
+    ] {
+        let settings = read_with(format!("{key}={written}"), &[("EMPTY", ""), ("SET", "x")]).unwrap();
+        assert_eq!(value_of(&settings, key), meant);
+    }
+    assert_eq!(read("fusee.dashboard.password='a #b;'").unwrap().dashboard_password(), Some("'a #b;'"));
+}
+
+#[test]
+fn the_hosts_keys_and_keys_that_fill_placeholders_are_no_mistakes() {
+    let settings = read(
+        "user.timeout=3\nspring.datasource.url=jdbc:h2:mem\nspring.activiti.async-executor.core-pool-size=2\n\
+         logging.level.fusee=debug\nexport PATH=/bin\n[mail]\nserver:\n;fusee.queues=old\n// fusee\n\
+         FUSEE_QUEUES=bureau-*, mail\nfusee.queues=${FUSEE_QUEUES}",
+    )
+    .unwrap();
+    let serves = |queue: &str| settings.config.queues.matches(&queue.parse().unwrap());
+    assert_eq!(["bureau-7", "mail", "mail-2"].map(serves), [true, true, false]);
+    assert_eq!(*settings.warnings, [""; 0]);
+}
+
+#[test]
+fn a_tasks_keys_find_it_in_any_letter_case_and_a_queue_has_one_port() {
+    let settings = read("fusee.task.Night.schedule=PT1S\nfusee.task.NIGHT.enabled=false").unwrap();
+    assert!(settings.config.tasks[&"Night".parse().unwrap()].is_disabled);
+    let error = read("fusee.listenerPort.a.destination=q\nfusee.listenerPort.b.destination=q").unwrap_err();
+    assert!(error.to_string().contains("the port a already governs"), "{error}");
+}
+
+#[test]
 fn an_unknown_key_that_resembles_none_is_a_warning() {
     let settings = read("fusee.colour=blue\nmail.host=localhost").unwrap();
     assert!(matches!(&*settings.warnings, [warning] if warning.contains("line 1: fusee.colour")));
@@ -268,6 +381,18 @@ proptest! {
             format!("{foreign}{indent}{}{end}", line.replace('=', separator))
         });
         prop_assert_eq!(sizes(&read(laid_out.collect::<String>()).unwrap()), [4, 8, 64]);
+    }
+
+    #[test]
+    fn text_that_java_escaped_is_read_back(password in "[a\\\\ué😀𝄞]{1,8}") {
+        let escape = |unit: u16| match unit {
+            0x5c => "\\\\".to_owned(),
+            ..0x80 => char::from(unit as u8).to_string(),
+            _ => format!("\\u{unit:04X}"),
+        };
+        let escaped: String = password.encode_utf16().map(escape).collect();
+        let settings = read(format!("fusee.dashboard.password={escaped}")).unwrap();
+        prop_assert_eq!(settings.dashboard_password(), Some(&*password));
     }
 
     #[test]

@@ -1,14 +1,14 @@
 //! The settings as typed values. Their defaults are in the table of keys.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use super::DatabaseUrl;
 use crate::error::{Error, Result};
 use crate::job::{
-    JobType, ListenerPort, Missed, NewTimer, QueueName, RetryPolicy, ScheduledTask, SubscriptionInfo,
-    TaskName,
+    JobType, ListenerPort, Missed, NewTimer, PortName, QueueFilter, QueueName, RetryPolicy, ScheduledTask,
+    SubscriptionInfo, TaskName,
 };
 use crate::schedule::Schedule;
 use crate::time::Clock;
@@ -23,15 +23,18 @@ pub(crate) struct Config {
     pub retry: RetryPolicy,
     pub timeout: Timeout,
     pub data_source: DataSourceConfig,
-    /// By name in lower case, as schedulers and aliases are.
+    /// The further data sources. These, the schedulers and the aliases are keyed by their names in lower case.
     pub data_sources: BTreeMap<String, DataSourceConfig>,
     pub schedulers: BTreeMap<String, SchedulerConfig>,
     pub default_scheduler: String,
     pub in_memory: InMemoryConfig,
     pub tasks: BTreeMap<TaskName, TaskConfig>,
-    /// `None` is every queue.
-    pub queues: Option<std::sync::Arc<[QueueName]>>,
+    /// The names in `tasks`, by their lower case. A task's other keys may spell its name in any case.
+    pub task_names: HashMap<String, TaskName>,
+    pub queues: QueueFilter,
     pub ports: BTreeMap<String, ListenerPort>,
+    /// The name of the port that governs each queue.
+    pub port_names: HashMap<QueueName, PortName>,
     pub subscriptions: BTreeMap<String, SubscriptionInfo>,
     pub dashboard_password: Option<String>,
     pub auth_aliases: BTreeMap<String, AuthAlias>,
@@ -47,7 +50,7 @@ impl Config {
             .ok_or_else(|| Error::Invalid(format!("no fusee.scheduler.{name}.* key declares that scheduler")))
     }
 
-    /// With the scheduler's own prefix, if it has one.
+    /// The scheduler's data source, with the scheduler's own table prefix if it has one.
     pub fn data_source_of(&self, scheduler: &SchedulerConfig) -> DataSourceConfig {
         let source =
             scheduler.data_source.as_ref().map_or(&self.data_source, |name| &self.data_sources[name]);

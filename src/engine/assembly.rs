@@ -8,7 +8,7 @@ use super::site::{Site, Sites};
 use crate::config::{AcquisitionConfig, ExecutorConfig};
 use crate::error::Result;
 use crate::executor::{AsyncRuntime, Blueprint, Feed, Registered, Watcher};
-use crate::job::{JobType, QueueName};
+use crate::job::{JobType, QueueFilter};
 use crate::store::{Kind, Registration};
 use crate::time::LONGEST_DELAY;
 use crate::timers::MemoryTimers;
@@ -43,7 +43,7 @@ pub(super) fn blueprints(
         gate: None,
         runtime: runtime.clone(),
     };
-    let feed = |site: &Site, kind, config, queues: Option<Arc<[QueueName]>>| Feed {
+    let feed = |site: &Site, kind, config, queues: QueueFilter| Feed {
         kind,
         config,
         job_types: job_types(handlers, site),
@@ -72,7 +72,7 @@ pub(super) fn blueprints(
         kind: Kind::Service,
         config: AcquisitionConfig { lock_time: LONGEST_DELAY, ..timer_jobs },
         job_types: job_types(handlers, main),
-        queues: None,
+        queues: QueueFilter::default(),
         store: main.store.clone(),
         is_foreign: false,
         main_store: main.store.clone(),
@@ -88,7 +88,7 @@ pub(super) fn blueprints(
         let acquisition =
             AcquisitionConfig { wait_time: timer_jobs.wait_time.min(scheduler.poll_interval), ..timer_jobs };
         let mut feeds =
-            vec![feed(&site, Kind::Service, acquisition, Some(config.queues_of(scheduler).into()))];
+            vec![feed(&site, Kind::Service, acquisition, QueueFilter::exactly(config.queues_of(scheduler)))];
         feeds.extend(in_memory.take_if(|_| scheduler.name == config.default_scheduler));
         blueprints.push(blueprint(&site, with_threads(scheduler.threads), feeds));
     }

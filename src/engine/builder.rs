@@ -1,6 +1,6 @@
 //! Puts an engine together from settings, handlers and a database.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Arc, OnceLock};
 
 use diesel::r2d2::{ConnectionManager, Pool};
@@ -95,8 +95,10 @@ impl EngineBuilder {
         let (handlers, declarations) =
             (by_job_type(self.handlers, config)?, self.declarations.under(config)?);
         let client = Client::new(Sites::open(config, self.pool, None)?, self.hooks.clone());
-        let handlers =
-            handlers.into_iter().map(|(job_type, handler)| register(job_type, handler, config, &client));
+        let options = options_by_lower_case(config);
+        let handlers = handlers
+            .into_iter()
+            .map(|(job_type, handler)| register(job_type, handler, config, &options, &client));
         let handlers: Arc<[_]> = handlers.collect::<Result<_>>()?;
 
         let (store, job_types) = (client.store(), assembly::job_types(&handlers, &client.sites().main));
@@ -117,7 +119,7 @@ impl EngineBuilder {
         });
         let registration = Registration {
             name: config.instance_name.clone(),
-            queues: config.queues.as_deref().map(Vec::from),
+            queues: config.queues.clone(),
             schedulers: config
                 .running_schedulers()
                 .flat_map(|scheduler| config.queues_of(scheduler))
@@ -162,8 +164,8 @@ fn by_job_type(in_code: Vec<Handler>, config: &Config) -> Result<BTreeMap<JobTyp
             )));
         }
     }
-    let is_handled = |named: &JobType| handlers.keys().any(|job_type| same_but_for_case(job_type, named));
-    for named in config.handlers.keys().filter(|named| !is_handled(named)) {
+    let handled: HashSet<_> = handlers.keys().map(lower_case).collect();
+    for named in config.handlers.keys().filter(|named| !handled.contains(&lower_case(named))) {
         log::warn!(
             "fusee.handler.{named} has options but no command, and this engine has no handler for {named}"
         );
@@ -171,8 +173,26 @@ fn by_job_type(in_code: Vec<Handler>, config: &Config) -> Result<BTreeMap<JobTyp
     Ok(handlers)
 }
 
-/// The settings win over the code, so that an operator can change an option without a release.
-fn register(job_type: JobType, handler: Handler, config: &Config, client: &Client) -> Result<Registered> {
+/// The settings' handler options that apply to a job type in any letter case.
+type OptionsByLowerCase<'a> = HashMap<String, Vec<&'a HandlerConfig>>;
+
+/// A spelling that has a command is a job type of its own, so its options apply to no other spelling.
+fn options_by_lower_case(config: &Config) -> OptionsByLowerCase<'_> {
+    let mut index = OptionsByLowerCase::new();
+    for (named, options) in config.handlers.iter().filter(|(_, options)| options.command.is_none()) {
+        index.entry(lower_case(named)).or_default().push(options);
+    }
+    index
+}
+
+/// Settles a handler's options. The settings win over the code, so that an operator can change one without a release.
+fn register(
+    job_type: JobType,
+    handler: Handler,
+    config: &Config,
+    in_any_case: &OptionsByLowerCase<'_>,
+    client: &Client,
+) -> Result<Registered> {
     let sites = client.sites().all()?;
     if let Some(kind) = handler.database.filter(|&kind| sites.iter().all(|site| site.store.kind() != kind)) {
         client
@@ -180,13 +200,8 @@ fn register(job_type: JobType, handler: Handler, config: &Config, client: &Clien
             .check_kind(kind)
             .map_err(|error| Error::Invalid(format!("the handler for {job_type}: {error}")))?;
     }
-    // Keys match in any letter case, unless the other spelling is a program of its own.
-    let other_spellings = config
-        .handlers
-        .iter()
-        .filter(|(named, options)| options.command.is_none() && same_but_for_case(named, &job_type));
-    let in_settings =
-        config.handlers.get(&job_type).into_iter().chain(other_spellings.map(|(_, options)| options));
+    let other_spellings = in_any_case.get(&lower_case(&job_type)).into_iter().flatten().copied();
+    let in_settings = config.handlers.get(&job_type).into_iter().chain(other_spellings);
     let options: Vec<&HandlerConfig> = in_settings.chain([&handler.options]).collect();
     Ok(Registered {
         retry: options
@@ -201,6 +216,6 @@ fn register(job_type: JobType, handler: Handler, config: &Config, client: &Clien
     })
 }
 
-fn same_but_for_case(a: &JobType, b: &JobType) -> bool {
-    a.as_str().eq_ignore_ascii_case(b.as_str())
+fn lower_case(job_type: &JobType) -> String {
+    job_type.as_str().to_ascii_lowercase()
 }

@@ -3,6 +3,8 @@
 use std::borrow::Cow;
 use std::time::Duration;
 
+use parking_lot::Mutex;
+
 use super::{Client, Context};
 use crate::config::{DatabaseKind, HandlerConfig};
 use crate::error::Result;
@@ -23,7 +25,7 @@ pub struct Handler {
     pub(super) options: HandlerConfig,
     /// The database whose connection type it takes, if it takes one.
     pub(super) database: Option<DatabaseKind>,
-    /// Its contexts need the client, which exists only once the engine is open.
+    /// Makes the runner. That waits until the engine is open, because each [`Context`] needs the engine's client.
     pub(super) bind: Box<dyn FnOnce(Client) -> Runner + Send>,
 }
 
@@ -99,7 +101,13 @@ impl Handler {
     }
 }
 
-/// Takes the text, so that it is freed before the handler runs.
+/// Decodes a payload and frees its text before the handler runs.
+///
+/// A payload is in memory twice meanwhile. Large ones take turns, or together they would double the bound on memory.
 fn decode<J: Job>(json: String) -> Result<J> {
-    payload::decode(&json)
+    static LARGE_PAYLOAD_TURN: Mutex<()> = Mutex::new(());
+    let _turn = (json.len() >= payload::LARGE_BYTES).then(|| LARGE_PAYLOAD_TURN.lock());
+    let job = payload::decode(&json);
+    drop(json);
+    job
 }

@@ -24,6 +24,7 @@ use std::fmt;
 use std::sync::OnceLock;
 use std::time::Duration;
 
+use crossbeam_channel::RecvTimeoutError;
 use parking_lot::Mutex;
 use tokio::runtime::{Handle, RuntimeFlavor};
 
@@ -47,10 +48,13 @@ use crate::error::Result;
 use crate::executor::{Blueprint, Executors, Health, Progress, ShutdownReport, Stats};
 use crate::job::InstanceId;
 
+/// How long a runtime gets to show that it runs tasks while the dropping thread is blocked.
+const PROBE_LIMIT: Duration = Duration::from_secs(1);
+
 /// One instance: it takes the jobs that it has handlers for, and runs them until it is shut down or dropped.
 ///
-/// Dropping it shuts it down and waits, as [`Engine::shutdown`] does. On a single-threaded tokio runtime that wait
-/// would stop the handlers it waits for, so there the shutdown goes on in the background.
+/// Dropping it shuts it down and waits, as [`Engine::shutdown`] does. On a tokio runtime with no other thread to run
+/// tasks, that wait would stop the handlers it waits for, so there the shutdown goes on in the background.
 pub struct Engine {
     client: Client,
     /// What [`Engine::start`] works from.
@@ -96,8 +100,12 @@ impl Engine {
     }
 
     /// Blocks until [`Engine::is_idle`].
+    ///
+    /// If that blocks the application's tokio runtime, async handlers start on the engine's own meanwhile. It is an
+    /// error if some are already under way on the calling thread's current-thread runtime, where they could not finish.
     pub fn wait_until_idle(&self) -> Result<()> {
         while !self.is_idle()? {
+            self.executors.get().into_iter().try_for_each(Executors::prepare_for_blocking)?;
             std::thread::sleep(Duration::from_millis(20));
         }
         Ok(())
@@ -123,6 +131,9 @@ impl Engine {
     ///
     /// After that, programs and async handlers are ended and blocking handlers are told to stop, and this returns
     /// within 2 more seconds. No job spends an attempt on it.
+    ///
+    /// Async handlers on the calling thread's current-thread runtime cannot go on while this blocks, so they are ended
+    /// at once. [`Engine::shutdown_async`] lets them finish.
     pub fn shutdown(mut self) -> ShutdownReport {
         self.take_stopper()()
     }
@@ -146,12 +157,26 @@ impl Engine {
 impl Drop for Engine {
     fn drop(&mut self) {
         let (is_running, stop) = (self.executors.get().is_some(), self.take_stopper());
-        match Handle::try_current().map(|runtime| runtime.runtime_flavor()) {
-            Ok(RuntimeFlavor::MultiThread) if is_running => drop(tokio::task::block_in_place(stop)),
-            Ok(_) if is_running => drop(std::thread::spawn(stop)),
-            _ => drop(stop()),
-        }
+        let Some(runtime) = Handle::try_current().ok().filter(|_| is_running) else { return drop(stop()) };
+        // `block_in_place` is not used, because it panics in a `LocalSet` and tokio cannot say whether this is one.
+        if runs_while_this_thread_blocks(&runtime) { drop(stop()) } else { drop(std::thread::spawn(stop)) }
     }
+}
+
+/// Whether the runtime's tasks make progress while the calling thread is blocked.
+fn runs_while_this_thread_blocks(runtime: &Handle) -> bool {
+    if runtime.runtime_flavor() != RuntimeFlavor::MultiThread {
+        return false;
+    }
+    // Outside any task, the calling thread is not one of the workers.
+    if tokio::task::try_id().is_none() {
+        return true;
+    }
+    let (probe, has_run) = crossbeam_channel::bounded(1);
+    runtime.spawn(async move { probe.send(()) });
+    // A worker keeps the task that it woke last where no other can steal it. This empty task takes that place.
+    runtime.spawn(async {});
+    has_run.recv_timeout(PROBE_LIMIT) != Err(RecvTimeoutError::Timeout)
 }
 
 impl fmt::Debug for Engine {
@@ -165,11 +190,8 @@ fn stop(executors: &Executors) -> ShutdownReport {
     for job in &report.still_running {
         log::warn!("job {} ({}) is still running, and keeps its lock until it returns", job.id, job.job_type);
     }
-    if report.unsaved > 0 {
-        log::warn!(
-            "{} jobs could not be saved or freed, and will run again when their locks expire",
-            report.unsaved
-        );
+    for id in &report.unsaved_ids {
+        log::warn!("job {id} could not be saved or freed, and will run again once its lock has expired");
     }
     report
 }

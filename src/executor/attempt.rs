@@ -1,7 +1,7 @@
 //! One run of a handler, and how it learns that it should stop.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
@@ -9,6 +9,8 @@ use tokio::sync::Notify;
 use tokio::task::coop::unconstrained;
 
 use super::lease::Lease;
+use super::runtime::TimeDriver;
+use super::sync::Latch;
 use crate::time::LONGEST_DELAY;
 
 /// How often a lapsed lock is looked at again, in case it has been renewed or lost.
@@ -34,21 +36,27 @@ pub enum StopReason {
 
 /// Wakes every waiting handler when any has to stop. That is rare, and it spares each job a signal of its own.
 pub(super) struct Alarm {
+    /// Opens as shutdown begins, which is `fusee.shutdownWait` before handlers are told to stop.
+    pub shutdown_began: Latch,
     out_of_time: AtomicBool,
     /// Whether others can take a lock that has lapsed here without this instance ever hearing of it. On SQLite they
     /// cannot: whatever holds up a renewal holds up their claims too, and it may be the handler's own transaction.
     can_be_partitioned: bool,
     threads: (Mutex<()>, Condvar),
     tasks: Notify,
+    /// Started by the first async handler that has to wait.
+    time_driver: LazyLock<TimeDriver>,
 }
 
 impl Alarm {
     pub fn new(can_be_partitioned: bool) -> Self {
         Self {
+            shutdown_began: Latch::default(),
             out_of_time: false.into(),
             can_be_partitioned,
             threads: Default::default(),
             tasks: Notify::new(),
+            time_driver: LazyLock::new(TimeDriver::start),
         }
     }
 
@@ -112,6 +120,13 @@ impl Attempt {
         Some(reason)
     }
 
+    /// Waits this long for a shutdown to begin. If one does or has, a failure of this run spends no attempt.
+    pub(super) fn excuse_if_shutdown_begins(&self, within: Duration) -> bool {
+        let has_begun = self.alarm.shutdown_began.wait(within);
+        self.lease.signs.interrupted.fetch_or(has_begun, SeqCst);
+        has_begun
+    }
+
     pub fn sleep(&self, duration: Duration) -> Result<(), StopReason> {
         let end = Instant::now() + duration.min(LONGEST_DELAY);
         let (lock, sounded) = &self.alarm.threads;
@@ -134,7 +149,7 @@ impl Attempt {
                 return reason;
             }
             // A handler that uses up its task's budget on every poll must not keep this timer from firing.
-            let _ = unconstrained(tokio::time::timeout_at(self.next_check().into(), sounded)).await;
+            let _ = unconstrained(self.alarm.time_driver.timeout_at(self.next_check(), sounded)).await;
         }
     }
 

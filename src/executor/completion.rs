@@ -5,12 +5,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender, select};
+use parking_lot::Mutex;
 
 use super::core::Core;
 use super::handler::Crew;
 use super::lease::Lease;
 use super::opening::Opening;
 use crate::error::{Error, Result};
+use crate::job::JobId;
 use crate::store::{Kind, Verdict, Write, Written};
 
 /// How often a row that another transaction holds is tried again.
@@ -19,12 +21,19 @@ const BUSY_RETRY: Duration = Duration::from_millis(100);
 const LARGE_GROUP: usize = 64;
 const GATHERING: Duration = Duration::from_millis(8);
 
-pub(super) struct Outbox(Sender<Report>, Receiver<Report>);
+/// The outcomes that are on their way to the database.
+pub(super) struct Outbox {
+    sender: Sender<Report>,
+    receiver: Receiver<Report>,
+    /// The jobs whose outcomes were given up at shutdown. Their leases are settled, so only this list can tell the
+    /// shutdown's report that they will run again.
+    abandoned: Mutex<Vec<JobId>>,
+}
 
 struct Report {
     lease: Arc<Lease>,
     write: Write,
-    /// For a start: the worker that waits to hear whether it was recorded.
+    /// Set if the write records a start. It tells the waiting worker whether its handler may run.
     waiter: Option<Sender<bool>>,
     run: Option<(Crew, Duration)>,
 }
@@ -32,20 +41,24 @@ struct Report {
 impl Default for Outbox {
     fn default() -> Self {
         let (sender, receiver) = crossbeam_channel::unbounded();
-        Self(sender, receiver)
+        Self { sender, receiver, abandoned: Mutex::default() }
     }
 }
 
 impl Outbox {
     pub fn post(&self, lease: &Arc<Lease>, write: Write, run: Option<(Crew, Duration)>) {
-        let _ = self.0.send(Report { lease: lease.clone(), write, waiter: None, run });
+        let _ = self.sender.send(Report { lease: lease.clone(), write, waiter: None, run });
+    }
+
+    pub fn abandoned(&self) -> Vec<JobId> {
+        self.abandoned.lock().clone()
     }
 }
 
-/// Waits until the start is committed. False if it never will be.
+/// Records that a job starts, and waits for the commit. It returns false if the start will never be recorded.
 pub(super) fn record_start(core: &Arc<Core>, lease: &Arc<Lease>, crashes: u32) -> bool {
     let (waiter, answer) = crossbeam_channel::bounded(1);
-    let _ = core.outbox.0.send(Report {
+    let _ = core.outbox.sender.send(Report {
         lease: lease.clone(),
         write: Write::Start { crashes },
         waiter: Some(waiter),
@@ -57,14 +70,14 @@ pub(super) fn record_start(core: &Arc<Core>, lease: &Arc<Lease>, crashes: u32) -
     answer.recv().unwrap_or(false)
 }
 
-/// Saves the outcomes that wait, in place of the thread.
+/// Saves the waiting outcomes on the calling thread, for the test kit, which has no completion thread.
 pub(super) fn flush(core: &Arc<Core>) -> Result<()> {
-    save(core, &mut core.outbox.1.try_iter().collect(), &mut Vec::new())
+    save(core, &mut core.outbox.receiver.try_iter().collect(), &mut Vec::new())
 }
 
-/// Runs until the last lease is settled.
+/// The completion thread's loop. It ends when the last lease is settled.
 pub(super) fn run(core: &Arc<Core>) {
-    let (inbox, drained) = (&core.outbox.1, &core.leases.drained);
+    let (inbox, drained) = (&core.outbox.receiver, &core.leases.drained);
     let (mut group, mut busy) = (Vec::new(), Vec::new());
     let mut retry_busy_at = Instant::now();
     while !drained.is_open() {
@@ -87,7 +100,8 @@ pub(super) fn run(core: &Arc<Core>) {
         }
         learn_run_times(core, &mut group);
         let mut result = save_in_halves(core, &mut group, &mut busy);
-        // Held rows go by themselves and get a part of the time, because finding one still held can be slow.
+        // Rows that another transaction holds are retried apart, for a fifth of the time at most. Finding that one is
+        // still held can be slow, and would otherwise delay every other outcome.
         if result.is_ok() && !busy.is_empty() && Instant::now() >= retry_busy_at {
             let began = Instant::now();
             std::mem::swap(&mut group, &mut busy);
@@ -101,13 +115,17 @@ pub(super) fn run(core: &Arc<Core>) {
             // After shutdown, an outcome is tried for as long as its lock could still be this instance's.
             for reports in [&mut group, &mut busy] {
                 let lapsed = reports.extract_if(.., |report| !report.lease.is_valid(Instant::now()));
-                lapsed.for_each(|report| close(core, report, false));
+                for report in lapsed {
+                    core.outbox.abandoned.lock().push(report.lease.ticket.id);
+                    close(core, report, false);
+                }
             }
         }
     }
 }
 
-/// While small claims follow each other, a commit for every few outcomes would take half of the log's time from them.
+/// Whether the group should wait for more outcomes. While small claims follow each other, a commit for every few
+/// outcomes would take half of the database's commits from them.
 fn can_wait(core: &Core, group: &[Report]) -> bool {
     let holds_up_nothing = |report: &Report| {
         matches!(report.write, Write::Finish) && !report.lease.is_keyed && !report.lease.lane.has_port
@@ -127,7 +145,8 @@ fn learn_run_times(core: &Core, group: &mut [Report]) {
     }
 }
 
-/// Passing on many keys, or moving many jobs to their retries, keeps a server's process busy for long enough to share the work between two.
+/// Saves a large group on two connections if it passes on many keys or schedules many retries. On one, that work would
+/// be limited by a single server process.
 fn save_in_halves(core: &Arc<Core>, group: &mut Vec<Report>, busy: &mut Vec<Report>) -> Result<()> {
     if core.store.has_one_writer()
         || group
@@ -154,6 +173,8 @@ fn save_in_halves(core: &Arc<Core>, group: &mut Vec<Report>, busy: &mut Vec<Repo
     result
 }
 
+/// Writes a group of outcomes, and moves those whose rows are held to `busy`.
+///
 /// On an error the group is kept whole. Repeating it is safe, because a write that did commit has changed the version.
 fn save(core: &Arc<Core>, group: &mut Vec<Report>, busy: &mut Vec<Report>) -> Result<()> {
     if group.is_empty() {
@@ -202,7 +223,8 @@ fn save(core: &Arc<Core>, group: &mut Vec<Report>, busy: &mut Vec<Report>) -> Re
     Ok(())
 }
 
-/// The next job of a key most likely has the same kind of handler as the last.
+/// Reserves room for the jobs that follow the group's finished ones under their exclusive keys. It uses the first one's
+/// pool, since a key's next job most likely has the same kind of handler.
 fn opening_for_successors<'a>(core: &'a Arc<Core>, group: &[Report]) -> Option<Opening<'a>> {
     let mut keyed =
         group.iter().filter(|report| report.lease.is_keyed && matches!(report.write, Write::Finish));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::wakeups::Doorbell;
 use crate::config::AcquisitionConfig;
 use crate::error::Result;
-use crate::job::{JobType, QueueName, RetryPolicy};
+use crate::job::{JobType, QueueFilter, QueueName, RetryPolicy};
 use crate::store::{Claim, ClaimRequest, Kind, Store, Survey, SurveyRequest, Ticket, Write};
 
 #[derive(Clone)]
@@ -14,8 +14,7 @@ pub(crate) struct Feed {
     pub config: AcquisitionConfig,
     /// Sorted.
     pub job_types: Arc<[JobType]>,
-    /// `None` is every queue.
-    pub queues: Option<Arc<[QueueName]>>,
+    pub queues: QueueFilter,
     /// Holds the rows, if there are any, and lends transactional handlers their connections.
     pub store: Arc<Store>,
     /// Whether that is on another data source than the engine's jobs.
@@ -43,7 +42,7 @@ impl Feed {
     }
 
     pub(super) fn serves(&self, queue: &QueueName) -> bool {
-        self.queues.as_ref().is_none_or(|queues| queues.contains(queue))
+        self.queues.matches(queue)
     }
 
     pub(super) fn survey(&self, request: SurveyRequest) -> Result<Survey> {
@@ -70,6 +69,6 @@ impl Feed {
     /// Whether any of its rows is due, locked or not.
     pub(super) fn has_due_jobs(&self) -> Result<bool> {
         Ok(self.memory.is_none()
-            && self.store.has_due_jobs(self.kind, self.job_types.clone(), self.queues.clone())?)
+            && self.store.has_due_jobs(self.kind, self.job_types.clone(), self.queues.entries())?)
     }
 }

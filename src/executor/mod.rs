@@ -3,6 +3,7 @@
 //! `docs/architecture.md` follows a job through these parts.
 
 mod acquisition;
+mod allocator;
 mod attempt;
 mod budget;
 mod capacity;
@@ -34,6 +35,7 @@ mod task;
 mod wakeups;
 mod worker;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -61,6 +63,7 @@ pub(crate) use self::sync::Latch;
 pub(crate) use self::wakeups::{Doorbell, Wakeups};
 use crate::config::ExecutorConfig;
 use crate::error::Result;
+use crate::job::JobId;
 use crate::store::{Kind, Registration, Store};
 
 /// After the shutdown wait: the time for handlers to stop and for their jobs to be released.
@@ -76,9 +79,9 @@ pub(crate) struct Blueprint {
     /// Sorted by job type.
     pub handlers: Arc<[Registered]>,
     pub watchers: Vec<Watcher>,
-    /// One or two. Those with rows have them in `store`.
+    /// The one or two sources of its jobs. Any that reads rows reads them from `store`.
     pub feeds: Vec<Feed>,
-    /// Only the job pool's has one, and keeps the gate.
+    /// Wakes the thread that releases jobs waiting for keys and joins. Only the job pool's executor has that thread.
     pub gate: Option<Arc<Doorbell>>,
     pub runtime: Arc<AsyncRuntime>,
 }
@@ -109,12 +112,14 @@ pub struct Stats {
 pub struct ShutdownReport {
     /// Handlers that were told to stop and have not returned. Each keeps its lock until it does or the process exits.
     pub still_running: Vec<RunningJob>,
-    /// Jobs whose outcome or release has not reached the database. Unless it does, they run again.
+    /// How many jobs [`unsaved_ids`](Self::unsaved_ids) names.
     pub unsaved: usize,
+    /// Jobs whose outcome or release has not reached the database. Unless it does, they run again.
+    pub unsaved_ids: Vec<JobId>,
 }
 
 impl ShutdownReport {
-    /// Whether the engine holds no job any more.
+    /// Whether every handler has returned and every outcome is saved.
     pub fn is_clean(&self) -> bool {
         self.still_running.is_empty() && self.unsaved == 0
     }
@@ -152,6 +157,7 @@ impl Executors {
     pub fn shutdown(&self) -> ShutdownReport {
         for core in &self.0 {
             core.stopping.open();
+            core.alarm.shutdown_began.open();
             core.feeds
                 .iter()
                 .map(|feed| &feed.doorbell)
@@ -167,6 +173,7 @@ impl Executors {
                 .all(|core| core.leases.drained.wait(deadline.saturating_duration_since(Instant::now())))
         };
         let main = &self.0[0];
+        main.runtime.drop_tasks_of_this_thread();
         if !drain_by(Instant::now() + main.config.shutdown_wait) {
             self.0.iter().for_each(|core| core.alarm.sound_for_shutdown());
         }
@@ -178,10 +185,19 @@ impl Executors {
         self.0.iter().for_each(|core| core.threads.join_until(deadline));
         let leases = self.0.iter().flat_map(|core| core.leases.unsettled());
         let (running, unsaved): (Vec<_>, Vec<_>) = leases.partition(|lease| lease.signs.running.load(SeqCst));
+        // An outcome can be abandoned at any moment. Reading that list after the leases finds its job in one or both.
+        let abandoned = self.0.iter().flat_map(|core| core.outbox.abandoned());
+        let unsaved: BTreeSet<_> = unsaved.iter().map(|lease| lease.ticket.id).chain(abandoned).collect();
         ShutdownReport {
             still_running: running.iter().map(|lease| describe(lease)).collect(),
             unsaved: unsaved.len(),
+            unsaved_ids: unsaved.into_iter().collect(),
         }
+    }
+
+    /// Keeps async handlers going for a caller that blocks until they are done, or fails if that is impossible.
+    pub fn prepare_for_blocking(&self) -> Result<()> {
+        self.0[0].runtime.prepare_for_blocking()
     }
 
     /// Whether nothing is held here, and no stored job that could run here is due or locked by anyone.
@@ -244,7 +260,7 @@ impl Executors {
     }
 }
 
-/// Acquisition comes last, so that no job is claimed unless everything that serves it is there.
+/// Starts an executor's threads. Acquisition comes last, so that no job is claimed unless it can be renewed and saved.
 fn spawn_threads(core: &Arc<Core>, is_leader: bool, listens: bool) -> Result<()> {
     let acquisitions: Vec<_> =
         (0..core.feeds.len()).map(|seat| Acquisition::new(core.clone(), seat)).collect();

@@ -50,7 +50,7 @@ impl<'a> Opening<'a> {
                 .map(|handler| handler.job_type.clone())
                 .filter(|it| feed.job_types.contains(it))
                 .collect(),
-            queues: feed.queues.clone(),
+            queues: feed.queues.entries(),
         }
     }
 

@@ -1,7 +1,7 @@
 //! A program as a handler: the payload on its standard input, and its exit status as the outcome.
 
 use std::io::{self, Read, Write};
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, ChildStderr, Command, ExitStatus, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,10 +15,17 @@ use super::{Attempt, StopReason};
 use crate::job::JobResult;
 
 const STOP_CHECK: Duration = Duration::from_millis(20);
-/// Between SIGTERM and SIGKILL. It fits inside shutdown's own grace.
+/// The time from SIGTERM to SIGKILL. It must be shorter than shutdown's grace, or the job could not be freed in time.
 const TERMINATION_GRACE: Duration = Duration::from_secs(1);
-/// A process that the program left behind may keep its standard error open for ever.
-const LAST_WORDS: Duration = Duration::from_millis(200);
+/// The signals with which a service manager or a terminal stops the engine and its programs together.
+const STOP_SIGNALS: [Signal; 3] = [Signal::TERM, Signal::INT, Signal::HUP];
+/// How long after a program died of a stop signal a shutdown may begin, and still count as the cause.
+const SHUTDOWN_AFTER_SIGNAL: Duration = Duration::from_secs(2);
+/// The same for any other exit status, which a program that traps the signal may choose. It is short because it holds
+/// a thread after every ordinary failure.
+const SHUTDOWN_AFTER_EXIT: Duration = Duration::from_millis(200);
+/// How long to wait for the rest of standard error, which a process that the program left behind may keep open.
+const ERROR_OUTPUT_WAIT: Duration = Duration::from_millis(200);
 const ERROR_TAIL_BYTES: usize = 16 << 10;
 
 pub(crate) fn run(words: &[String], payload: String, attempt: &Attempt) -> JobResult {
@@ -47,7 +54,7 @@ pub(crate) fn run(words: &[String], payload: String, attempt: &Attempt) -> JobRe
         move || keep_tail(errors, &tail)
     })?;
     // A program need not read its input, so a closed pipe is no error. The newline is for those that read a line.
-    in_background(move || input.write_all((payload + "\n").as_bytes()))?;
+    in_background(move || input.write_all(payload.as_bytes()).and_then(|()| input.write_all(b"\n")))?;
 
     let ending = wait(&exit, &group, attempt)?;
     if ending.is_ok_and(|status| status.success()) {
@@ -55,7 +62,15 @@ pub(crate) fn run(words: &[String], payload: String, attempt: &Attempt) -> JobRe
         return Ok(());
     }
     drop(group);
-    let _ = errors_closed.recv_timeout(LAST_WORDS);
+    let _ = errors_closed.recv_timeout(ERROR_OUTPUT_WAIT);
+    if let Ok(status) = ending
+        && shutdown_window(status).is_some_and(|window| attempt.excuse_if_shutdown_begins(window))
+    {
+        log::info!(
+            "the program of job {} ended at shutdown ({status}), which spends no attempt",
+            lease.ticket.id
+        );
+    }
     let headline = ending.map_or_else(|reason| reason.to_string(), |status| status.to_string());
     Err(match String::from_utf8_lossy(&tail.lock()).trim() {
         "" => headline.into(),
@@ -63,7 +78,20 @@ pub(crate) fn run(words: &[String], payload: String, attempt: &Attempt) -> JobRe
     })
 }
 
-/// A program that was told to stop has not finished its job, whatever status it then exits with.
+/// How long to wait for a shutdown that would explain this failure. systemd signals every process of a service in no
+/// set order, so a program can end before the engine has heard. `None` is a crash, which no shutdown explains.
+fn shutdown_window(status: ExitStatus) -> Option<Duration> {
+    // Shells and the JVM report a signal as the exit status 128 plus its number.
+    let signal = status.signal().or(status.code().map(|code| code - 128));
+    if STOP_SIGNALS.iter().any(|stop| Some(stop.as_raw()) == signal) {
+        Some(SHUTDOWN_AFTER_SIGNAL)
+    } else {
+        status.code().map(|_| SHUTDOWN_AFTER_EXIT)
+    }
+}
+
+/// Waits for the program, and ends it if the attempt must stop. A program that was told to stop has not finished its
+/// job, whatever status it then exits with.
 fn wait(
     exit: &Receiver<io::Result<ExitStatus>>,
     group: &Group,
@@ -93,7 +121,8 @@ fn wait(
 /// A shell waits on a pipe from this process, and kills the group when the pipe closes. It never sees the command.
 struct Group {
     guardian: Child,
-    /// `None` before the program starts, and after a success: what it left running is then its own business.
+    /// The group to kill on drop. It is `None` before the program starts, and after a success, so that processes which
+    /// the program meant to leave running survive.
     id: Option<Pid>,
 }
 

@@ -15,7 +15,7 @@ pub(super) fn hire(core: &Arc<Core>, crew: Crew, worker: Worker<Task>) {
         Crew::Threads => core.threads.spawn("worker", move || work_on_thread(&owned, worker)),
         Crew::Tasks => core.runtime.spawn(work_on_runtime(owned, worker)),
     };
-    // The jobs stay queued for the other workers, and the pool is asked again at the next look for hoarded ones.
+    // If no worker can be started, the jobs stay queued for the others, and the patrol thread tries again later.
     match hired {
         Ok(()) => core.hiring.succeeded(),
         Err(error) => core.hiring.failed(&error),
@@ -72,7 +72,7 @@ async fn work_on_runtime(core: Arc<Core>, mut worker: Worker<Task>) {
         let Some(mut run) = prepared else { continue };
         run.await_handler().await;
         match run.feed().memory {
-            // The outcome of a replicated timer is written at once.
+            // Dropping a replicated timer's run writes to the database, which must not block a tokio worker.
             Some(_) => drop(tokio::task::spawn_blocking(|| drop(run)).await),
             None => drop(run),
         }

@@ -1,6 +1,7 @@
 //! Jobs as plain data: what is enqueued, how it is retried and what a handler reports.
 
 mod failure;
+mod finite;
 mod links;
 mod names;
 mod new_job;
@@ -8,6 +9,7 @@ mod new_timer;
 mod outcome;
 pub(crate) mod payload;
 mod port;
+mod queue_filter;
 mod retry;
 mod series;
 mod subscription;
@@ -26,13 +28,15 @@ pub use new_timer::{NewTimer, ScheduledTask};
 pub(crate) use outcome::Setback;
 pub use outcome::{JobError, JobResult};
 pub use port::{ListenerPort, PortLimits, Rate};
+pub(crate) use queue_filter::QueueFilter;
 pub use retry::RetryPolicy;
 pub use series::{Firing, LastRun, Missed};
 pub(crate) use series::{Placement, Series, TaskState, Turn};
 pub use subscription::{Subscription, SubscriptionInfo};
 pub(crate) use throttle::{Tally, Throttle};
 
-/// A type whose values are the payloads of one job type. They are stored as JSON, which has `null` for NaN and infinity.
+/// A type whose values are the payloads of one job type. They are stored as JSON, so a value that holds NaN or
+/// infinity is refused.
 ///
 /// ```
 /// #[derive(serde::Serialize, serde::Deserialize)]

@@ -5,9 +5,12 @@ use std::io;
 use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
+use super::finite::first_non_finite;
 use crate::error::{Error, Result};
 
 pub(crate) const MAX_BYTES: usize = 8 << 20;
+/// From this size on, the engine takes extra care over the memory that a payload needs.
+pub(crate) const LARGE_BYTES: usize = 1 << 20;
 const MAX_DEPTH: usize = 128;
 
 pub(crate) fn encode(value: &impl Serialize) -> Result<String> {
@@ -18,6 +21,12 @@ pub(crate) fn encode(value: &impl Serialize) -> Result<String> {
     })?;
     let json = String::from_utf8(json.0).expect("serde_json writes UTF-8");
     check_depth(&json)?;
+    // NaN and infinity are written as `null`, so a payload without one needs no search.
+    if let Some(float) = json.contains("null").then(|| first_non_finite(value)).flatten() {
+        return Err(Error::Invalid(format!(
+            "the payload holds {float}, but JSON has no NaN or infinity; use an Option or a string for it"
+        )));
+    }
     Ok(json)
 }
 
@@ -114,6 +123,34 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         let floats: Vec<_> = (0..1000).map(|_| random.f64() * 1e-9).collect();
         assert_eq!(decode::<Vec<f64>>(&encode(&floats).unwrap()).unwrap(), floats);
+    }
+
+    #[test]
+    fn nan_and_infinity_are_refused_wherever_they_are() {
+        #[derive(Serialize)]
+        enum Shape {
+            Newtype(f32),
+            Tuple(u128, Option<f64>),
+            Struct { absent: Option<u8>, nested: Vec<std::collections::BTreeMap<u8, (u8, f64)>> },
+        }
+        struct AsKey(f64);
+        impl Serialize for AsKey {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_map([(self.0, 1)])
+            }
+        }
+        for float in [f64::NAN, f64::INFINITY, f64::NEG_INFINITY, 1.5] {
+            let results = [
+                encode(&float),
+                encode(&Shape::Newtype(float as f32)),
+                encode(&Shape::Tuple(1, Some(float))),
+                encode(&Shape::Struct { absent: None, nested: vec![[(1, (2, float))].into()] }),
+                encode(&AsKey(float)),
+            ];
+            for result in results {
+                assert_eq!(result.is_err_and(|error| error.to_string().contains("NaN")), !float.is_finite());
+            }
+        }
     }
 
     #[test]

@@ -11,7 +11,7 @@ use super::session::Session;
 use super::sql::{Row, values};
 use super::{Access, Caller, Store};
 use crate::error::Result;
-use crate::job::{InstanceId, JobType, QueueName, TaskName};
+use crate::job::{InstanceId, JobType, QueueFilter, QueueName, TaskName};
 
 /// An instance that is running jobs, as far as its heartbeats show.
 #[derive(Clone, Debug, Serialize)]
@@ -23,7 +23,7 @@ pub struct InstanceInfo {
     pub name: String,
     /// The types that it has handlers for.
     pub job_types: Vec<JobType>,
-    /// The queues that it takes jobs from. `None` is all of them.
+    /// The queues that it takes jobs from, as names and patterns with `*`. `None` is all of them.
     pub queues: Option<Vec<QueueName>>,
     /// The queues of the schedulers whose timers it fires.
     pub scheduler_queues: Vec<QueueName>,
@@ -72,14 +72,14 @@ impl InstanceInfo {
     pub(super) fn takes(&self, queue: &QueueName, job_type: &JobType) -> bool {
         let serves = match queue.scheduler() {
             Some(_) => self.scheduler_queues.contains(queue),
-            None => self.queues.as_ref().is_none_or(|queues| queues.contains(queue)),
+            None => self.queues.clone().is_none_or(|entries| QueueFilter::new(entries).matches(queue)),
         };
         serves && self.job_types.contains(job_type)
     }
 }
 
 pub(crate) struct Registration {
-    pub queues: Option<Vec<QueueName>>,
+    pub queues: QueueFilter,
     pub schedulers: Vec<QueueName>,
     pub name: String,
     pub job_types: Vec<JobType>,

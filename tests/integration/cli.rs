@@ -9,7 +9,7 @@ use crate::support::process::{Process, fusee};
 use crate::support::server::free_port;
 use crate::support::*;
 
-const COMMAND: &str = "fusee.handler.job.command";
+pub const COMMAND: &str = "fusee.handler.job.command";
 
 crate::tests! {
     all: [
@@ -21,11 +21,12 @@ crate::tests! {
         a_failing_program_leaves_the_end_of_its_errors,
         a_program_and_its_children_end_at_the_timeout_and_with_the_engine,
         sigterm_lets_the_running_job_finish,
-        enqueue_from_a_file_is_all_or_nothing,
+        no_command_panics_on_a_full_or_closed_stream,
+        until_idle_gives_up_on_a_check_that_the_database_refuses,
         bad_input_exits_with_2_and_names_the_cause,
         config_shows_each_value_with_its_origin,
     ],
-    servers: [an_unreachable_server_is_named_without_its_password],
+    servers: [an_unreachable_server_is_named_without_its_password, until_idle_reports_an_outage_and_rides_it_out],
 }
 
 #[track_caller]
@@ -41,12 +42,12 @@ pub fn json_of(command: &mut Command) -> Value {
     serde_json::from_str(&exits_with(0, command.arg("--json")).0).unwrap()
 }
 
-fn enqueue(db: &Db, arguments: &[&str]) -> fusee::JobId {
+pub fn enqueue(db: &Db, arguments: &[&str]) -> fusee::JobId {
     db.client();
     exits_with(0, fusee(db, &[]).args(["enqueue", "job"]).args(arguments)).0.parse().unwrap()
 }
 
-fn read(db: &Db, file: &str) -> String {
+pub fn read(db: &Db, file: &str) -> String {
     std::fs::read_to_string(db.folder().join(file)).unwrap_or_default()
 }
 
@@ -182,27 +183,6 @@ fn sigterm_lets_the_running_job_finish(db: &Db) {
     assert_eq!((db.counts().total(), db.job(waiting).state), (1, fusee::JobState::Ready));
 }
 
-fn enqueue_from_a_file_is_all_or_nothing(db: &Db) {
-    db.client();
-    let from = |code, content: &[u8]| {
-        std::fs::write(db.folder().join("jobs"), content).unwrap();
-        exits_with(code, fusee(db, &[]).args(["enqueue", "job", "--from", "jobs"]))
-    };
-    assert_mentions(from(2, b"{}\n\n{oops}\n").1, &["jobs, line 3", "not JSON"]);
-    assert_mentions(from(2, b"{}\n\"caf\xe9\"\n").1, &["line 2", "UTF-8"]);
-    assert_mentions(
-        exits_with(2, fusee(db, &[]).args(["enqueue", "job", "--from", "/dev/zero"])).1,
-        &["8 MiB"],
-    );
-    assert_eq!(db.counts().total(), 0);
-    let text = "\u{feff}\"é\"\r\n  \r\n2";
-    for content in [text.into(), text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()] {
-        let payloads: Vec<_> =
-            from(0, &content).0.lines().map(|id| db.job(id.parse().unwrap()).payload).collect();
-        assert_eq!(payloads, ["\"é\"", "2"]);
-    }
-}
-
 fn bad_input_exits_with_2_and_names_the_cause(db: &Db) {
     db.client();
     for (arguments, cause) in [
@@ -259,4 +239,57 @@ fn an_unreachable_server_is_named_without_its_password(db: &Db) {
     let (_, stderr) = exits_with(1, fusee(db, &[(URL, &url)]).arg("run"));
     assert_mentions(&stderr, &["cannot connect to", "app:***@127.0.0.1"]);
     assert!(!stderr.contains("hun") && !stderr.contains("ter@"), "{stderr}");
+}
+
+fn no_command_panics_on_a_full_or_closed_stream(db: &Db) {
+    let full = || std::fs::File::create("/dev/full").unwrap();
+    let closed = || std::io::pipe().unwrap().1;
+    let run = |arguments: &str| {
+        let mut command = fusee(db, &[]);
+        command.args(arguments.split(' '));
+        command
+    };
+    for (arguments, code) in [("status", 1), ("run --until-idle", 0), ("enqueue job {oops", 2), ("--oops", 2)]
+    {
+        exits_with(code, run(arguments).stderr(full()));
+        exits_with(code, run(arguments).stderr(closed()));
+    }
+    for arguments in ["status", "config --json", "enqueue job", "completions bash", "--help", "--version"] {
+        assert_mentions(exits_with(1, run(arguments).stdout(full())).1, &["cannot write to standard output"]);
+        exits_with(1, run(arguments).stdout(full()).stderr(full()));
+        exits_with(0, run(arguments).stdout(closed()));
+    }
+}
+
+/// Starts `run --until-idle` with one due job that an hour's lock of another instance keeps from it.
+fn run_until_idle_behind_a_lock(db: &Db) -> Process {
+    enqueue(db, &[]);
+    db.sql(&format!(
+        "UPDATE {{}}jobs SET locked_until = {}",
+        chrono::Utc::now().timestamp_micros() + 3_600_000_000
+    ));
+    let process = Process::spawn(db, "run", fusee(db, &[(COMMAND, "true")]).args(["run", "--until-idle"]));
+    db.await_instances(1);
+    process
+}
+
+fn until_idle_gives_up_on_a_check_that_the_database_refuses(db: &Db) {
+    let mut process = run_until_idle_behind_a_lock(db);
+    db.sql("DROP TABLE {}inbox");
+    assert_eq!(process.await_exit().code(), Some(1));
+    assert_mentions(
+        process.log().lines().last().unwrap(),
+        &["cannot tell whether the instance is idle", "inbox"],
+    );
+}
+
+fn until_idle_reports_an_outage_and_rides_it_out(db: &Db) {
+    let db = &db.on_own_server();
+    let mut process = run_until_idle_behind_a_lock(db);
+    db.server().crash();
+    wait_until("the warning", || process.log().contains("cannot tell whether the instance is idle"));
+    db.server().start();
+    db.sql("UPDATE {}jobs SET locked_until = 0");
+    assert!(process.await_exit().success());
+    assert_eq!(db.counts().total(), 0);
 }

@@ -6,13 +6,16 @@ mod cli;
 mod dashboard;
 mod embedding;
 mod faults;
+mod import;
 mod jobs;
 mod management;
 mod operating;
 mod ports;
 mod released;
 mod replication;
+mod runtimes;
 mod settings;
+mod stopping;
 mod support;
 mod tasks;
 mod timers;
@@ -48,6 +51,9 @@ fn main() {
         embedding::TESTS,
         settings::TESTS,
         cli::TESTS,
+        import::TESTS,
+        stopping::TESTS,
+        runtimes::TESTS,
         timers::TESTS,
         tasks::TESTS,
         tasks::changes::TESTS,

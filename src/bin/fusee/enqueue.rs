@@ -1,21 +1,15 @@
 //! `fusee enqueue`.
 
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Context;
 use chrono::{DateTime, Utc};
-use encoding_rs_io::DecodeReaderBytesBuilder;
 use fusee::{Client, JobId, JobType, NewJob, QueueName, RetryPolicy, Settings};
 use serde_json::json;
 
-use crate::BadInput;
+use crate::import;
 use crate::output::Output;
-
-/// Enough for the library to see that a line is over its limit of 8 MiB, without reading all of it.
-const LONGEST_LINE: u64 = 9 << 20;
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
@@ -68,17 +62,17 @@ pub struct Options {
 }
 
 pub fn enqueue(settings: &Settings, options: &Options, output: Output) -> anyhow::Result<()> {
-    let jobs = match &options.from {
-        Some(path) => read_jobs(path, options)?,
-        None => vec![options.job(&options.payload)?],
-    };
-    let ids = Client::connect(settings)?.enqueue_many(jobs)?;
-    let result = if options.from.is_some() { json!({ "ids": ids }) } else { json!({ "id": ids[0] }) };
-    output.show(&result, || ids.iter().map(|id| format!("{id}\n")).collect())
+    if let Some(path) = &options.from {
+        return import::enqueue_from(path, settings, options, output);
+    }
+    let job = options.job(&options.payload)?;
+    let id = Client::connect(settings)?.enqueue(job)?;
+    output.show(&json!({ "id": id }), || format!("{id}\n")).with_context(|| format!("job {id} is stored"))
 }
 
 impl Options {
-    fn job(&self, payload: &str) -> fusee::Result<NewJob> {
+    /// The job that these options describe, with this payload.
+    pub fn job(&self, payload: &str) -> fusee::Result<NewJob> {
         let mut job = NewJob::from_json(self.job_type.to_string(), payload).priority(self.priority);
         if self.queue != QueueName::default() {
             job = job.queue(self.queue.to_string());
@@ -107,30 +101,6 @@ impl Options {
         job = self.metadata.iter().fold(job, |job, (name, value)| job.metadata(name, value));
         job.check().map(|()| job)
     }
-}
-
-fn read_jobs(path: &Path, options: &Options) -> anyhow::Result<Vec<NewJob>> {
-    let unreadable = |error: io::Error| BadInput(format!("cannot read {}: {error}", path.display()));
-    let input: Box<dyn Read> = match path.to_str() {
-        Some("-") => Box::new(io::stdin()),
-        _ => Box::new(File::open(path).map_err(unreadable)?),
-    };
-    let mut input =
-        BufReader::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(input));
-    let (mut jobs, mut line) = (Vec::new(), Vec::new());
-    for number in 1.. {
-        line.clear();
-        if input.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line).map_err(unreadable)? == 0 {
-            break;
-        }
-        let place = || format!("{}, line {number}", path.display());
-        let text =
-            str::from_utf8(&line).map_err(|_| BadInput(format!("{}: the text is not UTF-8", place())))?;
-        if !text.trim().is_empty() {
-            jobs.push(options.job(text.trim()).with_context(place)?);
-        }
-    }
-    Ok(jobs)
 }
 
 fn parse_entry(text: &str) -> Result<(String, String), &'static str> {

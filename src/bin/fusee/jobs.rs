@@ -1,6 +1,6 @@
 //! `fusee jobs`.
 
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Write};
 
 use anyhow::{anyhow, ensure};
 use chrono::{DateTime, Utc};
@@ -190,7 +190,7 @@ fn confirm(
     if count > 0 {
         let warning = format!("this would {verb} {count} of the jobs for good");
         ensure!(io::stdin().is_terminal(), BadInput(format!("{warning}; add --yes to go ahead")));
-        eprint!("{warning}; go ahead? [y/N] ");
+        write!(io::stderr(), "{warning}; go ahead? [y/N] ")?;
         let answer = io::stdin().lines().next().transpose()?.unwrap_or_default();
         ensure!(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()), "nothing was changed");
     }

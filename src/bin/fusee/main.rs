@@ -1,16 +1,25 @@
 //! The `fusee` command. Each subcommand is a thin call of the library's public API.
 
+// These macros panic when the stream is full or broken.
+#![deny(clippy::print_stdout, clippy::print_stderr)]
+
+mod connection;
 mod enqueue;
 mod help;
+mod import;
 mod inspect;
+mod interrupt;
 mod jobs;
+mod json_lines;
 mod load_test;
 mod output;
 mod ports;
+mod prometheus;
 mod run;
 mod serve;
 mod timers;
 
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -128,18 +137,18 @@ impl Sources {
 }
 
 fn main() -> ExitCode {
-    let mut cli = Cli::from_arg_matches(&help::with_examples(Cli::command()).get_matches())
-        .unwrap_or_else(|error| error.exit());
-    cli.sources.set = every_set();
-    let default_level = if matches!(cli.command, Command::LoadTestInstance) { "error" } else { "info" };
-    env_logger::Builder::from_env(env_logger::Env::new().default_filter_or(default_level))
-        .format_target(false)
-        .init();
-    match execute(cli) {
+    let result = match help::with_examples(Cli::command()).try_get_matches() {
+        Ok(matches) => start(Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())),
+        Err(usage) if usage.use_stderr() => usage.exit(),
+        // Help and the version are results, and clap's own exit would hide a failure to write them.
+        Err(help) => output::written(help.print()),
+    };
+    match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if output::is_closed(&error) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {}", output::printable(&format!("{error:#}")));
+            // If standard error cannot be written, the exit status is all that is left to report with.
+            let _ = writeln!(io::stderr(), "error: {}", output::printable(&format!("{error:#}")));
             let is_refusal =
                 matches!(error.downcast_ref(), Some(fusee::Error::Settings(_) | fusee::Error::Invalid(_)));
             ExitCode::from(if is_refusal || error.is::<BadInput>() { 2 } else { 1 })
@@ -147,7 +156,16 @@ fn main() -> ExitCode {
     }
 }
 
-/// Given a global option on both sides of the subcommand, clap keeps only the later values.
+fn start(mut cli: Cli) -> anyhow::Result<()> {
+    cli.sources.set = every_set();
+    let default_level = if matches!(cli.command, Command::LoadTestInstance) { "error" } else { "info" };
+    env_logger::Builder::from_env(env_logger::Env::new().default_filter_or(default_level))
+        .format_target(false)
+        .init();
+    execute(cli)
+}
+
+/// The values of every `--set`. Given a global option on both sides of the subcommand, clap keeps only the later ones.
 fn every_set() -> Vec<String> {
     let mut arguments = std::env::args_os().skip(1).map(|argument| argument.to_string_lossy().into_owned());
     let mut pairs = Vec::new();

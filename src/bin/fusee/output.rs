@@ -1,9 +1,13 @@
 //! Results on standard output, as JSON or as text that is safe for a terminal.
 
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 
+use anyhow::Context;
 use serde::Serialize;
 use unicode_width::UnicodeWidthStr;
+
+/// A wider cell does not widen its column. Otherwise one long value would be repeated as padding in every row.
+const WIDEST_ALIGNED: usize = 100;
 
 #[derive(Clone, Copy)]
 pub struct Output {
@@ -18,10 +22,21 @@ struct Closed;
 impl Output {
     pub fn show(self, value: &impl Serialize, text: impl FnOnce() -> String) -> anyhow::Result<()> {
         let text = if self.json { serde_json::to_string(value)? + "\n" } else { text() };
-        match io::stdout().lock().write_all(text.as_bytes()) {
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(Closed.into()),
-            result => Ok(result?),
-        }
+        print(text.as_bytes())
+    }
+}
+
+/// Copies a result to standard output.
+pub fn print(mut result: impl Read) -> anyhow::Result<()> {
+    let mut stdout = io::stdout().lock();
+    written(io::copy(&mut result, &mut stdout).and_then(|_| stdout.flush()))
+}
+
+/// Turns the result of a write to standard output into the command's result.
+pub fn written(result: io::Result<()>) -> anyhow::Result<()> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(Closed.into()),
+        result => result.context("cannot write to standard output"),
     }
 }
 
@@ -42,15 +57,16 @@ pub fn table(rows: impl IntoIterator<Item = Vec<String>>) -> String {
         |cell: &String| !cell.is_empty() && cell.chars().all(|c| c.is_ascii_digit() || ",~+-".contains(c));
     let layout = |column| {
         let cells = rows.iter().filter_map(|row| row.get(column));
+        let widths = cells.clone().map(|cell: &String| cell.width());
         Some((
-            cells.clone().map(|cell: &String| cell.width()).max()?,
+            widths.map(|width| if width > WIDEST_ALIGNED { 0 } else { width }).max()?,
             rows.len() > 1 && cells.skip(1).all(is_number),
         ))
     };
     let columns: Vec<_> = (0..).map_while(layout).collect();
     let line = |row: &Vec<String>| {
         let padded = row.iter().zip(&columns).map(|(cell, &(width, is_right))| {
-            let padding = " ".repeat(width - cell.width());
+            let padding = " ".repeat(width.saturating_sub(cell.width()));
             if is_right { format!("{padding}{cell}  ") } else { format!("{cell}{padding}  ") }
         });
         padded.collect::<String>().trim_end().to_owned() + "\n"
@@ -70,5 +86,12 @@ mod tests {
     fn columns_line_up_on_the_screen() {
         let table = super::table([row!["QUEUE", "READY"], row!["郵便", 7], row!["a", "~1,200"]]);
         assert_eq!(table, "QUEUE   READY\n郵便        7\na      ~1,200\n");
+    }
+
+    #[test]
+    fn a_long_value_pads_no_other_row() {
+        let long = "x".repeat(1000);
+        let table = super::table([row!["VALUE", "FROM"], row![long, "file"], row!["a", "default"]]);
+        assert_eq!(table, format!("VALUE  FROM\n{long}  file\na      default\n"));
     }
 }

@@ -1,19 +1,21 @@
 //! `fusee run` and `fusee migrate`.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use fusee::{Engine, Progress, Settings, Tables};
 use parking_lot::RwLock;
 use serde_json::json;
-use signal_hook::consts::{SIGINT, SIGTERM};
 
+use crate::interrupt::Interrupt;
 use crate::output::Output;
 use crate::serve::{self, Server};
 
-const CHECK_INTERVAL: Duration = Duration::from_millis(50);
+/// How often the log repeats that the check for idleness fails.
+const REMINDER_INTERVAL: Duration = Duration::from_secs(60);
+/// A database that refuses the check for this long, while it answers other queries, has no outage to wait out.
+const REFUSAL_LIMIT: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -25,28 +27,34 @@ pub struct Options {
     serving: serve::Options,
 }
 
-/// Whether SIGTERM or Ctrl-C has come. A second one ends the process at once.
-#[derive(Clone)]
-pub struct Interrupt(Arc<AtomicBool>);
+/// The repeated check of `--until-idle`.
+#[derive(Default)]
+struct IdleCheck {
+    logged_at: Option<Instant>,
+    refused_since: Option<Instant>,
+}
 
-impl Interrupt {
-    pub fn watch() -> std::io::Result<Self> {
-        let flag = Arc::<AtomicBool>::default();
-        for signal in [SIGTERM, SIGINT] {
-            signal_hook::flag::register_conditional_shutdown(signal, 1, flag.clone())?;
-            signal_hook::flag::register(signal, flag.clone())?;
+impl IdleCheck {
+    /// During an outage this logs the error and answers "not idle". It fails only if waiting would not help.
+    fn is_idle(&mut self, engine: &Engine) -> anyhow::Result<bool> {
+        const PROBLEM: &str = "cannot tell whether the instance is idle";
+        let error = match engine.is_idle() {
+            Ok(is_idle) => {
+                self.refused_since = None;
+                return Ok(is_idle);
+            }
+            Err(error) => error,
+        };
+        if self.logged_at.is_none_or(|at| at.elapsed() >= REMINDER_INTERVAL) {
+            self.logged_at = Some(Instant::now());
+            log::warn!("{PROBLEM}: {error}; it keeps trying");
         }
-        Ok(Self(flag))
-    }
-
-    pub fn wait_or(&self, is_over: impl Fn() -> bool) {
-        while !(self.has_come() || is_over()) {
-            std::thread::sleep(CHECK_INTERVAL);
+        let is_refusal = matches!(error, fusee::Error::Database(_)) && engine.client().now().is_ok();
+        self.refused_since = is_refusal.then(|| self.refused_since.unwrap_or_else(Instant::now));
+        match self.refused_since {
+            Some(since) if since.elapsed() >= REFUSAL_LIMIT => Err(error).context(PROBLEM),
+            _ => Ok(false),
         }
-    }
-
-    pub fn has_come(&self) -> bool {
-        self.0.load(Ordering::SeqCst)
     }
 }
 
@@ -68,17 +76,26 @@ pub fn run(settings: &Settings, options: &Options) -> anyhow::Result<()> {
     let (client, engine) = (engine.client().clone(), Arc::new(RwLock::new(Some(engine))));
     let serving = server.map(|server| server.start(client, engine.clone())).transpose()?;
 
-    // An outage is no reason to end: the engine logs it and carries on.
+    let (mut check, mut is_idle) = (IdleCheck::default(), Ok(false));
     interrupt.wait_or(|| {
-        options.until_idle && engine.read().iter().all(|engine| engine.is_idle().unwrap_or(false))
+        if let Some(engine) = engine.read().as_ref().filter(|_| options.until_idle) {
+            is_idle = check.is_idle(engine);
+        }
+        !matches!(is_idle, Ok(false))
     });
     log::info!("shutting down");
-    // It goes on serving, so that no probe has it killed while its jobs finish.
+    // The server outlives the engine, so that a failing health probe does not get the process killed while jobs finish.
     let engine = engine.write().take();
     let report = engine.map(Engine::shutdown).unwrap_or_default();
     serving.into_iter().for_each(tokio::runtime::Runtime::shutdown_background);
-    ensure!(report.is_clean(), "some jobs were still held at shutdown");
-    Ok(())
+    let held = report.still_running.iter().map(|job| job.id).chain(report.unsaved_ids.iter().copied());
+    let held: Vec<_> = held.map(|id| id.to_string()).collect();
+    ensure!(
+        report.is_clean(),
+        "these jobs were still held at shutdown, and will run again: {}",
+        held.join(", ")
+    );
+    is_idle.map(drop)
 }
 
 pub fn migrate(settings: &Settings, print: bool, output: Output) -> anyhow::Result<()> {

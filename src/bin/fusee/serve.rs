@@ -9,21 +9,19 @@ use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::routing::get;
 use fusee::{Access, Client, Dashboard, Engine, Progress, Settings};
-use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
+use metrics_exporter_prometheus::PrometheusHandle;
 use parking_lot::RwLock;
 use tokio::runtime::Runtime;
 use tokio::task::spawn_blocking;
 
-use crate::BadInput;
-use crate::run::Interrupt;
+use crate::interrupt::Interrupt;
+use crate::{BadInput, prometheus};
 
 const DEFAULT_ADDRESS: &str = "127.0.0.1:8080";
 /// A probe has given up long before the data source's own timeout.
 const HEALTH_LIMIT: Duration = Duration::from_secs(3);
 /// Samples pile up in memory until they are sorted into their buckets.
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(2);
-const BUCKET_SECONDS: [f64; 12] =
-    [0.001, 0.005, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0, 300.0, 1800.0, 3600.0];
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -41,7 +39,8 @@ pub struct Options {
     hide_payloads: bool,
 }
 
-/// It comes before the engine, whose metrics it must be ready for, and which should not start if the address is taken.
+/// A bound address that is not served yet. It is made before the engine opens, because the engine's metrics need the
+/// recorder, and because no job should start if the address is taken.
 pub struct Server<'a> {
     options: &'a Options,
     listener: TcpListener,
@@ -72,7 +71,7 @@ impl<'a> Server<'a> {
             None => Access::unchecked(),
         };
         let listener = TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
-        let metrics = PrometheusBuilder::new().set_buckets(&BUCKET_SECONDS)?.install_recorder()?;
+        let metrics = prometheus::install()?;
         Ok(Self { options, listener, access, metrics })
     }
 
@@ -91,7 +90,7 @@ impl<'a> Server<'a> {
         if options.hide_payloads {
             dashboard = dashboard.redact(|_, _| "(hidden)".to_owned());
         }
-        // Probes carry no password, and it tells them nothing but how things are.
+        // `/health` is outside the dashboard's access check, because probes carry no password.
         let router = dashboard.into_router().route(
             "/health",
             get(async move || {
@@ -121,14 +120,17 @@ fn needs_password(cause: &str) -> BadInput {
     ))
 }
 
-/// One that is not meant to run has nothing to be late with.
+/// Whether the engine makes progress. One that was never started counts as working, since it is meant to run nothing.
 fn is_working(engine: &Engine) -> bool {
     let health = engine.health();
     health.is_ok() || health.acquisition == Progress::Stopped
 }
 
 async fn health(client: Client, is_working: bool) -> (StatusCode, &'static str) {
-    let answer = tokio::time::timeout(HEALTH_LIMIT, spawn_blocking(move || client.now())).await;
+    let ask = move || {
+        client.now().inspect_err(|error| log::warn!("cannot reach the database for /health: {error}"))
+    };
+    let answer = tokio::time::timeout(HEALTH_LIMIT, spawn_blocking(ask)).await;
     match (answer, is_working) {
         (Ok(Ok(Ok(_))), false) => (StatusCode::SERVICE_UNAVAILABLE, "the executor makes no progress\n"),
         (Ok(Ok(Ok(_))), _) => (StatusCode::OK, "ok\n"),
@@ -139,14 +141,15 @@ async fn health(client: Client, is_working: bool) -> (StatusCode, &'static str) 
 /// The cluster's gauges get a fresh recorder, so that a queue which has emptied leaves no old value behind.
 async fn scrape(client: Client, process: PrometheusHandle) -> impl axum::response::IntoResponse {
     let render = move || {
-        let (cluster, status) = (PrometheusBuilder::new().build_recorder(), client.status());
-        metrics::with_local_recorder(&cluster, || {
+        let status =
+            client.status().inspect_err(|error| log::warn!("cannot count the jobs for /metrics: {error}"));
+        let cluster = prometheus::render(|| {
             metrics::gauge!("fusee_database_up").set(u8::from(status.is_ok()));
             status.iter().for_each(fusee::Status::record_metrics);
         });
-        process.render() + &cluster.handle().render()
+        ([(CONTENT_TYPE, "text/plain; version=0.0.4")], process.render() + &cluster)
     };
-    ([(CONTENT_TYPE, "text/plain; version=0.0.4")], spawn_blocking(render).await.unwrap_or_default())
+    spawn_blocking(render).await.map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))
 }
 
 fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {

@@ -10,7 +10,7 @@ use diesel::r2d2::{ConnectionManager, CustomizeConnection, Pool};
 use diesel::sqlite::ProgressDecision;
 use fusee::{JobState, NewJob, RetryPolicy};
 
-use crate::support::process::Process;
+use crate::support::process::{Process, fusee};
 use crate::support::script::*;
 use crate::support::*;
 
@@ -20,6 +20,7 @@ crate::tests! {
         large_counts_and_far_dates_neither_overflow_nor_shift,
         a_claim_reads_little_although_the_statistics_say_the_table_is_empty,
         a_backlog_of_the_largest_payloads_takes_bounded_memory,
+        programs_with_the_largest_payloads_stay_within_the_stated_memory,
     ],
     postgres: [a_database_that_cannot_hold_all_text_is_refused],
 }
@@ -166,15 +167,33 @@ fn a_claim_reads_little_although_the_statistics_say_the_table_is_empty(db: &Db) 
 
 fn a_backlog_of_the_largest_payloads_takes_bounded_memory(db: &Db) {
     const JOBS: u32 = 48;
-    let job = asynchronous(0, &[Step::Gate, Step::Carry("x".repeat((8 << 20) - 50))]);
-    (0..JOBS).for_each(|_| _ = db.enqueue(job.clone()));
+    let steps = [Step::Gate, Step::Carry("x".repeat((8 << 20) - 50))];
+    let jobs = [asynchronous(0, &steps), blocking(0, &steps)];
+    jobs.iter().cycle().take(JOBS as usize).for_each(|job| _ = db.enqueue(job.clone()));
     let instance = Process::instance(db, "a", &[(BATCH, "100"), ("fusee.maxAsyncHandlers", "1000")]);
-    db.journal.await_starts(16);
+    db.journal.await_starts(10);
     db.journal.open_gate();
     db.await_jobs_left(0);
-    assert!(db.journal.most_at_once() <= 24, "{} ran at once", db.journal.most_at_once());
     assert_eq!(db.journal.order().len(), JOBS as usize);
-    assert!(instance.status("VmHWM") < 1 << 20, "{} KiB", instance.status("VmHWM"));
+    assert_within_the_stated_memory(&instance);
+}
+
+fn assert_within_the_stated_memory(process: &Process) {
+    // The process's code and libraries are resident too, and are no payload.
+    let peak = process.status("VmHWM") - process.status("RssFile");
+    assert!(peak < 192 << 10, "{peak} KiB");
+}
+
+fn programs_with_the_largest_payloads_stay_within_the_stated_memory(db: &Db) {
+    let job = NewJob::from_json("job", format!("\"{}\"", "x".repeat((8 << 20) - 2)));
+    (0..48).for_each(|_| _ = db.enqueue(job.clone()));
+    // The program reads nothing, so the engine holds its payload for as long as it runs.
+    let command = "sh -c 'echo >> starts; until test -e gate; do sleep 0.1; done'";
+    let engine = Process::spawn(db, "run", fusee(db, &[(crate::cli::COMMAND, command)]).arg("run"));
+    wait_until("the budget to fill", || crate::cli::read(db, "starts").len() >= 10);
+    db.journal.open_gate();
+    db.await_jobs_left(0);
+    assert_within_the_stated_memory(&engine);
 }
 
 fn a_database_that_cannot_hold_all_text_is_refused(db: &Db) {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
 use std::path::PathBuf;
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::{Child, ChildStdin, Command, ExitStatus, Stdio};
 use std::time::Duration;
 
 use fusee::{Engine, EngineBuilder, Schedule, Session};
@@ -159,6 +159,11 @@ impl Process {
     /// Has an instance drop its engine, and returns how many connections it then has open.
     pub fn drop_engine(&mut self) -> usize {
         self.ask(Order::DropEngine).parse().unwrap()
+    }
+
+    /// The process's standard input, which closes when it is dropped.
+    pub fn take_input(&mut self) -> ChildStdin {
+        self.child.stdin.take().unwrap()
     }
 
     pub fn read_line(&mut self) -> String {

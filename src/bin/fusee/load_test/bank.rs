@@ -65,22 +65,9 @@ pub(super) trait Bank: Sync {
 }
 
 pub(super) fn open(client: Client, prefix: &str) -> Box<dyn Bank> {
-    macro_rules! on {
-        ($connection:ty) => {
-            Box::new(SqlBank::<$connection> { client, prefix: prefix.to_owned(), connection: PhantomData })
-        };
-    }
-    match client.database_kind() {
-        #[cfg(feature = "sqlite")]
-        DatabaseKind::Sqlite => on!(diesel::SqliteConnection),
-        #[cfg(feature = "postgres")]
-        DatabaseKind::Postgres => on!(diesel::PgConnection),
-        #[cfg(feature = "mysql")]
-        DatabaseKind::Mysql => on!(diesel::MysqlConnection),
-        #[cfg(feature = "mysql")]
-        DatabaseKind::Mariadb => on!(diesel::mariadb::MariadbConnection),
-        kind => unreachable!("a client is open on {kind}, so its feature is on"),
-    }
+    crate::connection::with_connection_type!(client.database_kind(), C => {
+        Box::new(SqlBank::<C> { client, prefix: prefix.to_owned(), connection: PhantomData })
+    })
 }
 
 struct SqlBank<C> {

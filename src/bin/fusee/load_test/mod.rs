@@ -24,8 +24,8 @@ use serde::{Deserialize, Serialize};
 
 use self::report::Report;
 use crate::Sources;
+use crate::interrupt::Interrupt;
 use crate::output::Output;
-use crate::run::Interrupt;
 
 const EXAMPLE_SETTINGS: &str = include_str!("../../../../system.properties.example");
 

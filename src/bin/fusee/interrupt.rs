@@ -1,0 +1,53 @@
+//! The signals that ask a long-running command to stop.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
+use signal_hook::flag;
+
+const CHECK_INTERVAL: Duration = Duration::from_millis(50);
+
+/// Whether SIGTERM, SIGINT or SIGHUP has come. A second SIGTERM or SIGINT ends the process at once.
+#[derive(Clone)]
+pub struct Interrupt(Arc<AtomicBool>);
+
+impl Interrupt {
+    pub fn watch() -> io::Result<Self> {
+        let (has_come, next_ends_process) = (Arc::<AtomicBool>::default(), Arc::<AtomicBool>::default());
+        for signal in [SIGTERM, SIGINT] {
+            flag::register_conditional_shutdown(signal, 1, next_ends_process.clone())?;
+            flag::register(signal, next_ends_process.clone())?;
+            flag::register(signal, has_come.clone())?;
+        }
+        // systemd may send SIGHUP together with SIGTERM, so SIGHUP never counts as one of two signals. Under `nohup`
+        // it stays ignored.
+        if !is_ignored(SIGHUP) {
+            flag::register(SIGHUP, has_come.clone())?;
+        }
+        // With a handler, a write beyond the file size limit fails as on a full disk, instead of killing the process.
+        flag::register(SIGXFSZ, Arc::default())?;
+        Ok(Self(has_come))
+    }
+
+    pub fn wait_or(&self, mut is_over: impl FnMut() -> bool) {
+        while !(self.has_come() || is_over()) {
+            std::thread::sleep(CHECK_INTERVAL);
+        }
+    }
+
+    pub fn has_come(&self) -> bool {
+        self.0.load(Ordering::SeqCst)
+    }
+}
+
+#[expect(unsafe_code)]
+fn is_ignored(signal: libc::c_int) -> bool {
+    // SAFETY: all zeros is a valid `sigaction`, and with a null new action the call only writes the current one there.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
+    }
+}
