@@ -182,7 +182,10 @@ fn save(core: &Arc<Core>, group: &mut Vec<Report>, busy: &mut Vec<Report>) -> Re
     }
     let writes = group.iter().map(|report| (report.lease.ticket, report.write.clone())).collect();
     let opening = opening_for_successors(core, group);
-    let offer = opening.as_ref().map(Opening::offer).unwrap_or_default();
+    let offer = opening
+        .as_ref()
+        .map(|opening| opening.offer(group.iter().map(|report| &report.lease.lane.queue)))
+        .unwrap_or_default();
     let Written { verdicts, aftermath, taken } =
         core.completion.attempt(|| core.store.write(writes, offer))?;
     if let Some(opening) = opening {

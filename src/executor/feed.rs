@@ -69,6 +69,6 @@ impl Feed {
     /// Whether any of its rows is due, locked or not.
     pub(super) fn has_due_jobs(&self) -> Result<bool> {
         Ok(self.memory.is_none()
-            && self.store.has_due_jobs(self.kind, self.job_types.clone(), self.queues.entries())?)
+            && self.store.has_due_jobs(self.kind, self.job_types.clone(), self.queues.clone())?)
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! That saves each a claim. It uses only room that no acquisition thread waits for, so it starves no stored job.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
@@ -14,7 +15,7 @@ use super::handler::Crew;
 use super::lease::Claimant;
 use super::task::Delivery;
 use crate::error::Result;
-use crate::job::ValidJob;
+use crate::job::{QueueName, ValidJob};
 use crate::store::{ClaimRequest, Kind, Lane, Offer, Position, Slice, Taken};
 use crate::time::DbTime;
 
@@ -39,7 +40,8 @@ impl<'a> Opening<'a> {
         Some(Self { core, room, claimant, began: Instant::now(), is_filled: false, _in_progress })
     }
 
-    pub fn offer(&self) -> Offer {
+    /// An instance that takes only some queues offers for those of the finished jobs, where their successors usually are.
+    pub fn offer<'q>(&self, finished_in: impl Iterator<Item = &'q QueueName>) -> Offer {
         let (core, feed) = (self.core, &self.core.feeds[ASYNC_SEAT]);
         let handlers = core.handlers.iter().filter(|handler| handler.crew() == self.room.crew);
         Offer {
@@ -50,7 +52,10 @@ impl<'a> Opening<'a> {
                 .map(|handler| handler.job_type.clone())
                 .filter(|it| feed.job_types.contains(it))
                 .collect(),
-            queues: feed.queues.entries(),
+            queues: feed
+                .queues
+                .entries()
+                .map(|_| BTreeSet::from_iter(finished_in).into_iter().cloned().collect()),
         }
     }
 

@@ -12,7 +12,7 @@ use super::session::Session;
 use super::sql::{Row, Sql, values};
 use super::{Access, Bookmark, Caller, Kind, Position, Search, State, Store, Via, acquire};
 use crate::error::{Error, Result};
-use crate::job::{Failure, JobId, JobKey, JobType, Links, Metadata, QueueName, read_metadata};
+use crate::job::{Failure, JobId, JobKey, JobType, Links, Metadata, QueueFilter, QueueName, read_metadata};
 use crate::time::DbTime;
 
 /// Appends a row's [`JobState`], by its number in [`JobState::ALL`].
@@ -180,14 +180,9 @@ impl Store {
         self.run(via, Access::Read, move |session| job(session, id))
     }
 
-    pub fn has_due_jobs(
-        &self,
-        kind: Kind,
-        job_types: Arc<[JobType]>,
-        queues: Option<Arc<[QueueName]>>,
-    ) -> Result<bool> {
+    pub fn has_due_jobs(&self, kind: Kind, job_types: Arc<[JobType]>, queues: QueueFilter) -> Result<bool> {
         self.call(Caller::Client, Access::Read, move |session| {
-            has_due_jobs(session, kind, &job_types, queues.as_deref())
+            has_due_jobs(session, kind, &job_types, &queues)
         })
     }
 }
@@ -247,7 +242,7 @@ pub(super) fn has_due_jobs(
     session: &mut Session<'_>,
     kind: Kind,
     job_types: &[JobType],
-    queues: Option<&[QueueName]>,
+    queues: &QueueFilter,
 ) -> QueryResult<bool> {
     // Before the jobs, so that no row slips by as it becomes one.
     if kind != Kind::Service
@@ -255,7 +250,8 @@ pub(super) fn has_due_jobs(
     {
         return Ok(true);
     }
-    let mut sql = session.sql("SELECT 1 FROM {jobs} WHERE ", []);
+    let job_types = serde_json::to_string(job_types).expect("strings");
+    let mut sql = session.sql("SELECT DISTINCT queue FROM {jobs} WHERE ", []);
     sql = match kind {
         Kind::Service => sql.push("state = ? AND due_at <= {now}", values![State::Service]),
         _ => sql.push(
@@ -266,9 +262,9 @@ pub(super) fn has_due_jobs(
             values![State::Async, State::Timer],
         ),
     };
-    sql = sql.push_list(" AND job_type", job_types.iter().map(|name| name.as_str().into()));
-    if let Some(queues) = queues {
-        sql = sql.push_list(" AND queue", queues.iter().map(|name| name.as_str().into()));
-    }
-    Ok(session.optional_row(sql.push(" LIMIT 1", []), |_| Ok(()))?.is_some())
+    // The types travel as one value and the queues are matched here, so neither list can meet a limit on bound values.
+    sql =
+        sql.push(" AND job_type IN (SELECT {listed_name} FROM {listed_names})", values![job_types.as_str()]);
+    sql = sql.push(if queues.entries().is_none() { " LIMIT 1" } else { "" }, []);
+    Ok(session.rows(sql, |row| Ok(queues.matches(&QueueName::stored(row.text(0)))))?.contains(&true))
 }

@@ -35,6 +35,8 @@ pub struct InstanceInfo {
     pub started_at: DateTime<Utc>,
     /// Its last heartbeat.
     pub seen_at: DateTime<Utc>,
+    #[serde(skip)]
+    queue_filter: QueueFilter,
 }
 
 /// How full an instance's job pool is.
@@ -72,7 +74,7 @@ impl InstanceInfo {
     pub(super) fn takes(&self, queue: &QueueName, job_type: &JobType) -> bool {
         let serves = match queue.scheduler() {
             Some(_) => self.scheduler_queues.contains(queue),
-            None => self.queues.clone().is_none_or(|entries| QueueFilter::new(entries).matches(queue)),
+            None => self.queue_filter.matches(queue),
         };
         serves && self.job_types.contains(job_type)
     }
@@ -159,12 +161,14 @@ pub(super) fn living(session: &mut Session<'_>) -> QueryResult<Vec<InstanceInfo>
         [],
     );
     session.rows(sql, |row| {
+        let queues: Option<Vec<_>> = read_json(row, 6);
         Ok(InstanceInfo {
             id: InstanceId(row.id(0)?),
             name: row.text(1),
             job_types: read_json(row, 2),
             tasks: read_json(row, 5),
-            queues: read_json(row, 6),
+            queue_filter: queues.clone().map(QueueFilter::new).unwrap_or_default(),
+            queues,
             load: read_json(row, 7),
             scheduler_queues: read_json(row, 8),
             started_at: row.time(3)?.to_utc(),

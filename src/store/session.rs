@@ -64,7 +64,7 @@ impl<'a> Session<'a> {
     }
 
     fn as_sent<'v>(&self, sql: Sql<'v>) -> Sql<'v> {
-        self.dialect.override_session(sql, self.scope.server).insert(0, self.comment)
+        self.dialect.adapt(sql, self.scope.server).insert(0, self.comment)
     }
 
     pub fn sql<'v>(&self, template: &str, values: impl IntoIterator<Item = Value<'v>>) -> Sql<'v>

@@ -104,9 +104,8 @@ impl<'a> Sql<'a> {
         list.push_varying(if is_empty { "NULL)" } else { ")" }, [])
     }
 
-    /// The statement's first word, such as `SELECT`.
-    pub fn verb(&self) -> &str {
-        self.text.split(char::is_whitespace).next().unwrap_or_default()
+    pub fn text(&self) -> &str {
+        &self.text
     }
 
     /// Puts plain text into the statement, at an offset before its first bound value.

@@ -27,7 +27,7 @@ pub struct Options {
     #[arg(long = "in", value_name = "DURATION", value_parser = fusee::parse_duration, conflicts_with = "at")]
     delay: Option<Duration>,
     /// Run at this time, such as 2040-01-31T09:00:00Z
-    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    #[arg(long, value_name = "TIME", value_parser = fusee::parse_instant)]
     at: Option<DateTime<Utc>>,
     /// The queue
     #[arg(long, default_value_t)]
@@ -105,8 +105,4 @@ impl Options {
 
 fn parse_entry(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned())).ok_or("give NAME=VALUE")
-}
-
-pub fn parse_time(text: &str) -> Result<DateTime<Utc>, &'static str> {
-    text.trim().parse().map_err(|_| "give a date, a time and an offset, such as 2040-01-31T09:00:00+01:00")
 }

@@ -48,7 +48,8 @@ impl BusyThreads {
         {
             return;
         }
-        let of_scheduler = core.feeds[0].queues.as_ref().and_then(|queues| queues.first()?.threads_setting());
+        let of_scheduler =
+            core.feeds[0].queues.entries().and_then(|queues| queues.first()?.threads_setting());
         let setting = of_scheduler.as_deref().unwrap_or("fusee.timerService.nonPersistent.threads");
         log::warn!("timers are due and wait for a thread, held by {holders}; raise {setting} for more");
         self.warned = Some((holders, Instant::now()));

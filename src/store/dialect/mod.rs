@@ -27,7 +27,7 @@ use crate::job::{JobId, ValidJob};
 use crate::time::DbTime;
 
 /// Fails in a read-only session, so that a handler is not blamed for one. This table is the quickest to plan for.
-pub(super) const EMPTY_WRITE: &str = "DELETE FROM {locks} WHERE FALSE";
+pub(super) const EMPTY_WRITE: &str = "DELETE FROM {locks} WHERE {no_row}";
 
 pub(crate) enum Fragment {
     Text(&'static str),
@@ -43,6 +43,7 @@ fn usual_fragment(name: &str) -> Option<Fragment> {
         // The column that `push_keys` picks rows by.
         "key" => "seq",
         "last_lane_first" => "queue DESC, job_type DESC, priority DESC",
+        "no_row" => "FALSE",
         "for_update" => "FOR UPDATE",
         "skip_locked" => "FOR UPDATE SKIP LOCKED",
         // Lets a read see past the snapshot of a caller's transaction.
@@ -80,8 +81,8 @@ pub(crate) struct ServerTraits {
 /// How a server's session is found from another connection.
 #[derive(Clone)]
 pub(crate) enum SessionMark {
-    /// The server's id for it. Ids come round again after a restart, so the text adds what sets this session apart.
-    Id(String),
+    /// The server's id for it. Ids come round again after a restart, so `since` names the start of the session or the server.
+    Id { id: i64, since: String },
     /// A comment that each of its statements starts with. Behind a pooler, the session changes between transactions.
     Comment(String),
 }
@@ -180,8 +181,8 @@ pub(crate) trait Dialect: Sync {
         false
     }
 
-    /// Switches off, for this statement alone, the session's options that would break it.
-    fn override_session<'a>(&self, sql: Sql<'a>, _server: ServerTraits) -> Sql<'a> {
+    /// Adapts a finished statement, as by switching off the session's options that would break it.
+    fn adapt<'a>(&self, sql: Sql<'a>, _server: ServerTraits) -> Sql<'a> {
         sql
     }
 

@@ -162,6 +162,10 @@ fn sessions(db: &Db, admin: &mut dyn AnyConnection) -> [Vec<i64>; 2] {
             "SELECT pid::bigint AS n FROM pg_stat_activity WHERE usename = 'limited'",
             "AND wait_event_type = 'Lock'",
         ),
+        Flavor::Mysql => (
+            "SELECT CAST(id AS SIGNED) AS n FROM performance_schema.processlist WHERE user = 'limited'",
+            "AND state LIKE '%lock%'",
+        ),
         _ => (
             "SELECT CAST(id AS SIGNED) AS n FROM information_schema.processlist WHERE user = 'limited'",
             "AND state LIKE '%lock%'",

@@ -8,9 +8,10 @@ use crate::support::*;
 crate::tests! {
     all: [
         the_deepest_payload_passes_and_bad_json_does_not,
-        bytes_that_are_not_utf8_make_a_dead_letter,
         a_row_that_cannot_be_taken_shows_in_health_and_stops_no_other,
     ],
+    sqlite: [bytes_that_are_not_utf8_make_a_dead_letter],
+    postgres: [bytes_that_are_not_utf8_make_a_dead_letter],
     servers: [a_row_whose_unique_key_is_held_stops_no_other],
 }
 
@@ -36,14 +37,10 @@ fn the_deepest_payload_passes_and_bad_json_does_not(db: &Db) {
     assert_mentions(&db.job(db.dead_letters()[0]).failures[0].message, &["128 levels"]);
 }
 
+/// MySQL and MariaDB refuse such bytes at the insert.
 fn bytes_that_are_not_utf8_make_a_dead_letter(db: &Db) {
-    let text = |hex: &str| match db.flavor {
-        Flavor::Sqlite => format!("CAST(x'{hex}' AS TEXT)"),
-        Flavor::Postgres => format!("convert_from('\\x{hex}', 'SQL_ASCII')"),
-        _ => format!("CAST(x'{hex}' AS CHAR)"),
-    };
-    // MySQL's utf8mb4 takes a lone surrogate, and no other bad bytes.
-    let bad = text(if db.flavor.mysql_like() { "22eda08022" } else { "22e922" });
+    let bad =
+        if db.flavor.sqlite() { "CAST(x'22e922' AS TEXT)" } else { "convert_from('\\x22e922', 'SQL_ASCII')" };
     insert(db, &format!("({bad}, '1', NULL), ('blank', '1', {bad}), ('blank', 'null', NULL)"));
     assert_eq!(db.counts().ready, 3);
     let _engine = db.engine(&[]);

@@ -244,7 +244,7 @@ fn instances_start_together_after_one_died_while_migrating(db: &Db) {
     instances.pop();
     wait_until("all six to run", || db.client().status().unwrap().instances.len() >= 6);
     assert!(!instances.iter_mut().any(Process::has_ended));
-    assert_eq!(db.numbers("SELECT version AS n FROM {}migrations"), [1]);
+    assert_eq!(db.numbers("SELECT version AS n FROM {}migrations ORDER BY version"), [1, 2]);
 }
 
 fn tables_of_a_later_release_are_used_only_if_they_allow_it(db: &Db) {

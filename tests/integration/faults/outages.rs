@@ -32,9 +32,11 @@ pub fn end_sessions(db: &Db) {
     if db.flavor.postgres() {
         return admin.run("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'app'");
     }
-    for id in
-        admin.numbers("SELECT CAST(id AS SIGNED) AS n FROM information_schema.processlist WHERE user = 'app'")
-    {
+    // MySQL's older list fails while any session runs a statement with binary values.
+    let schema = if db.flavor == Flavor::Mysql { "performance" } else { "information" };
+    for id in admin.numbers(&format!(
+        "SELECT CAST(id AS SIGNED) AS n FROM {schema}_schema.processlist WHERE user = 'app'"
+    )) {
         let _ = admin.batch_execute(&format!("KILL {id}"));
     }
 }
@@ -176,7 +178,7 @@ fn a_transaction_on_a_silent_connection_is_given_up(db: &Db) {
     let _engine = db.engine(&settings);
     // As it finishes its job, and as it begins.
     for (n, statement) in
-        (0..).zip([if db.flavor.postgres() { "finish_one(" } else { "RELEASE SAVEPOINT" }, "WHERE FALSE"])
+        (0..).zip([if db.flavor.postgres() { "finish_one(" } else { "RELEASE SAVEPOINT" }, "locks WHERE"])
     {
         proxy.fall_silent_after(statement);
         db.enqueue(transactional(n, &[]));

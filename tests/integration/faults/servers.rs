@@ -5,7 +5,7 @@
 use fusee::{Action, JobFilter};
 use rustix::process::{Resource, Rlimit, prlimit};
 
-use crate::support::process::{Process, instance_command};
+use crate::support::process::{Process, fusee, instance_command};
 use crate::support::script::*;
 use crate::support::*;
 
@@ -13,6 +13,7 @@ crate::tests! {
     all: [
         a_transaction_that_was_begun_with_plain_sql_is_joined_and_left_open,
         long_errors_are_cut_between_characters,
+        until_idle_serves_any_number_of_queue_names_and_patterns,
     ],
     servers: [the_engine_repeats_a_transaction_that_loses_a_deadlock],
     mysql_like: [a_callers_old_snapshot_is_not_rolled_back],
@@ -47,6 +48,21 @@ fn long_errors_are_cut_between_characters(db: &Db) {
     }
 }
 
+/// There are more names than SQLite takes bound values in one statement, and than PostgreSQL or MySQL do.
+fn until_idle_serves_any_number_of_queue_names_and_patterns(db: &Db) {
+    let names = Vec::from_iter((0..70_000).map(|n| format!("q{n}"))).join(",");
+    let settings = format!("fusee.queues={names},bureau-*\nfusee.handler.blank.command=sleep 0.1");
+    std::fs::write(db.folder().join("system.properties"), settings).unwrap();
+    for queue in ["q69999", "bureau-7", "other"] {
+        db.enqueue_many([(); 3].map(|()| fusee::NewJob::new(&Blank).queue(queue).exclusive(queue)));
+    }
+    assert!(Process::spawn(db, "run", fusee(db, &[]).args(["run", "--until-idle"])).await_exit().success());
+    assert_eq!(
+        Vec::from_iter(db.client().status().unwrap().queues.keys().map(ToString::to_string)),
+        ["other"]
+    );
+}
+
 fn the_engine_repeats_a_transaction_that_loses_a_deadlock(db: &Db) {
     let db = &db.on_own_server();
     db.enqueue_many([Blank, Blank]);
@@ -57,8 +73,10 @@ fn the_engine_repeats_a_transaction_that_loses_a_deadlock(db: &Db) {
     let lock = |seq: u32| db.expand(&format!("SELECT 1 FROM {{}}jobs WHERE seq = {seq} FOR UPDATE"));
     let waiting = match db.flavor {
         Flavor::Postgres => "SELECT count(*) AS n FROM pg_locks WHERE NOT granted",
+        Flavor::Mysql => "SELECT COUNT(*) AS n FROM performance_schema.data_lock_waits",
         _ => {
-            "SELECT COUNT(*) AS n FROM information_schema.processlist WHERE info LIKE '%ORDER BY seq FOR UPDATE'"
+            "SELECT CAST(variable_value AS SIGNED) AS n FROM information_schema.global_status
+             WHERE variable_name = 'Innodb_row_lock_current_waits'"
         }
     };
     outsider.run(&lock(2));

@@ -66,7 +66,7 @@ impl Dialect for MysqlDialect {
     }
 
     fn mark_session(&self, session: &mut Session<'_>, _: bool) -> QueryResult<Option<SessionMark>> {
-        server::mark_session(session)
+        server::mark_session(session).map(Some)
     }
 
     fn end_session(&self, session: &mut Session<'_>, mark: &SessionMark) -> QueryResult<bool> {
@@ -75,16 +75,23 @@ impl Dialect for MysqlDialect {
 
     /// `sql_safe_updates` refuses a statement whose plan scans a table, even a table of three rows.
     /// `innodb_snapshot_isolation` rolls back a caller's transaction that locks a row which is newer than its snapshot.
-    fn override_session<'a>(&self, sql: Sql<'a>, server: ServerTraits) -> Sql<'a> {
-        match (sql.verb(), server.is_mariadb) {
-            ("UPDATE" | "DELETE", false) => {
-                sql.insert("UPDATE".len(), " /*+ SET_VAR(sql_safe_updates = 0) */")
-            }
-            ("SELECT" | "INSERT" | "UPDATE" | "DELETE" | "SET", true) if server.has_snapshot_isolation => {
-                sql.insert(0, "SET STATEMENT sql_safe_updates = 0, innodb_snapshot_isolation = 0 FOR ")
-            }
-            ("UPDATE" | "DELETE" | "SET", true) => sql.insert(0, "SET STATEMENT sql_safe_updates = 0 FOR "),
-            _ => sql,
+    fn adapt<'a>(&self, sql: Sql<'a>, server: ServerTraits) -> Sql<'a> {
+        // A read that waits for locks can fail between two rows, and libmariadb hangs if that statement is run again.
+        let sql = if sql.text().ends_with("FOR UPDATE") { sql.reusable(false) } else { sql };
+        const SET_STATEMENT: &str = "SET STATEMENT ";
+        let settings = match server.has_snapshot_isolation {
+            true => "sql_safe_updates = 0, innodb_snapshot_isolation = 0",
+            false => "sql_safe_updates = 0",
+        };
+        let is_one_of = |verbs: &[&str]| verbs.iter().any(|verb| sql.text().starts_with(verb));
+        if !server.is_mariadb && is_one_of(&["UPDATE", "DELETE"]) {
+            sql.insert("UPDATE".len(), " /*+ SET_VAR(sql_safe_updates = 0) */")
+        } else if server.is_mariadb && is_one_of(&["SELECT", "INSERT", "UPDATE", "DELETE"]) {
+            sql.insert(0, &format!("{SET_STATEMENT}{settings} FOR "))
+        } else if is_one_of(&[SET_STATEMENT]) {
+            sql.insert(SET_STATEMENT.len(), &format!("{settings}, "))
+        } else {
+            sql
         }
     }
 
@@ -133,6 +140,8 @@ impl Dialect for MysqlDialect {
             "by_job" => "FORCE INDEX (job_id)",
             // MariaDB scans even a forced index if that holds every column named.
             "uncovered" => "unindexed = 0 AND",
+            // `sql_safe_updates` refuses a condition that names no key.
+            "no_row" => "id = 0",
             "latest" => "FOR UPDATE",
             "unless_taken" => "ON DUPLICATE KEY UPDATE job_id = job_id",
             "nobody" => "0x00000000000000000000000000000000",

@@ -12,14 +12,14 @@ use crate::store::dialect::{ServerTraits, SessionMark};
 use crate::store::driver::Driver;
 use crate::store::fault::Fault;
 use crate::store::session::{Scope, Session};
-use crate::store::sql::{Sql, values};
+use crate::store::sql::Sql;
 
 /// The largest statement is one payload at its limit, with room for the rest of its row.
 const NEEDED_PACKET_BYTES: i64 = 9 << 20;
 /// diesel does not decode a database's name, so the characters that are usual in one stay as they are.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'_').remove(b'-').remove(b'.').remove(b'$');
-/// The client's address and port tell a session from every other that has had its id.
-const SESSIONS: &str = "SELECT CAST(id AS SIGNED), CONCAT(id, ' ', host) FROM information_schema.processlist";
+/// The server's id and the second at which it started, which `UUID_SHORT` begins with. Ids start again at each restart.
+const SERVER_RUN: &str = "CONCAT(@@hostname, ' ', UUID_SHORT() >> 24)";
 
 pub(super) fn connect(url: &ServerUrl, host: &Host) -> Result<Box<dyn Driver>, String> {
     let text = diesel_url(url, host);
@@ -147,16 +147,23 @@ fn last_error_number(driver: &mut dyn Driver, scope: &Scope) -> QueryResult<i64>
     driver.batch_execute("SET @fusee_last = NULL, @fusee_error = NULL").map(|()| number)
 }
 
-pub(super) fn mark_session(session: &mut Session<'_>) -> QueryResult<Option<SessionMark>> {
-    let own = session.sql(SESSIONS, []).push_varying(" WHERE id = CONNECTION_ID()", []);
-    session.optional_row(own, |row| Ok(SessionMark::Id(row.text(1))))
+pub(super) fn mark_session(session: &mut Session<'_>) -> QueryResult<SessionMark> {
+    let sql = session.sql("SELECT CAST(CONNECTION_ID() AS SIGNED), ", []).push_varying(SERVER_RUN, []);
+    session.row(sql, |row| Ok(SessionMark::Id { id: row.int(0)?, since: row.text(1) }))
 }
 
 pub(super) fn end_session(session: &mut Session<'_>, mark: &SessionMark) -> QueryResult<bool> {
-    let (SessionMark::Id(mark) | SessionMark::Comment(mark)) = mark;
-    let find = session.sql(SESSIONS, []).push(" WHERE CONCAT(id, ' ', host) = ?", values![mark.as_str()]);
-    let Some(id) = session.optional_row(find, |row| row.int(0))? else { return Ok(false) };
-    session.run_script(&format!("KILL {id}")).map(|()| true)
+    let this_run = session.row(session.sql("SELECT ", []).push(SERVER_RUN, []), |row| Ok(row.text(0)))?;
+    match mark {
+        SessionMark::Id { id, since } if *since == this_run => {
+            match session.run_script(&format!("KILL {id}")) {
+                // There is no such session any more.
+                Err(error) if Fault::of(&error) == Fault::Refused => Ok(false),
+                result => result.map(|()| true),
+            }
+        }
+        _ => Ok(false),
+    }
 }
 
 #[cfg(test)]

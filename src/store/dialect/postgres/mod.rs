@@ -30,7 +30,7 @@ const OLDEST_VERSION: i64 = 13;
 const ROWS_PER_PAGE: i64 = 30;
 const SAMPLED_PAGES: i64 = 400;
 /// Tells a session from every other that has had its process id.
-const SESSION_ID: &str = "concat(pid, ' ', extract(epoch FROM backend_start))";
+const SESSION_START: &str = "extract(epoch FROM backend_start)::text";
 
 const PIN_PLANS: &str =
     "SET LOCAL enable_seqscan = off; SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off;
@@ -82,14 +82,18 @@ impl Dialect for PostgresDialect {
         if !is_direct {
             return Ok(Some(SessionMark::Comment(format!("/* {} */ ", uuid::Uuid::now_v7().simple()))));
         }
-        let own = format!("SELECT {SESSION_ID} FROM pg_stat_get_activity(pg_backend_pid())");
-        session.optional_row(session.sql(&own, []), |row| Ok(SessionMark::Id(row.text(0))))
+        let own = format!("SELECT pid, {SESSION_START} FROM pg_stat_get_activity(pg_backend_pid())");
+        session.optional_row(session.sql(&own, []), |row| {
+            Ok(SessionMark::Id { id: row.int(0)?, since: row.text(1) })
+        })
     }
 
     fn end_session(&self, session: &mut Session<'_>, mark: &SessionMark) -> QueryResult<bool> {
         let end = session.sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE ", []);
         let sql = match mark {
-            SessionMark::Id(id) => end.push(SESSION_ID, []).push(" = ?", values![id.as_str()]),
+            SessionMark::Id { id, since } => {
+                end.push(SESSION_START, []).push(" = ? AND pid = ?", values![since.as_str(), *id])
+            }
             // An idle session has gone back to the pooler, and may serve another client next.
             SessionMark::Comment(comment) => {
                 end.push("state <> 'idle' AND starts_with(query, ?)", values![comment.as_str()])
