@@ -137,7 +137,7 @@ fn history_is_searchable_and_pruned(db: &Db) {
 
 fn every_large_cause_of_dead_letters_shows_whatever_its_age(db: &Db) {
     db.client();
-    db.sql("CREATE TABLE {}digits (d INTEGER NOT NULL)");
+    db.sql("CREATE TABLE {}digits (d INTEGER PRIMARY KEY)");
     db.sql("INSERT INTO {}digits VALUES (0), (1), (2), (3), (4), (5), (6), (7), (8), (9)");
     let id = match db.flavor {
         Flavor::Sqlite => "randomblob(16)",
