@@ -59,6 +59,7 @@ mod engine;
 mod error;
 mod executor;
 mod job;
+mod model;
 mod schedule;
 mod store;
 #[cfg(test)]
@@ -84,10 +85,11 @@ pub use self::job::{
     Metadata, Missed, NewJob, NewTimer, PortLimits, PortName, QueueName, Rate, RetryPolicy, ScheduledTask,
     SessionName, Subscription, SubscriptionInfo, SubscriptionName, TaskName, TopicName,
 };
-pub use self::schedule::{Schedule, parse_instant};
-pub use self::store::{
-    Action, AsConnection, Bookmark, Count, Counts, DatabaseConnection, DeadLetterGroup, InstanceInfo,
-    JobDetail, JobFilter, JobInfo, JobState, Load, Migration, Period, PortInfo, PortState, Reason, Status,
+pub use self::model::{
+    Action, Bookmark, Count, Counts, DeadLetterGroup, InstanceInfo, JobDetail, JobFilter, JobInfo, JobState,
+    Load, Period, PortInfo, PortState, Reason, Status,
 };
+pub use self::schedule::{Schedule, parse_instant};
+pub use self::store::{AsConnection, DatabaseConnection, Migration};
 pub use self::time::parse_duration;
 pub use self::timers::Ownership;

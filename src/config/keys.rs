@@ -90,8 +90,8 @@ keys! {
         |c, _, v| c.timeout = timeout(v)?;
     "fusee.shutdownWait", Text("PT60S"),
         |c, _, v| c.executor.shutdown_wait = parse_duration(v)?;
-    "fusee.history.keep", Text("PT0S"),
-        |c, _, v| c.executor.history = parse_duration(v)?;
+    "fusee.history.keep", Unset,
+        |c, _, v| c.executor.history = Some(parse_duration(v)?);
     "fusee.queues", Text("*"),
         |c, _, v| c.queues = queues(v)?;
     "fusee.maxAsyncHandlers", Derived(|c| c.executor.max_threads.to_string()),

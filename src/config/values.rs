@@ -97,7 +97,7 @@ pub(crate) struct ExecutorConfig {
     pub instance_timeout: Duration,
     pub late_threshold: Duration,
     /// How long ended jobs are kept.
-    pub history: Duration,
+    pub history: Option<Duration>,
     pub clock: Clock,
 }
 

@@ -9,7 +9,8 @@ use crate::config::{AcquisitionConfig, ExecutorConfig};
 use crate::error::Result;
 use crate::executor::{AsyncRuntime, Blueprint, Feed, Registered, Watcher};
 use crate::job::{JobType, QueueFilter};
-use crate::store::{Kind, Registration};
+use crate::model::{JobKind, WakeTopic};
+use crate::store::Registration;
 use crate::time::LONGEST_DELAY;
 use crate::timers::MemoryTimers;
 
@@ -53,7 +54,7 @@ pub(super) fn blueprints(
         main_store: sites.main.store.clone(),
         memory: None,
         retry: None,
-        doorbell: site.wakeups.subscribe(kind),
+        doorbell: site.wakeups.subscribe(kind.into()),
     };
     let with_threads = |threads| ExecutorConfig {
         core_threads: 1,
@@ -63,13 +64,13 @@ pub(super) fn blueprints(
     };
     let ExecutorConfig { async_jobs, timer_jobs, .. } = config.executor;
     let main = &*sites.main;
-    let jobs = [(Kind::Async, async_jobs), (Kind::Timer, timer_jobs)]
+    let jobs = [(JobKind::Async, async_jobs), (JobKind::Timer, timer_jobs)]
         .map(|(kind, acquisition)| feed(main, kind, acquisition, config.queues.clone()));
-    let gate = Some(main.wakeups.subscribe(Kind::Nudge));
+    let gate = Some(main.wakeups.subscribe(WakeTopic::Recheck));
     let mut blueprints = vec![Blueprint { gate, ..blueprint(main, config.executor.clone(), jobs.into()) }];
 
     let mut in_memory = memory.map(|memory| Feed {
-        kind: Kind::Service,
+        kind: JobKind::Service,
         config: AcquisitionConfig { lock_time: LONGEST_DELAY, ..timer_jobs },
         job_types: job_types(handlers, main),
         queues: QueueFilter::default(),
@@ -87,8 +88,12 @@ pub(super) fn blueprints(
         let site = sites.of(scheduler)?;
         let acquisition =
             AcquisitionConfig { wait_time: timer_jobs.wait_time.min(scheduler.poll_interval), ..timer_jobs };
-        let mut feeds =
-            vec![feed(&site, Kind::Service, acquisition, QueueFilter::exactly(config.queues_of(scheduler)))];
+        let mut feeds = vec![feed(
+            &site,
+            JobKind::Service,
+            acquisition,
+            QueueFilter::exactly(config.queues_of(scheduler)),
+        )];
         feeds.extend(in_memory.take_if(|_| scheduler.name == config.default_scheduler));
         blueprints.push(blueprint(&site, with_threads(scheduler.threads), feeds));
     }

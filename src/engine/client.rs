@@ -11,7 +11,8 @@ use crate::config::{DatabaseKind, Settings};
 use crate::error::{Error, Result};
 use crate::executor::OwnTransaction;
 use crate::job::{JobId, NewJob, ValidJob};
-use crate::store::{AsConnection, DatabaseConnection, InstanceInfo, Period, Status, Store, Via};
+use crate::model::{InstanceInfo, Period, Status};
+use crate::store::{AsConnection, DatabaseConnection, Store, Via};
 
 /// A handle on the jobs in a database. Clones share its connections.
 ///

@@ -18,12 +18,12 @@ pub struct Context {
 
 impl Context {
     pub(super) fn new(attempt: Attempt, client: &Client) -> Self {
-        Self { client: client.for_handler(attempt.lease.ticket.id, attempt.transaction), attempt }
+        Self { client: client.for_handler(attempt.lease.token.id, attempt.transaction), attempt }
     }
 
     /// The job's id. It is the same in every attempt, which makes it a good idempotency key.
     pub fn id(&self) -> JobId {
-        self.attempt.lease.ticket.id
+        self.attempt.lease.token.id
     }
 
     /// The number of this attempt, from 1. Only failures raise it: crashes, snoozes and shutdowns do not.

@@ -42,6 +42,9 @@ impl Declarations {
     }
 
     pub fn store(&self, client: &Client) -> Result<()> {
+        if let Some(keep) = client.sites().config.executor.history {
+            client.sites().all()?.iter().try_for_each(|site| site.store.declare_history(keep, true))?;
+        }
         for port in &self.ports {
             let (name, queue) = port.check()?.clone();
             client.store().declare_port(name, queue, port.limits, port.starts_stopped)?;

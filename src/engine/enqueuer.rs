@@ -12,7 +12,8 @@ use super::announcer::Announcer;
 use crate::error::{Error, Result};
 use crate::executor::Wakeups;
 use crate::job::{JobId, ValidJob};
-use crate::store::{Kind, Store, Via};
+use crate::model::WakeTopic;
+use crate::store::{Store, Via};
 
 /// A group takes no further call once it has this many jobs.
 const GROUP_JOBS: usize = 10_000;
@@ -28,7 +29,7 @@ pub(super) struct Enqueuer {
 struct Writer {
     store: Arc<Store>,
     wakeups: Arc<Wakeups>,
-    announcers: [Mutex<Announcer>; Kind::ALL.len()],
+    announcers: [Mutex<Announcer>; WakeTopic::ALL.len()],
     /// Those that wait for their commit.
     calls: AtomicUsize,
 }
@@ -99,14 +100,14 @@ impl Enqueuer {
     }
 
     /// Wakes the acquisition threads after a change that may have made jobs of this kind due.
-    pub fn announce(&self, via: &Via<'_>, kind: Kind) {
+    pub fn announce(&self, via: &Via<'_>, kind: WakeTopic) {
         self.with_announcer(kind, |announcer| match via {
             Via::Engine => announcer.committed(Instant::now()),
             Via::Caller(_) => _ = announcer.uncommitted(Instant::now(), false),
         });
     }
 
-    fn with_announcer<T>(&self, kind: Kind, tell: impl FnOnce(&mut Announcer) -> T) -> T {
+    fn with_announcer<T>(&self, kind: WakeTopic, tell: impl FnOnce(&mut Announcer) -> T) -> T {
         let mut announcer = self.writer.announcers[kind as usize].lock();
         let (before, result) = (announcer.next_due(), tell(&mut announcer));
         if announcer.next_due() != before {
@@ -202,7 +203,9 @@ impl Writer {
     }
 
     fn announce(&self, is_due: impl Fn(&mut Announcer) -> bool) {
-        for kind in Kind::ALL.into_iter().filter(|&kind| is_due(&mut self.announcers[kind as usize].lock())) {
+        for kind in
+            WakeTopic::ALL.into_iter().filter(|&kind| is_due(&mut self.announcers[kind as usize].lock()))
+        {
             self.wakeups.new_jobs(kind);
             // Polling covers for an announcement that fails.
             let _ = self.store.announce(kind);
@@ -210,12 +213,13 @@ impl Writer {
     }
 }
 
-fn kinds_of(jobs: &[ValidJob]) -> Vec<Kind> {
-    Kind::ALL
+fn kinds_of(jobs: &[ValidJob]) -> Vec<WakeTopic> {
+    WakeTopic::ALL
         .into_iter()
         .filter(|&kind| {
-            jobs.iter()
-                .any(|job| Kind::of(job) == kind || job.links.as_ref().is_some_and(|links| links.replaces))
+            jobs.iter().any(|job| {
+                WakeTopic::of(job) == kind || job.links.as_ref().is_some_and(|links| links.replaces)
+            })
         })
         .collect()
 }

@@ -4,9 +4,10 @@ use super::Client;
 use super::site::Site;
 use crate::error::{Error, Result};
 use crate::job::JobId;
-use crate::store::{
-    Action, Bookmark, Count, DeadLetterGroup, JobDetail, JobFilter, JobInfo, Kind, Reason, Search, Via,
+use crate::model::{
+    Action, Bookmark, Count, DeadLetterGroup, JobDetail, JobFilter, JobInfo, Reason, WakeTopic,
 };
+use crate::store::{Search, Via};
 
 /// How many groups [`Jobs::dead_letters`] returns at most.
 const MOST_GROUPS: u32 = 10_000;
@@ -120,7 +121,10 @@ impl Jobs<'_> {
         let own_job = self.client.own_job(&self.via);
         let results = self.on_each_site(|site, via| {
             let result = site.store.apply(via, filter, action, own_job)?;
-            Kind::ALL.into_iter().filter(|_| result.0 > 0).for_each(|kind| site.enqueuer.announce(via, kind));
+            WakeTopic::ALL
+                .into_iter()
+                .filter(|_| result.0 > 0)
+                .for_each(|kind| site.enqueuer.announce(via, kind));
             Ok(result)
         })?;
         let changed = results.iter().map(|(changed, _)| changed).sum();

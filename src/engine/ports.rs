@@ -3,7 +3,8 @@
 use super::Client;
 use crate::error::{Error, Result};
 use crate::job::{JobId, NewJob, QueueName, SubscriptionInfo, SubscriptionName, TopicName, ValidJob};
-use crate::store::{Kind, PortInfo, PortRow, Via};
+use crate::model::{PortInfo, WakeTopic};
+use crate::store::{PortRow, Via};
 use crate::time::DbTime;
 
 /// The listener ports. [`Client::ports`] gives it. Changing a port that does not exist gives [`Error::NotFound`].
@@ -52,7 +53,7 @@ impl Ports<'_> {
 
     fn changed(&self, name: &str, action: &str) {
         log::info!("the port {name} was {action}");
-        [Kind::Async, Kind::Timer]
+        [WakeTopic::Async, WakeTopic::Timer]
             .into_iter()
             .for_each(|kind| self.0.sites().main.enqueuer.announce(&Via::Engine, kind));
     }

@@ -44,7 +44,7 @@ impl Sites {
             ..config.data_source.clone()
         };
         let store = Store::connect(&source, pool, &config.executor, InstanceId::generate())?;
-        let main = Site::open(None, &source.table_prefix, true, store)?;
+        let main = Site::open(None, &source.table_prefix, true, store, &config)?;
         Ok(Self { config: config.clone(), open: Mutex::new(vec![main.clone()]), main, create_tables })
     }
 
@@ -67,8 +67,13 @@ impl Sites {
             Some(neighbour) => neighbour.store.with_prefix(&source.table_prefix),
             None => Store::connect(&source, None, &self.config.executor, self.main.store.instance())?,
         };
-        let site =
-            Site::open(scheduler.data_source.clone(), &source.table_prefix, neighbour.is_none(), store)?;
+        let site = Site::open(
+            scheduler.data_source.clone(),
+            &source.table_prefix,
+            neighbour.is_none(),
+            store,
+            &self.config,
+        )?;
         open.push(site.clone());
         Ok(site)
     }
@@ -86,9 +91,11 @@ impl Site {
         prefix: &str,
         is_first_on_source: bool,
         store: Store,
+        config: &Config,
     ) -> Result<Arc<Self>> {
         let (migration, store, wakeups) =
             (store.prepare_tables()?, Arc::new(store), Arc::<Wakeups>::default());
+        config.executor.history.map(|keep| store.declare_history(keep, false)).transpose()?;
         let enqueuer = Enqueuer::start(store.clone(), wakeups.clone())?;
         Ok(Self {
             data_source,

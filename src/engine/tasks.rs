@@ -8,8 +8,9 @@ use super::site::{Site, Sites};
 use super::{Client, TimerInfo};
 use crate::error::{Error, Result};
 use crate::job::{JobId, LastRun, ScheduledTask, Series, TaskName, TaskState};
+use crate::model::{Reason, WakeTopic};
 use crate::schedule::Schedule;
-use crate::store::{Kind, Reason, Search, TimerRow, Via};
+use crate::store::{Search, TimerRow, Via};
 use crate::time::DbTime;
 use crate::timers::task;
 
@@ -158,7 +159,7 @@ impl Tasks<'_> {
             let edit = edit.clone();
             let edit_row = move |row: &mut TimerRow, now| edit(&mut row.series, now);
             if site.store.edit_timer(&mut Via::Engine, id, edit_row)?.is_some() {
-                site.enqueuer.announce(&Via::Engine, Kind::Service);
+                site.enqueuer.announce(&Via::Engine, WakeTopic::Service);
                 log::info!("the task {name} was {action}");
                 return Ok(());
             }
@@ -207,7 +208,7 @@ pub(super) fn declare(sites: &Sites, ScheduledTask { name, timer, enabled }: Sch
         row
     };
     home.store.declare_task(id, with_its_past, task::redeclare)?;
-    home.enqueuer.announce(&Via::Engine, Kind::Service);
+    home.enqueuer.announce(&Via::Engine, WakeTopic::Service);
     former_homes()?
         .iter()
         .try_for_each(|(site, _)| site.store.delete_timer(&mut Via::Engine, id, true).map(drop))

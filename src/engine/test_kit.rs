@@ -13,7 +13,7 @@ use crate::config::{Settings, SettingsBuilder};
 use crate::error::Result;
 use crate::executor::{ManualExecutors, Outcome};
 use crate::job::{Job, JobId, JobType, payload};
-use crate::store::{JobDetail, JobFilter, JobState};
+use crate::model::{JobDetail, JobFilter, JobState};
 use crate::time::{Clock, DbTime};
 
 /// More than a test would run at one instant, unless its jobs go round for ever.

@@ -9,8 +9,9 @@ use super::Client;
 use super::site::Site;
 use crate::error::{Error, Result};
 use crate::job::{JobId, JobType, Missed, NewTimer, Placement, Series, ValidJob};
+use crate::model::{Bookmark, JobFilter, WakeTopic};
 use crate::schedule::Schedule;
-use crate::store::{Bookmark, JobFilter, Kind, Search, TimerRow, Via};
+use crate::store::{Search, TimerRow, Via};
 use crate::time::DbTime;
 
 /// Timers that survive restarts and fire once in the cluster, on any instance.
@@ -61,7 +62,7 @@ impl TimerInfo {
             job_type,
             payload,
             next_at: next_at
-                .map(|next_at| if retry_of.is_some() { bookmark.due_at().to_utc() } else { next_at }),
+                .map(|next_at| if retry_of.is_some() { bookmark.position.due_at.to_utc() } else { next_at }),
             retry_of: next_at.and(retry_of),
             fault: series.fault().map(String::from),
             missed: series.missed(),
@@ -122,7 +123,7 @@ impl Timers<'_> {
                 row.series.restart(schedule.clone(), now);
                 check_fires(&row.series)
             })?;
-            site.enqueuer.announce(via, Kind::Service);
+            site.enqueuer.announce(via, WakeTopic::Service);
             Ok(edited)
         });
         edited.map(|found| found.is_some())

@@ -1,4 +1,4 @@
-//! The loop of an acquisition thread: survey the table, reserve room, claim, and hand the jobs to the queue.
+//! The loop of an acquisition thread: poll the table, reserve room, claim, and hand the jobs to the queue.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -15,7 +15,9 @@ use super::lease::Claimant;
 use super::pace::Pace;
 use super::task::Delivery;
 use crate::error::{Error, Result};
-use crate::store::{ClaimRequest, Kind, Lane, Offer, Position, Survey, SurveyRequest, Ticket};
+use crate::model::{
+    ClaimRequest, JobKind, Lane, LaneHeads, LockToken, PollRequest, Position, SuccessorRequest,
+};
 use crate::time::DbTime;
 
 pub(super) struct Acquisition {
@@ -25,15 +27,15 @@ pub(super) struct Acquisition {
     feed: Feed,
     lanes: Lanes,
     pace: Pace,
-    /// The database's clock at the last survey, and this machine's when its answer came.
+    /// The database's clock at the last poll, and this machine's when its answer came.
     clocks: (DbTime, Instant),
     expired_by: DbTime,
     spare_own: bool,
-    survey_under_way: Option<Receiver<Look>>,
+    poll_under_way: Option<Receiver<Look>>,
 }
 
 struct Look {
-    survey: Result<Survey>,
+    poll: Result<LaneHeads>,
     take_expired: bool,
     began: Instant,
     ended: Instant,
@@ -52,7 +54,7 @@ impl Acquisition {
             clocks: (DbTime::default(), Instant::now()),
             expired_by: DbTime::default(),
             spare_own: false,
-            survey_under_way: None,
+            poll_under_way: None,
         }
     }
 
@@ -66,7 +68,7 @@ impl Acquisition {
                 Err(_) => {
                     core.capacity.withdraw(self.seat);
                     self.pace.heard_news();
-                    self.survey_under_way = None;
+                    self.poll_under_way = None;
                     self.expired_by = DbTime::default();
                     core.stopping.wait(activity.pause());
                 }
@@ -75,10 +77,10 @@ impl Acquisition {
     }
 
     fn sleep_until(&self, deadline: Instant) {
-        let is_idle = self.feed.kind == Kind::Async
+        let is_idle = self.feed.kind == JobKind::Async
             && !self.pace.is_stale()
             && self.lanes.crews_with_work(self.due_by()).is_empty();
-        let tell = |clocks| is_idle.then(|| *self.core.idle_since_survey.lock() = clocks);
+        let tell = |clocks| is_idle.then(|| *self.core.idle_since_poll.lock() = clocks);
         self.core.is_claiming.store(false, Relaxed);
         tell(Some(self.clocks));
         self.feed.doorbell.bell.wait_until(deadline);
@@ -89,7 +91,7 @@ impl Acquisition {
     #[cfg(feature = "test-kit")]
     pub fn claim_once(&mut self) -> Result<()> {
         self.feed.doorbell.slot_freed();
-        self.survey()?;
+        self.poll()?;
         while self.core.load().queued == 0 && self.step()?.is_none() {}
         Ok(())
     }
@@ -116,17 +118,17 @@ impl Acquisition {
             self.pace.heard_news();
         }
         let has_work = !self.lanes.crews_with_work(self.due_by()).is_empty();
-        if self.survey_under_way.as_ref().is_some_and(|survey| !survey.is_empty()) {
-            self.await_survey()?;
-        } else if self.survey_under_way.is_none() && self.pace.next_survey(now, has_work) <= now {
+        if self.poll_under_way.as_ref().is_some_and(|poll| !poll.is_empty()) {
+            self.await_poll()?;
+        } else if self.poll_under_way.is_none() && self.pace.next_poll(now, has_work) <= now {
             if has_work
                 && self.core.is_claiming.load(Relaxed)
                 && !self.pace.is_stale()
                 && !self.core.config.clock.is_stopped()
             {
-                self.survey_aside()
+                self.poll_aside()
             } else {
-                self.survey()
+                self.poll()
             }?;
         } else if has_news {
             self.lanes.reopen();
@@ -139,56 +141,56 @@ impl Acquisition {
         if let Some(room) = self.core.capacity.reserve(self.seat, &crews, batch) {
             return self.claim(room, batch, due_by).map(|()| None);
         }
-        if self.survey_under_way.is_some() {
-            return self.await_survey().map(|()| None);
+        if self.poll_under_way.is_some() {
+            return self.await_poll().map(|()| None);
         }
-        let next_survey = self.pace.next_survey(now, !crews.is_empty());
+        let next_poll = self.pace.next_poll(now, !crews.is_empty());
         let next_timer = self
             .lanes
             .next_due_after(due_by)
             .map(|due| now + due.since(due_by).min(self.feed.config.wait_time));
-        Ok([Some(next_survey), next_timer, rest_ends].into_iter().flatten().min())
+        Ok([Some(next_poll), next_timer, rest_ends].into_iter().flatten().min())
     }
 
     /// Never ahead of the database's clock, which has the last word in the claim. Async jobs are always due.
     fn due_by(&self) -> DbTime {
         match self.feed.kind {
-            Kind::Async => DbTime(i64::MAX),
+            JobKind::Async => DbTime(i64::MAX),
             _ => self.core.config.clock.going_on_from(self.clocks),
         }
     }
 
-    fn survey(&mut self) -> Result<()> {
-        let look = self.begin_survey();
+    fn poll(&mut self) -> Result<()> {
+        let look = self.begin_poll();
         self.take_in(look())
     }
 
-    /// After many claims, a survey has to step over every job that they took. So it runs beside the next ones.
-    fn survey_aside(&mut self) -> Result<()> {
-        let (look, (answer, survey)) = (self.begin_survey(), crossbeam_channel::bounded(1));
-        self.survey_under_way = Some(survey);
+    /// After many claims, a poll has to step over every job that they took. So it runs beside the next ones.
+    fn poll_aside(&mut self) -> Result<()> {
+        let (look, (answer, poll)) = (self.begin_poll(), crossbeam_channel::bounded(1));
+        self.poll_under_way = Some(poll);
         self.core.threads.spawn("survey", move || drop(answer.send(look())))
     }
 
-    fn await_survey(&mut self) -> Result<()> {
-        let look = self.survey_under_way.take().and_then(|survey| survey.recv().ok());
+    fn await_poll(&mut self) -> Result<()> {
+        let look = self.poll_under_way.take().and_then(|poll| poll.recv().ok());
         look.map_or(Ok(()), |look| self.take_in(look))
     }
 
-    fn begin_survey(&mut self) -> impl FnOnce() -> Look + Send + use<> {
+    fn begin_poll(&mut self) -> impl FnOnce() -> Look + Send + use<> {
         let (feed, take_expired) = (self.feed.clone(), self.core.liveness.may_take_expired());
-        let request = SurveyRequest {
+        let request = PollRequest {
             kind: feed.kind,
             job_types: feed.job_types.clone(),
             take_expired,
             depth: self.depth(),
         };
         let (core, seat) = (self.core.clone(), self.seat);
-        self.pace.surveying();
+        self.pace.polling();
         move || {
             let began = Instant::now();
-            let survey = core.acquisition[seat].attempt(|| feed.survey(request));
-            Look { survey, take_expired, began, ended: Instant::now() }
+            let poll = core.acquisition[seat].attempt(|| feed.poll(request));
+            Look { poll, take_expired, began, ended: Instant::now() }
         }
     }
 
@@ -196,26 +198,26 @@ impl Acquisition {
         self.feed.config.batch_size.clamp(8, 256)
     }
 
-    fn take_in(&mut self, Look { survey, take_expired, began, ended }: Look) -> Result<()> {
-        let (core, survey, depth) = (&self.core, survey?, self.depth());
-        self.clocks = (survey.now, ended);
-        self.pace.surveyed(began, ended);
+    fn take_in(&mut self, Look { poll, take_expired, began, ended }: Look) -> Result<()> {
+        let (core, poll, depth) = (&self.core, poll?, self.depth());
+        self.clocks = (poll.now, ended);
+        self.pace.polled(began, ended);
         // Claims take only locks that had expired by now, so one that waits out a stall takes none that expired in it.
         self.expired_by =
-            if take_expired && core.liveness.may_take_expired() { survey.now } else { DbTime::default() };
+            if take_expired && core.liveness.may_take_expired() { poll.now } else { DbTime::default() };
         self.spare_own = core.leases.any_has_lapsed();
         let with_target = |(lane, head): (Lane, Position)| {
             let handler = core.handler_of(&lane)?;
             Some((lane, head, Target { handler, crew: core.handlers[handler].crew() }))
         };
-        let mut heads: Vec<_> = survey
+        let mut heads: Vec<_> = poll
             .heads
             .into_iter()
             .filter(|(lane, _)| self.feed.serves(&lane.queue))
             .filter_map(with_target)
             .collect();
-        core.observers.surveyed(survey.now, heads.iter().map(|(_, head, _)| head.due_at).min());
-        lanes::keep_highest(&mut heads, depth, survey.now);
+        core.observers.polled(poll.now, heads.iter().map(|(_, head, _)| head.due_at).min());
+        lanes::keep_highest(&mut heads, depth, poll.now);
         self.lanes.rewind(heads);
         Ok(())
     }
@@ -278,13 +280,12 @@ impl Acquisition {
             drop(core.openings.write());
             let leases = core.leases.unsettled();
             let known: HashSet<_> =
-                leases.iter().map(|lease| (lease.ticket.id, lease.ticket.version)).collect();
-            let is_unknown = |ticket: &Ticket| !known.contains(&(ticket.id, ticket.version));
-            let unconfirmed =
-                locked.filter(|(queue, ticket, _)| self.feed.serves(queue) && is_unknown(ticket));
-            let releases = unconfirmed.map(|(_, ticket, release)| (ticket, release)).collect();
+                leases.iter().map(|lease| (lease.token.id, lease.token.version)).collect();
+            let is_unknown = |token: &LockToken| !known.contains(&(token.id, token.version));
+            let unconfirmed = locked.filter(|(queue, token, _)| self.feed.serves(queue) && is_unknown(token));
+            let releases = unconfirmed.map(|(_, token, release)| (token, release)).collect();
             // Even with nothing to free, only a write shows that the outage is over.
-            core.store.write(releases, Offer::default()).and_then(|_| core.heartbeat())
+            core.store.write(releases, SuccessorRequest::default()).and_then(|_| core.heartbeat())
         })
     }
 

@@ -41,7 +41,7 @@ pub(super) struct Alarm {
     out_of_time: AtomicBool,
     /// Whether others can take a lock that has lapsed here without this instance ever hearing of it. On SQLite they
     /// cannot: whatever holds up a renewal holds up their claims too, and it may be the handler's own transaction.
-    can_be_partitioned: bool,
+    is_on_server: bool,
     threads: (Mutex<()>, Condvar),
     tasks: Notify,
     /// Started by the first async handler that has to wait.
@@ -49,11 +49,11 @@ pub(super) struct Alarm {
 }
 
 impl Alarm {
-    pub fn new(can_be_partitioned: bool) -> Self {
+    pub fn new(is_on_server: bool) -> Self {
         Self {
             shutdown_began: Latch::default(),
             out_of_time: false.into(),
-            can_be_partitioned,
+            is_on_server,
             threads: Default::default(),
             tasks: Notify::new(),
             time_driver: LazyLock::new(TimeDriver::start),
@@ -84,7 +84,7 @@ impl Alarm {
             Some(StopReason::TimedOut)
         } else if self.is_out_of_time() {
             Some(StopReason::Shutdown)
-        } else if lease.signs.lost.load(SeqCst) || self.can_be_partitioned && !lease.is_valid(now) {
+        } else if lease.signs.lost.load(SeqCst) || self.is_on_server && !lease.is_valid(now) {
             Some(StopReason::LockLost)
         } else {
             None

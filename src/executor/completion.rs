@@ -13,7 +13,7 @@ use super::lease::Lease;
 use super::opening::Opening;
 use crate::error::{Error, Result};
 use crate::job::JobId;
-use crate::store::{Kind, Verdict, Write, Written};
+use crate::model::{WakeTopic, Write, WriteResult, Written};
 
 /// How often a row that another transaction holds is tried again.
 const BUSY_RETRY: Duration = Duration::from_millis(100);
@@ -116,7 +116,7 @@ pub(super) fn run(core: &Arc<Core>) {
             for reports in [&mut group, &mut busy] {
                 let lapsed = reports.extract_if(.., |report| !report.lease.is_valid(Instant::now()));
                 for report in lapsed {
-                    core.outbox.abandoned.lock().push(report.lease.ticket.id);
+                    core.outbox.abandoned.lock().push(report.lease.token.id);
                     close(core, report, false);
                 }
             }
@@ -128,7 +128,7 @@ pub(super) fn run(core: &Arc<Core>) {
 /// outcomes would take half of the database's commits from them.
 fn can_wait(core: &Core, group: &[Report]) -> bool {
     let holds_up_nothing = |report: &Report| {
-        matches!(report.write, Write::Finish) && !report.lease.is_keyed && !report.lease.lane.has_port
+        report.write.is_plain_finish() && !report.lease.is_keyed && !report.lease.lane.has_port
     };
     core.is_claiming.load(Relaxed) && group.len() < LARGE_GROUP && group.iter().all(holds_up_nothing)
 }
@@ -148,11 +148,8 @@ fn learn_run_times(core: &Core, group: &mut [Report]) {
 /// Saves a large group on two connections if it passes on many keys or schedules many retries. On one, that work would
 /// be limited by a single server process.
 fn save_in_halves(core: &Arc<Core>, group: &mut Vec<Report>, busy: &mut Vec<Report>) -> Result<()> {
-    if core.store.has_one_writer()
-        || group
-            .iter()
-            .filter(|report| report.lease.is_keyed || !matches!(report.write, Write::Finish))
-            .count()
+    if core.store.is_embedded()
+        || group.iter().filter(|report| report.lease.is_keyed || !report.write.is_plain_finish()).count()
             < LARGE_GROUP
     {
         return save(core, group, busy);
@@ -180,47 +177,47 @@ fn save(core: &Arc<Core>, group: &mut Vec<Report>, busy: &mut Vec<Report>) -> Re
     if group.is_empty() {
         return Ok(());
     }
-    let writes = group.iter().map(|report| (report.lease.ticket, report.write.clone())).collect();
+    let writes = group.iter().map(|report| (report.lease.token, report.write.clone())).collect();
     let opening = opening_for_successors(core, group);
     let offer = opening
         .as_ref()
         .map(|opening| opening.offer(group.iter().map(|report| &report.lease.lane.queue)))
         .unwrap_or_default();
-    let Written { verdicts, aftermath, taken } =
+    let Written { write_results, wake_hints, taken } =
         core.completion.attempt(|| core.store.write(writes, offer))?;
     if let Some(opening) = opening {
         opening.fill(taken);
     }
-    let (mut rescheduled, mut released) = ([false; Kind::ALL.len()], [false; Kind::ALL.len()]);
-    core.wakeups.follow_up(aftermath);
-    for (report, verdict) in group.drain(..).zip(verdicts) {
-        let kind = core.feeds[report.lease.seat].kind;
-        match (verdict, &report.write) {
-            (Verdict::Busy, _) => {
+    let (mut rescheduled, mut released) = ([false; WakeTopic::ALL.len()], [false; WakeTopic::ALL.len()]);
+    core.wakeups.follow_up(wake_hints);
+    for (report, write_result) in group.drain(..).zip(write_results) {
+        let topic = WakeTopic::from(core.feeds[report.lease.seat].kind);
+        match (&write_result, &report.write) {
+            (WriteResult::Busy | WriteResult::Refused(_), _) => {
                 busy.push(report);
                 continue;
             }
-            (Verdict::Lost, Write::Start { .. }) => {}
-            (Verdict::Lost, _) => core.note_lost(&report.lease),
-            (Verdict::Written, Write::Unlock(unlock)) if unlock.next.is_none() => {
-                released[kind as usize] = true
+            (WriteResult::Lost, Write::End(..)) => core.note_lost(&report.lease),
+            (WriteResult::Written, write @ Write::End(outcome, _)) => {
+                core.counters.finished.fetch_add(write.is_success().into(), Relaxed);
+                match topic {
+                    _ if outcome.is_release() => released[topic as usize] = true,
+                    _ if write.is_plain_finish() => {}
+                    WakeTopic::Service => rescheduled[topic as usize] = true,
+                    _ => rescheduled[WakeTopic::Timer as usize] = true,
+                }
             }
-            (Verdict::Written, Write::Unlock(_)) if kind != Kind::Service => {
-                rescheduled[Kind::Timer as usize] = true
-            }
-            (Verdict::Written, Write::Unlock(_) | Write::Fired(_)) => rescheduled[kind as usize] = true,
-            (Verdict::Written, _) => {}
+            _ => {}
         }
-        if verdict == Verdict::Written {
-            core.count_if_finished(&report.write);
-        }
-        close(core, report, verdict == Verdict::Written);
+        close(core, report, write_result == WriteResult::Written);
     }
-    for kind in Kind::ALL.into_iter().filter(|&kind| released[kind as usize] || rescheduled[kind as usize]) {
-        core.wakeups.new_jobs(kind);
-        if released[kind as usize] {
+    for topic in
+        WakeTopic::ALL.into_iter().filter(|&topic| released[topic as usize] || rescheduled[topic as usize])
+    {
+        core.wakeups.new_jobs(topic);
+        if released[topic as usize] {
             // Polling covers for an announcement that fails.
-            let _ = core.store.announce(kind);
+            let _ = core.store.announce(topic);
         }
     }
     Ok(())
@@ -229,8 +226,7 @@ fn save(core: &Arc<Core>, group: &mut Vec<Report>, busy: &mut Vec<Report>) -> Re
 /// Reserves room for the jobs that follow the group's finished ones under their exclusive keys. It uses the first one's
 /// pool, since a key's next job most likely has the same kind of handler.
 fn opening_for_successors<'a>(core: &'a Arc<Core>, group: &[Report]) -> Option<Opening<'a>> {
-    let mut keyed =
-        group.iter().filter(|report| report.lease.is_keyed && matches!(report.write, Write::Finish));
+    let mut keyed = group.iter().filter(|report| report.lease.is_keyed && report.write.is_plain_finish());
     let crew = core.handlers[keyed.next()?.lease.handler].crew();
     Opening::reserve(core, crew, 1 + keyed.count())
 }

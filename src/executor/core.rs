@@ -24,7 +24,8 @@ use super::task::Task;
 use super::{Blueprint, Doorbell, Feed, Wakeups, worker};
 use crate::config::ExecutorConfig;
 use crate::job::{QueueName, Tally};
-use crate::store::{Lane, Load, Registration, Store, Write};
+use crate::model::{Lane, Load, RunOutcome};
+use crate::store::{Registration, Store};
 use crate::time::DbTime;
 
 /// The job pool's first feed.
@@ -46,8 +47,8 @@ pub(super) struct Core {
     pub budget: Budget,
     /// Whether the last claim came back full, and its thread has not slept since.
     pub is_claiming: AtomicBool,
-    /// While the async thread sleeps with no job in sight: the database's clock and this machine's at its last survey.
-    pub idle_since_survey: Mutex<Option<(DbTime, Instant)>>,
+    /// While the async thread sleeps with no job in sight: the database's clock and this machine's at its last poll.
+    pub idle_since_poll: Mutex<Option<(DbTime, Instant)>>,
     /// Read-locked by each opening that is under way.
     pub openings: RwLock<()>,
     /// By seat: a statement that locks jobs has failed in a way that may still have committed.
@@ -102,7 +103,7 @@ impl Core {
             capacity: Capacity::new(&config, feeds.iter().map(|feed| feed.doorbell.clone()).collect()),
             budget: Budget::default(),
             is_claiming: false.into(),
-            idle_since_survey: Mutex::default(),
+            idle_since_poll: Mutex::default(),
             openings: RwLock::default(),
             unconfirmed: Default::default(),
             pools: [threads, tasks].map(|sizes| Pool::new(sizes, config.queue_size)),
@@ -113,7 +114,7 @@ impl Core {
             threads: Threads::default(),
             runtime,
             stopping: Latch::default(),
-            alarm: Alarm::new(store.can_be_partitioned()).into(),
+            alarm: Alarm::new(!store.is_embedded()).into(),
             acquisition: feeds
                 .iter()
                 .map(|feed| Activity::new(format!("acquiring {} jobs", feed.name()), &config))
@@ -158,35 +159,27 @@ impl Core {
         }
     }
 
-    /// Ends a job's stay with the workers. With no write, its row needs nothing more.
-    pub fn conclude(&self, task: &Task, write: Option<Write>, run_time: Option<Duration>) {
+    /// Ends a job's stay with the workers. With no outcome, its own transaction has finished it.
+    pub fn conclude(&self, task: &Task, outcome: Option<RunOutcome>, run_time: Option<Duration>) {
         let crew = self.handlers[task.lease.handler].crew();
-        let has_failed = matches!(&write, Some(Write::Unlock(unlock)) if unlock.failure.is_some());
-        if task.lease.lane.has_port && (has_failed || matches!(write, None | Some(Write::Finish))) {
+        let has_failed = outcome.as_ref().is_some_and(|outcome| outcome.failure().is_some());
+        if task.lease.lane.has_port && (has_failed || matches!(outcome, None | Some(RunOutcome::Finished))) {
             self.tallies.lock().entry(task.lease.lane.queue.clone()).or_default().add(has_failed);
         }
         self.budget.refund(task.charge);
         self.capacity.ended(crew);
-        match (write.map(|write| task.lease.adapt(write)), &self.feeds[task.lease.seat].memory) {
+        match (outcome.map(|outcome| task.lease.ending(outcome)), &self.feeds[task.lease.seat].memory) {
             (Some(write), None) => {
                 return self.outbox.post(&task.lease, write, run_time.map(|time| (crew, time)));
             }
             (Some(write), Some(memory)) => {
-                self.count_if_finished(&write);
-                memory.write(task.lease.ticket, write);
+                self.counters.finished.fetch_add(write.is_success().into(), Relaxed);
+                memory.write(task.lease.token, write);
             }
             (None, _) => {}
         }
         run_time.into_iter().for_each(|time| self.capacity.observe(crew, 1, time));
         self.settle(&task.lease);
-    }
-
-    pub fn count_if_finished(&self, write: &Write) {
-        let is_fired =
-            matches!(write, Write::Fired(fired) if fired.setback.is_none() && fired.turn.firing.is_some());
-        if is_fired || matches!(write, Write::Finish) {
-            self.counters.finished.fetch_add(1, Relaxed);
-        }
     }
 
     pub fn settle(&self, lease: &Lease) {
@@ -205,7 +198,7 @@ impl Core {
 
     pub fn note_lost(&self, lease: &Lease) {
         self.counters.conflicts.fetch_add(1, Relaxed);
-        log::debug!("job {} is no longer this instance's, so its outcome here is dropped", lease.ticket.id);
+        log::debug!("job {} is no longer this instance's, so its outcome here is dropped", lease.token.id);
     }
 
     pub fn release_queued(&self, crew: Crew) {

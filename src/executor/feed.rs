@@ -6,11 +6,12 @@ use super::wakeups::Doorbell;
 use crate::config::AcquisitionConfig;
 use crate::error::Result;
 use crate::job::{JobType, QueueFilter, QueueName, RetryPolicy};
-use crate::store::{Claim, ClaimRequest, Kind, Store, Survey, SurveyRequest, Ticket, Write};
+use crate::model::{Claim, ClaimRequest, JobKind, LaneHeads, LockToken, PollRequest, Write};
+use crate::store::Store;
 
 #[derive(Clone)]
 pub(crate) struct Feed {
-    pub kind: Kind,
+    pub kind: JobKind,
     pub config: AcquisitionConfig,
     /// Sorted.
     pub job_types: Arc<[JobType]>,
@@ -29,11 +30,11 @@ pub(crate) struct Feed {
 
 /// Jobs with no rows. Their locks never expire, and their outcomes need no grouping.
 pub(crate) trait InMemory: Send + Sync {
-    fn survey(&self, request: &SurveyRequest) -> Survey;
+    fn poll(&self, request: &PollRequest) -> LaneHeads;
     fn claim(&self, request: &ClaimRequest) -> Claim;
     /// `None` if the job must not start after all.
-    fn payload(&self, ticket: Ticket) -> Option<String>;
-    fn write(&self, ticket: Ticket, write: Write);
+    fn payload(&self, token: LockToken) -> Option<String>;
+    fn write(&self, token: LockToken, write: Write);
 }
 
 impl Feed {
@@ -45,10 +46,10 @@ impl Feed {
         self.queues.matches(queue)
     }
 
-    pub(super) fn survey(&self, request: SurveyRequest) -> Result<Survey> {
+    pub(super) fn poll(&self, request: PollRequest) -> Result<LaneHeads> {
         match &self.memory {
-            Some(memory) => Ok(memory.survey(&request)),
-            None => self.store.survey(request),
+            Some(memory) => Ok(memory.poll(&request)),
+            None => self.store.poll(request),
         }
     }
 
@@ -59,10 +60,10 @@ impl Feed {
         }
     }
 
-    pub(super) fn payload(&self, ticket: Ticket) -> Result<Option<String>> {
+    pub(super) fn payload(&self, token: LockToken) -> Result<Option<String>> {
         match &self.memory {
-            Some(memory) => Ok(memory.payload(ticket)),
-            None => self.store.payload(ticket),
+            Some(memory) => Ok(memory.payload(token)),
+            None => self.store.payload(token),
         }
     }
 

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 use super::core::Core;
 use super::wakeups::Doorbell;
 use crate::error::Result;
-use crate::store::{Aftermath, InboxPass, Kind};
+use crate::model::{WakeHints, WakeTopic};
+use crate::store::InboxPass;
 
 pub(super) fn run(core: &Core, doorbell: &Doorbell) {
     while !core.stopping.is_open() {
@@ -24,7 +25,7 @@ pub(super) fn empty_inbox(core: &Core, doorbell: &Doorbell) {
         loop {
             match core.inbox.watch(|| core.store.take_from_inbox(&mut pass)) {
                 _ if core.stopping.is_open() => break,
-                Ok(true) => core.wakeups.follow_up(Aftermath { has_nudged: true, has_released: true }),
+                Ok(true) => core.wakeups.follow_up(WakeHints { has_rechecks: true, has_released: true }),
                 Ok(false) => break core.inbox.succeeded(),
                 Err(_) => {
                     core.stopping.wait(core.inbox.pause());
@@ -37,14 +38,14 @@ pub(super) fn empty_inbox(core: &Core, doorbell: &Doorbell) {
 
 /// Returns how long to sleep, unless woken.
 fn round(core: &Core) -> Result<Duration> {
-    let round = core.store.keep_gate()?;
-    core.wakeups.follow_up(round.aftermath);
-    if round.has_mail {
-        core.wakeups.new_jobs(Kind::Inbox);
+    let round = core.store.resolve()?;
+    core.wakeups.follow_up(round.wake_hints);
+    if round.inbox_has_rows {
+        core.wakeups.new_jobs(WakeTopic::Inbox);
     }
     if core.wakeups.take_released() {
         // Polling covers for an announcement that fails.
-        let _ = core.store.announce(Kind::Async);
+        let _ = core.store.announce(WakeTopic::Async);
     }
     let wait_time = core.config.async_jobs.wait_time;
     Ok(round.again_in.map_or(wait_time, |again_in| again_in.min(wait_time)))

@@ -1,4 +1,4 @@
-//! What an acquisition thread remembers about the table between surveys, and which lanes it claims from next.
+//! What an acquisition thread remembers about the table between polls, and which lanes it claims from next.
 //!
 //! Each claim resumes where the last one ended, so it never walks over the index entries of finished jobs.
 
@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::handler::Crew;
 use crate::job::QueueName;
-use crate::store::{LARGE_CLAIM, Lane, Position, Slice};
+use crate::model::{LARGE_CLAIM, Lane, Position, Slice};
 use crate::time::DbTime;
 
 #[derive(Default)]
@@ -44,8 +44,8 @@ pub(super) struct Plan {
     pub most: usize,
 }
 
-/// A survey reports only the `depth` highest due priorities of each type. Below those of any one type, it would
-/// show another type's jobs as next when they are not, so they wait for the next survey.
+/// A poll reports only the `depth` highest due priorities of each type. Below those of any one type, it would
+/// show another type's jobs as next when they are not, so they wait for the next poll.
 pub(super) fn keep_highest(heads: &mut Vec<(Lane, Position, Target)>, depth: usize, now: DbTime) {
     let mut priorities = HashMap::<_, Vec<_>>::new();
     for (lane, _, target) in heads.iter().filter(|(_, head, _)| head.due_at <= now) {
@@ -60,7 +60,7 @@ pub(super) fn keep_highest(heads: &mut Vec<(Lane, Position, Target)>, depth: usi
 }
 
 impl Lanes {
-    /// Starts again from a survey. A lane that has just run dry is kept, in case [`Lanes::reopen`] needs it.
+    /// Starts again from a poll. A lane that has just run dry is kept, in case [`Lanes::reopen`] needs it.
     pub fn rewind(&mut self, heads: impl IntoIterator<Item = (Lane, Position, Target)>) {
         let mut known: HashMap<_, _> =
             self.lanes.drain(..).map(|cursor| (cursor.lane.clone(), cursor)).collect();
@@ -81,7 +81,7 @@ impl Lanes {
         self.lanes.extend(dry.map(|cursor| Cursor { is_open: false, gave_jobs: false, ..cursor }));
     }
 
-    /// Looks for new jobs at the ends of the known lanes, while a survey would cost too much.
+    /// Looks for new jobs at the ends of the known lanes, while a poll would cost too much.
     pub fn reopen(&mut self) {
         self.lanes.iter_mut().for_each(|cursor| cursor.is_open = true);
     }

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use chrono::{DateTime, Utc};
 use parking_lot::Mutex;
@@ -10,13 +10,13 @@ use parking_lot::Mutex;
 use super::capacity::Seat;
 use super::sync::{AtomicInstant, Latch};
 use crate::error::Result;
-use crate::job::{Firing, Series, Turn};
-use crate::store::{Fired, Lane, State, Ticket, Unlock, Write};
+use crate::job::{Firing, FiringPlan, Series};
+use crate::model::{Lane, LockToken, RunOutcome, Write};
 use crate::time::DbTime;
 
 /// One lock, from its claim until its outcome is saved.
 pub(crate) struct Lease {
-    pub ticket: Ticket,
+    pub token: LockToken,
     pub(super) seat: Seat,
     /// An index into the executor's handlers.
     pub(super) handler: usize,
@@ -26,6 +26,8 @@ pub(crate) struct Lease {
     pub attempts: u32,
     pub crashes: u32,
     pub(super) is_keyed: bool,
+    /// Whether the start must be recorded, because a job with the same unique key may replace this one until then.
+    pub(super) records_start: bool,
     pub retry: Option<String>,
     pub metadata: Option<String>,
     pub(super) timer: Option<Box<TimerLease>>,
@@ -41,7 +43,7 @@ pub(super) struct TimerLease {
     /// The database's clock and this machine's, at one moment.
     pub clocks: (DbTime, Instant),
     /// The turn is decided when the job leaves the queue, so that its wait there counts towards missed firings.
-    pub turn: OnceLock<Turn>,
+    pub turn: OnceLock<FiringPlan>,
 }
 
 /// What the threads around a lease tell each other.
@@ -70,7 +72,7 @@ impl Lease {
     pub(super) fn timer_label(&self) -> String {
         match self.series().and_then(Series::task_name) {
             Some(name) => format!("the task {name}"),
-            None => format!("the timer {} ({})", self.ticket.id, self.lane.job_type),
+            None => format!("the timer {} ({})", self.token.id, self.lane.job_type),
         }
     }
 
@@ -82,35 +84,14 @@ impl Lease {
         self.firing().map_or(self.due_at.to_utc(), |firing| firing.scheduled_at)
     }
 
-    /// Turns a plain job's outcome into a timer's, whose row goes on to its next firing.
-    pub(super) fn adapt(&self, write: Write) -> Write {
-        match (self.timer.as_ref().map(|timer| timer.turn.get().copied()), write) {
-            (Some(Some(turn)), Write::Finish) => Write::Fired(Fired { turn, setback: None }.into()),
-            (Some(Some(turn)), Write::Unlock(unlock)) if unlock.next.is_some() => {
-                Write::Fired(Fired { turn, setback: Some(*unlock) }.into())
-            }
-            (_, Write::Unlock(mut unlock))
-                if self.timer.is_some() || self.lane.queue.scheduler().is_some() =>
-            {
-                unlock.next = unlock.again_in().map(|delay| (State::Service, delay)).or(unlock.next);
-                Write::Unlock(unlock)
-            }
-            (_, write) => write,
-        }
+    /// The write that ends this lock. For a timer, it names the firing that the outcome is for.
+    pub(super) fn ending(&self, outcome: RunOutcome) -> Write {
+        Write::End(outcome, self.timer.as_ref().and_then(|timer| timer.turn.get().copied().map(Box::new)))
     }
 
     /// Gives the job back as it was claimed.
-    pub(super) fn release(&self) -> Write {
-        self.unlock(None)
-    }
-
-    /// Gives a timer back as it was claimed, to be due again after a delay.
-    pub(super) fn postpone(&self, delay: Duration) -> Write {
-        self.unlock(Some((State::Service, delay)))
-    }
-
-    fn unlock(&self, next: Option<(State, Duration)>) -> Write {
-        Write::Unlock(Unlock { next, attempts: self.attempts, crashes: self.crashes, failure: None }.into())
+    pub(super) fn release(&self) -> RunOutcome {
+        RunOutcome::Released { crashes: self.crashes }
     }
 }
 

@@ -34,7 +34,7 @@ impl ManualExecutors {
             if core.gate.is_some() {
                 let mut pass = crate::store::InboxPass::default();
                 while core.store.take_from_inbox(&mut pass)? {}
-                while core.store.keep_gate()?.again_in.is_some_and(|wait| wait.is_zero()) {}
+                while core.store.resolve()?.again_in.is_some_and(|wait| wait.is_zero()) {}
             }
             for acquisition in acquisitions {
                 acquisition.claim_once()?;
@@ -52,8 +52,8 @@ impl ManualExecutors {
     pub fn next_due(&self) -> Result<Option<DbTime>> {
         let main = &self.0[0].0;
         let now = main.config.clock.now();
-        let nudge = main.store.keep_gate()?.again_in.map(|wait| now + wait);
+        let recheck = main.store.resolve()?.again_in.map(|wait| now + wait);
         let feeds = self.0.iter().flat_map(|(_, acquisitions)| acquisitions);
-        Ok(feeds.filter_map(|acquisition| acquisition.next_due(now)).chain(nudge).min())
+        Ok(feeds.filter_map(|acquisition| acquisition.next_due(now)).chain(recheck).min())
     }
 }

@@ -64,7 +64,8 @@ pub(crate) use self::wakeups::{Doorbell, Wakeups};
 use crate::config::ExecutorConfig;
 use crate::error::Result;
 use crate::job::JobId;
-use crate::store::{Kind, Registration, Store};
+use crate::model::{JobKind, WakeTopic};
+use crate::store::{Registration, Store};
 
 /// After the shutdown wait: the time for handlers to stop and for their jobs to be released.
 const GRACE: Duration = Duration::from_secs(2);
@@ -163,7 +164,7 @@ impl Executors {
                 .map(|feed| &feed.doorbell)
                 .chain(&core.gate)
                 .for_each(|doorbell| doorbell.bell.ring());
-            core.wakeups.new_jobs(Kind::Inbox);
+            core.wakeups.new_jobs(WakeTopic::Inbox);
             core.pools.iter().for_each(|pool| pool.close());
             Crew::ALL.into_iter().for_each(|crew| core.release_queued(crew));
         }
@@ -187,7 +188,7 @@ impl Executors {
         let (running, unsaved): (Vec<_>, Vec<_>) = leases.partition(|lease| lease.signs.running.load(SeqCst));
         // An outcome can be abandoned at any moment. Reading that list after the leases finds its job in one or both.
         let abandoned = self.0.iter().flat_map(|core| core.outbox.abandoned());
-        let unsaved: BTreeSet<_> = unsaved.iter().map(|lease| lease.ticket.id).chain(abandoned).collect();
+        let unsaved: BTreeSet<_> = unsaved.iter().map(|lease| lease.token.id).chain(abandoned).collect();
         ShutdownReport {
             still_running: running.iter().map(|lease| describe(lease)).collect(),
             unsaved: unsaved.len(),
@@ -207,7 +208,9 @@ impl Executors {
             return Ok(false);
         }
         // The async feed answers for the timer feed too. It is asked last, because a firing may enqueue a job.
-        for feed in self.0.iter().rev().flat_map(|core| &core.feeds).filter(|feed| feed.kind != Kind::Timer) {
+        for feed in
+            self.0.iter().rev().flat_map(|core| &core.feeds).filter(|feed| feed.kind != JobKind::Timer)
+        {
             if feed.has_due_jobs()? {
                 return Ok(false);
             }
@@ -279,10 +282,10 @@ fn spawn_threads(core: &Arc<Core>, is_leader: bool, listens: bool) -> Result<()>
         core.wakeups.job_pool.get_or_init(|| Arc::downgrade(core));
         let owned = core.clone();
         core.threads.spawn("gate", move || gatekeeping::run(&owned, &doorbell))?;
-        let (owned, doorbell) = (core.clone(), core.wakeups.subscribe(Kind::Inbox));
+        let (owned, doorbell) = (core.clone(), core.wakeups.subscribe(WakeTopic::Inbox));
         core.threads.spawn("inbox", move || gatekeeping::empty_inbox(&owned, &doorbell))?;
     }
-    if is_leader && !core.config.history.is_zero() {
+    if is_leader {
         spawn("pruning", |core| pruning::run(core))?;
     }
     if listens {
@@ -298,5 +301,5 @@ fn spawn_threads(core: &Arc<Core>, is_leader: bool, listens: bool) -> Result<()>
 }
 
 fn describe(lease: &Lease) -> RunningJob {
-    RunningJob { id: lease.ticket.id, job_type: lease.lane.job_type.clone() }
+    RunningJob { id: lease.token.id, job_type: lease.lane.job_type.clone() }
 }

@@ -11,7 +11,7 @@ use super::attempt::Attempt;
 use super::handler::Registered;
 use super::lease::Lease;
 use super::shield::shielded;
-use crate::store::{Period, Write};
+use crate::model::{Period, RunOutcome};
 use crate::time::{DbTime, micros};
 
 /// How one run of a job ended.
@@ -47,14 +47,18 @@ pub enum Outcome {
 const OUTCOME_LABELS: [&str; 5] = ["finished", "failed", "dead", "snoozed", "interrupted"];
 
 impl Outcome {
-    /// With no write, the job's own transaction has finished it.
-    pub(super) fn of(write: Option<&Write>) -> Self {
-        let Some(Write::Unlock(unlock)) = write else { return Self::Finished };
-        match (unlock.failure.as_ref().map(|failure| failure.message.clone()), unlock.again_in()) {
-            (Some(error), Some(retry_in)) => Self::Failed { error, retry_in },
-            (Some(error), None) => Self::Dead { error },
-            (None, Some(delay)) => Self::Snoozed { delay },
-            (None, None) => Self::Interrupted,
+    /// With no outcome, the job's own transaction has finished it.
+    pub(super) fn of(outcome: Option<&RunOutcome>) -> Self {
+        match outcome {
+            None | Some(RunOutcome::Finished) => Self::Finished,
+            Some(RunOutcome::Retry(failure, delay)) => {
+                Self::Failed { error: failure.message.clone(), retry_in: *delay }
+            }
+            Some(RunOutcome::Dead(failure)) => Self::Dead { error: failure.message.clone() },
+            Some(&RunOutcome::Snoozed(delay)) => Self::Snoozed { delay },
+            Some(
+                RunOutcome::Deferred(_) | RunOutcome::Released { .. } | RunOutcome::ConnectionLost { .. },
+            ) => Self::Interrupted,
         }
     }
 
@@ -109,14 +113,14 @@ impl Observers {
         Self { watchers, meters: meters.collect(), skew, finished, failed, backlog_age }
     }
 
-    pub fn surveyed(&self, now: DbTime, oldest_free: Option<DbTime>) {
+    pub fn polled(&self, now: DbTime, oldest_free: Option<DbTime>) {
         self.skew.store(now.0 - DbTime::now().0, Relaxed);
         self.backlog_age.fetch_max(oldest_free.map_or(0, |due_at| micros(now.since(due_at))), Relaxed);
     }
 
     pub fn starting(&self, attempt: &Attempt) {
         let lease = &attempt.lease;
-        log::debug!("job {} ({}) starts attempt {}", lease.ticket.id, lease.lane.job_type, attempt.number());
+        log::debug!("job {} ({}) starts attempt {}", lease.token.id, lease.lane.job_type, attempt.number());
         self.meters[lease.handler]
             .delay
             .record(DbTime(DbTime::now().0 + self.skew.load(Relaxed)).since(lease.due_at));
@@ -125,7 +129,7 @@ impl Observers {
 
     pub fn ended(&self, lease: &Lease, attempt: impl Fn() -> Attempt, outcome: &Outcome, run_time: Duration) {
         let label = OUTCOME_LABELS[outcome.index()];
-        log::debug!("job {} ({}) ends after {run_time:.1?}: {label}", lease.ticket.id, lease.lane.job_type);
+        log::debug!("job {} ({}) ends after {run_time:.1?}: {label}", lease.token.id, lease.lane.job_type);
         self.meters[lease.handler].runs[outcome.index()].increment(1);
         self.meters[lease.handler].duration.record(run_time);
         if *outcome == Outcome::Finished {
@@ -157,6 +161,6 @@ fn watch(lease: &Lease, call: impl FnOnce()) {
         Ok(())
     };
     if shielded(call).is_err() {
-        log::error!("a hook panicked on job {}, which goes on without it", lease.ticket.id);
+        log::error!("a hook panicked on job {}, which goes on without it", lease.token.id);
     }
 }

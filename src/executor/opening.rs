@@ -16,7 +16,9 @@ use super::lease::Claimant;
 use super::task::Delivery;
 use crate::error::Result;
 use crate::job::{QueueName, ValidJob};
-use crate::store::{ClaimRequest, Kind, Lane, Offer, Position, Slice, Taken};
+use crate::model::{
+    ClaimRequest, JobKind, Lane, Position, Slice, State, SuccessorRequest, Successors, initial_state,
+};
 use crate::time::DbTime;
 
 /// More than this at once are a backlog, which the other instances should get their share of.
@@ -41,10 +43,10 @@ impl<'a> Opening<'a> {
     }
 
     /// An instance that takes only some queues offers for those of the finished jobs, where their successors usually are.
-    pub fn offer<'q>(&self, finished_in: impl Iterator<Item = &'q QueueName>) -> Offer {
+    pub fn offer<'q>(&self, finished_in: impl Iterator<Item = &'q QueueName>) -> SuccessorRequest {
         let (core, feed) = (self.core, &self.core.feeds[ASYNC_SEAT]);
         let handlers = core.handlers.iter().filter(|handler| handler.crew() == self.room.crew);
-        Offer {
+        SuccessorRequest {
             most: self.room.jobs,
             lock_time: feed.config.lock_time,
             inline_bytes: core.budget.inline_limit(self.room.jobs),
@@ -59,7 +61,7 @@ impl<'a> Opening<'a> {
         }
     }
 
-    pub fn fill(mut self, Taken { lanes, jobs }: Taken) {
+    pub fn fill(mut self, Successors { lanes, jobs }: Successors) {
         self.is_filled = true;
         self.room.jobs -= jobs.len();
         let Self { core, room: Room { crew, .. }, began, .. } = self;
@@ -91,7 +93,7 @@ pub(super) fn insert_and_run(core: &Arc<Core>, jobs: Vec<ValidJob>) -> Result<Re
     let Some((opening, slice)) = opening_for(core, &jobs) else { return Err(jobs) };
     let (most, lanes) = (jobs.len(), vec![slice.lane.clone()]);
     let request = ClaimRequest {
-        kind: Kind::Async,
+        kind: JobKind::Async,
         slices: vec![slice],
         most,
         lock_time: core.feeds[ASYNC_SEAT].config.lock_time,
@@ -101,8 +103,8 @@ pub(super) fn insert_and_run(core: &Arc<Core>, jobs: Vec<ValidJob>) -> Result<Re
     };
     let newest = jobs[most - 1].id;
     Ok(core.store.insert_and_claim(jobs, request).map(|claim| {
-        let has_all = claim.jobs.len() == most && claim.jobs.iter().any(|job| job.ticket.id == newest);
-        opening.fill(Taken { lanes, jobs: claim.jobs });
+        let has_all = claim.jobs.len() == most && claim.jobs.iter().any(|job| job.token.id == newest);
+        opening.fill(Successors { lanes, jobs: claim.jobs });
         has_all
     }))
 }
@@ -112,12 +114,12 @@ fn opening_for<'a>(core: &'a Arc<Core>, jobs: &[ValidJob]) -> Option<(Opening<'a
         (jobs.first().filter(|_| jobs.len() <= MOST_INSERTED_LOCKED)?, &core.feeds[ASYNC_SEAT]);
     let is_alike = |job: &ValidJob| {
         (&job.queue, &job.job_type, job.priority) == (&first.queue, &first.job_type, first.priority)
-            && Kind::of(job) == Kind::Async
+            && initial_state(job) == State::Async
             && job.links.is_none()
             && job.payload.len() <= LARGEST_INSERTED_LOCKED
     };
     // With anything else to take, these would jump the line.
-    let clocks = core.idle_since_survey.lock().filter(|_| !feed.doorbell.has_news())?;
+    let clocks = core.idle_since_poll.lock().filter(|_| !feed.doorbell.has_news())?;
     if !(jobs.iter().all(is_alike) && feed.serves(&first.queue) && feed.job_types.contains(&first.job_type)) {
         return None;
     }
@@ -129,7 +131,7 @@ fn opening_for<'a>(core: &'a Arc<Core>, jobs: &[ValidJob]) -> Option<(Opening<'a
     };
     let opening = Opening::reserve(core, core.handlers[core.handler_of(&lane)?].crew(), jobs.len())?;
     if opening.room.jobs < jobs.len() {
-        opening.fill(Taken::default());
+        opening.fill(Successors::default());
         return None;
     }
     let from = Position { due_at: core.config.clock.going_on_from(clocks), seq: 0 };

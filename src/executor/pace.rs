@@ -1,23 +1,23 @@
-//! When an acquisition thread surveys the table again.
+//! When an acquisition thread polls the table again.
 //!
-//! Only a survey finds late commits, new lanes and expired locks. It usually takes a fraction of a millisecond, but
+//! Only a poll finds late commits, new lanes and expired locks. It usually takes a fraction of a millisecond, but
 //! beside a long-open snapshot it walks over every job finished since, so it gets a tenth of the time at most.
 
 use std::time::{Duration, Instant};
 
 const REST_PER_WORK: u32 = 9;
-/// With nothing else to do, a survey this quick needs no rest after it.
+/// With nothing else to do, a poll this quick needs no rest after it.
 const CHEAP: Duration = Duration::from_millis(2);
 const FIRST_BACK_OFF: Duration = Duration::from_millis(1);
 const LONGEST_BACK_OFF: Duration = Duration::from_millis(250);
 
 pub(super) struct Pace {
     wait_time: Duration,
-    surveyed_at: Option<Instant>,
-    /// The last two surveys' times. The lesser counts, so that one hiccup delays nothing.
+    polled_at: Option<Instant>,
+    /// The last two polls' times. The lesser counts, so that one hiccup delays nothing.
     costs: [Duration; 2],
     is_stale: bool,
-    /// Grows while surveys show jobs that claims cannot get, because another transaction holds their rows.
+    /// Grows while polls show jobs that claims cannot get, because another transaction holds their rows.
     back_off: Duration,
 }
 
@@ -25,20 +25,20 @@ impl Pace {
     pub fn new(wait_time: Duration) -> Self {
         Self {
             wait_time,
-            surveyed_at: None,
+            polled_at: None,
             costs: [Duration::ZERO; 2],
             is_stale: false,
             back_off: Duration::ZERO,
         }
     }
 
-    pub fn surveyed(&mut self, began: Instant, ended: Instant) {
-        self.surveyed_at = Some(ended);
+    pub fn polled(&mut self, began: Instant, ended: Instant) {
+        self.polled_at = Some(ended);
         self.costs = [ended - began, self.costs[0]];
     }
 
     /// News from here on may be too late for it.
-    pub fn surveying(&mut self) {
+    pub fn polling(&mut self) {
         self.is_stale = false;
     }
 
@@ -59,11 +59,11 @@ impl Pace {
         };
     }
 
-    pub fn next_survey(&self, now: Instant, has_work: bool) -> Instant {
+    pub fn next_poll(&self, now: Instant, has_work: bool) -> Instant {
         let cost = self.costs[0].min(self.costs[1]);
         let rest = if has_work || cost > CHEAP { cost * REST_PER_WORK } else { Duration::ZERO };
         let gap = if self.is_stale { rest.max(self.back_off).min(self.wait_time) } else { self.wait_time };
-        self.surveyed_at.map_or(now, |at| at + gap)
+        self.polled_at.map_or(now, |at| at + gap)
     }
 }
 
@@ -74,7 +74,7 @@ mod tests {
     fn after_surveys(cost_millis: u64) -> (Pace, Instant) {
         let (mut pace, began) = (Pace::new(Duration::from_secs(1)), Instant::now());
         let ended = began + Duration::from_millis(cost_millis);
-        (0..2).for_each(|_| pace.surveyed(began, ended));
+        (0..2).for_each(|_| pace.polled(began, ended));
         (pace, ended)
     }
 
@@ -82,9 +82,9 @@ mod tests {
     fn news_brings_a_survey_as_soon_as_its_cost_allows() {
         for (cost, has_work, gap) in [(1, false, 0), (1, true, 9), (50, false, 450), (500, false, 1000)] {
             let (mut pace, now) = after_surveys(cost);
-            assert_eq!((pace.next_survey(now, has_work) - now).as_millis(), 1000);
+            assert_eq!((pace.next_poll(now, has_work) - now).as_millis(), 1000);
             pace.heard_news();
-            assert_eq!((pace.next_survey(now, has_work) - now).as_millis(), gap);
+            assert_eq!((pace.next_poll(now, has_work) - now).as_millis(), gap);
         }
     }
 
@@ -92,6 +92,6 @@ mod tests {
     fn a_row_held_by_another_causes_no_busy_loop() {
         let (mut pace, now) = after_surveys(1);
         (0..20).for_each(|_| pace.claimed(0, true));
-        assert_eq!(pace.next_survey(now, false) - now, LONGEST_BACK_OFF);
+        assert_eq!(pace.next_poll(now, false) - now, LONGEST_BACK_OFF);
     }
 }

@@ -34,7 +34,7 @@ pub(crate) fn run(words: &[String], payload: String, attempt: &Attempt) -> JobRe
     let lease = &attempt.lease;
     let mut child = command(&words[0])
         .args(&words[1..])
-        .env("FUSEE_JOB_ID", lease.ticket.id.to_string())
+        .env("FUSEE_JOB_ID", lease.token.id.to_string())
         .env("FUSEE_ATTEMPT", attempt.number().to_string())
         .env("FUSEE_SCHEDULED_AT", lease.scheduled_at().to_rfc3339_opts(SecondsFormat::AutoSi, true))
         .env("FUSEE_METADATA", lease.metadata.as_deref().unwrap_or("{}"))
@@ -68,7 +68,7 @@ pub(crate) fn run(words: &[String], payload: String, attempt: &Attempt) -> JobRe
     {
         log::info!(
             "the program of job {} ended at shutdown ({status}), which spends no attempt",
-            lease.ticket.id
+            lease.token.id
         );
     }
     let headline = ending.map_or_else(|reason| reason.to_string(), |status| status.to_string());

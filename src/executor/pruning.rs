@@ -1,17 +1,12 @@
-//! The thread that deletes history once it is older than `fusee.history.keep`.
+//! The thread that deletes history once it is older than `fusee.history.keep`, and other rows that nobody needs.
 
 use std::time::Duration;
 
 use super::core::Core;
 use super::health::Activity;
 
-const LONGEST_GAP: Duration = Duration::from_secs(60);
-
 pub(super) fn run(core: &Core) {
-    let (keep, activity) = (core.config.history, Activity::new("pruning history", &core.config));
-    let pause = || match activity.attempt(|| core.store.prune_history(keep)) {
-        Ok(true) => Duration::ZERO,
-        _ => keep.min(LONGEST_GAP),
-    };
-    while !core.stopping.wait(pause()) {}
+    let activity = Activity::new("pruning history", &core.config);
+    let prune = || core.store.sweep_slots().and_then(|()| core.store.prune());
+    while !core.stopping.wait(activity.attempt(prune).unwrap_or(Duration::from_secs(60))) {}
 }

@@ -11,7 +11,7 @@ use super::health::longest_pause;
 use super::lease::Lease;
 use crate::config::ExecutorConfig;
 use crate::error::Result;
-use crate::store::{Verdict, Write};
+use crate::model::{Write, WriteResult};
 
 /// A lock is renewed once this part of its life has passed: the renewal interval.
 const INTERVALS_PER_LOCK: u32 = 4;
@@ -95,17 +95,17 @@ fn renew(core: &Core) -> Result<()> {
     if leases.is_empty() {
         return Ok(());
     }
-    let verdicts = core
+    let write_results = core
         .store
-        .renew(leases.iter().map(|lease| (lease.ticket, Write::Renew(lock_time(lease)))).collect())?;
-    for (lease, verdict) in leases.iter().zip(&verdicts) {
-        match verdict {
-            Verdict::Written => lease.valid_until.set(Some(began + lock_time(lease))),
-            Verdict::Lost => lease.signs.lost.store(true, SeqCst),
-            Verdict::Busy => {}
+        .renew(leases.iter().map(|lease| (lease.token, Write::Renew(lock_time(lease)))).collect())?;
+    for (lease, write_result) in leases.iter().zip(&write_results) {
+        match write_result {
+            WriteResult::Written => lease.valid_until.set(Some(began + lock_time(lease))),
+            WriteResult::Lost => lease.signs.lost.store(true, SeqCst),
+            WriteResult::Busy | WriteResult::Refused(_) => {}
         }
     }
-    if verdicts.contains(&Verdict::Lost) {
+    if write_results.contains(&WriteResult::Lost) {
         core.alarm.sound();
     }
     Ok(())

@@ -14,7 +14,8 @@ use super::suspects::{Company, Standing};
 use super::task::Task;
 use super::{completion, outcome};
 use crate::job::{JobResult, Placement, Series, TaskName};
-use crate::store::{Undone, Write};
+use crate::model::RunOutcome;
+use crate::store::NotCommitted;
 
 /// A faulty timer is postponed and not put aside for good, because another instance may know its zone or its syntax.
 const FAULTY_RECHECK: Duration = Duration::from_secs(600);
@@ -35,7 +36,7 @@ enum Ending {
     NotStarted,
     /// The handler has not returned. A run is dropped in this state only if the runtime shuts down under it.
     Started,
-    Write(Write),
+    Outcome(RunOutcome),
     /// The job's own transaction has dealt with its row.
     Settled,
 }
@@ -65,11 +66,17 @@ impl Run {
         series.task_name().filter(|name| !name.is_among(&self.core.registration.tasks))
     }
 
-    fn start_to_record(&self) -> Option<u32> {
+    fn crashes_if_started(&self) -> Option<u32> {
         match self.task.standing {
             Standing::MayStart { record, .. } => record,
             Standing::Condemned(_) => None,
         }
+    }
+
+    /// The count of crashes to record with the start, if the start must be recorded at all.
+    fn start_to_record(&self) -> Option<u32> {
+        let lease = &self.task.lease;
+        self.crashes_if_started().or(lease.records_start.then_some(lease.crashes))
     }
 
     fn may_start(&self) -> bool {
@@ -88,11 +95,11 @@ impl Run {
             Standing::MayStart { company: Company::Any, .. } => None,
             Standing::MayStart { company, .. } => {
                 self.is_in_quarantine = self.core.quarantine.enter(company);
-                (!self.is_in_quarantine).then(|| outcome::put_off(&self.task.lease))
+                (!self.is_in_quarantine).then(|| outcome::put_off())
             }
         });
         if let Some(write) = refusal {
-            self.ending = Ending::Write(write);
+            self.ending = Ending::Outcome(write);
             return None;
         }
         if self.task.payload.is_none() {
@@ -108,7 +115,7 @@ impl Run {
     }
 
     /// Works out which firing a timer's job stands for. If there is none to run, it returns the write that ends the job.
-    fn decide_turn(&self) -> Option<Write> {
+    fn decide_turn(&self) -> Option<RunOutcome> {
         let lease = &self.task.lease;
         let timer = lease.timer.as_ref()?;
         let series = match &timer.series {
@@ -127,7 +134,7 @@ impl Run {
             Standing::MayStart { .. } => series.turn(now, threshold),
         });
         let Some(firing) = turn.firing else {
-            return Some(Write::Finish);
+            return Some(RunOutcome::Finished);
         };
         let lateness = (firing.fired_at - firing.scheduled_at).to_std().unwrap_or_default();
         // Catching up can make thousands of firings late in a row. Logging only the 1st, 2nd, 4th and so on avoids a flood.
@@ -142,11 +149,11 @@ impl Run {
 
     /// Returns the write that postpones a timer which must not fire: one with a faulty schedule, or a task that no live
     /// instance declares. The series stays as it is, so that its policy for missed firings applies when it goes on.
-    fn hold_back(&self, series: &Series) -> Option<Write> {
+    fn hold_back(&self, series: &Series) -> Option<RunOutcome> {
         let (lease, feed) = (&self.task.lease, self.feed());
         if let Some(cause) = series.fault().filter(|_| !series.is_extra_next()) {
             log::warn!("{} does not fire until it gets another schedule: {cause}", lease.timer_label());
-            return Some(lease.postpone(FAULTY_RECHECK));
+            return Some(RunOutcome::Deferred(FAULTY_RECHECK));
         }
         let name = self.task_declared_elsewhere()?;
         match self.persist(|_| is_declared(feed, name)) {
@@ -157,7 +164,7 @@ impl Run {
                     log::warn!("the task {name} does not fire, because no running instance declares it");
                 }
                 let recheck = feed.config.wait_time * UNDECLARED_RECHECK_WAITS;
-                Some(lease.postpone(recheck.min(self.core.config.instance_timeout)))
+                Some(RunOutcome::Deferred(recheck.min(self.core.config.instance_timeout)))
             }
             None => Some(lease.release()),
         }
@@ -168,7 +175,7 @@ impl Run {
     }
 
     fn fetch_payload(&self) -> Option<String> {
-        self.persist(|run| run.feed().payload(run.task.lease.ticket)).flatten()
+        self.persist(|run| run.feed().payload(run.task.lease.token)).flatten()
     }
 
     /// Repeats a call that the job needs before it can start, for as long as it may start.
@@ -223,10 +230,10 @@ impl Run {
     }
 
     pub fn judge(&mut self, result: JobResult) {
-        self.ending = Ending::Write(self.judgement(result));
+        self.ending = Ending::Outcome(self.judgement(result));
     }
 
-    fn judgement(&self, result: JobResult) -> Write {
+    fn judgement(&self, result: JobResult) -> RunOutcome {
         outcome::judge(&self.task.lease, &self.core.handlers[self.task.lease.handler], self.feed(), result)
     }
 
@@ -234,7 +241,7 @@ impl Run {
         let mut payload = self.task.payload.take();
         let timeout = self.core.handlers[self.task.lease.handler].timeout;
         let lease = self.task.lease.clone();
-        let finish = self.feed().memory.is_none().then(|| (lease.ticket, lease.adapt(Write::Finish)));
+        let finish = self.feed().memory.is_none().then(|| (lease.token, lease.ending(RunOutcome::Finished)));
         let ended = self.persist(|run| {
             run.feed().store.transaction(timeout, &|| !run.may_start(), finish.clone(), |transaction| {
                 // The wait for a connection may have been long. An error with no reason means "never started".
@@ -252,21 +259,25 @@ impl Run {
             Ok(_) if finish.is_none() => self.judge(Ok(())),
             Ok(committed) => {
                 self.core.counters.finished.fetch_add(1, Relaxed);
-                self.core.wakeups.follow_up(committed.aftermath);
+                self.core.wakeups.follow_up(committed.wake_hints);
                 if lease.timer.is_some() {
                     self.feed().doorbell.new_jobs();
                 }
                 self.ending = Ending::Settled;
             }
             // Dropping the run releases the job. The store refuses that if the lock is lost, and ends a cancelled job.
-            Err(Undone::LockLost | Undone::Work { error: None, .. }) => {}
-            Err(Undone::Work { cut_off: true, .. } | Undone::Commit { cut_off: true, .. })
+            Err(NotCommitted::LockLost | NotCommitted::Work { error: None, .. }) => {}
+            Err(NotCommitted::RowHeld) => {
+                self.ending =
+                    Ending::Outcome(outcome::interrupted(&lease, &self.core.handlers[lease.handler]));
+            }
+            Err(NotCommitted::Work { cut_off: true, .. } | NotCommitted::Commit { cut_off: true, .. })
                 if counts_crashes && !has_timed_out =>
             {
-                self.ending = Ending::Write(outcome::cut_off(&lease, self.start_to_record()));
+                self.ending = Ending::Outcome(outcome::cut_off(&lease, self.crashes_if_started()));
             }
-            Err(Undone::Work { error: Some(error), .. }) => self.judge(Err(error)),
-            Err(Undone::Commit { error, .. }) => {
+            Err(NotCommitted::Work { error: Some(error), .. }) => self.judge(Err(error)),
+            Err(NotCommitted::Commit { error, .. }) => {
                 self.judge(Err(format!("the commit failed: {error}").into()))
             }
         }
@@ -291,7 +302,7 @@ impl Drop for Run {
             Ending::Started => {
                 Some(outcome::interrupted(lease, &self.core.handlers[self.task.lease.handler]))
             }
-            Ending::Write(write) => Some(write),
+            Ending::Outcome(write) => Some(write),
             Ending::Settled => None,
         };
         if self.is_in_quarantine {

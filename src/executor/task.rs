@@ -11,7 +11,7 @@ use super::handler::Crew;
 use super::lease::{Claimant, Lease, Signs, TimerLease};
 use super::suspects::{self, Standing};
 use super::sync::AtomicInstant;
-use crate::store::{ClaimedJob, Lane};
+use crate::model::{ClaimedJob, Flags, Lane};
 use crate::time::DbTime;
 
 pub(super) struct Task {
@@ -47,7 +47,7 @@ impl Delivery {
     fn task(&self, core: &Core, job: ClaimedJob) -> Task {
         let (feed, (handler, lane)) = (&core.feeds[self.seat], self.lanes[job.slice].clone());
         let lease = Lease {
-            ticket: job.ticket,
+            token: job.token,
             seat: self.seat,
             handler,
             lane,
@@ -55,13 +55,14 @@ impl Delivery {
             attempts: job.attempts,
             crashes: job.crashes,
             is_keyed: job.is_keyed,
+            records_start: job.flags.contains(Flags::RECORDS_START),
             retry: job.retry,
             metadata: job.metadata,
             timer: job.series.map(|series| {
                 TimerLease { series: *series, clocks: self.clocks, turn: Default::default() }.into()
             }),
             valid_until: AtomicInstant::new(self.asked_at + feed.config.lock_time),
-            signs: Signs { cancelled: job.is_cancelled.into(), ..Signs::default() },
+            signs: Signs { cancelled: job.flags.contains(Flags::CANCELLED).into(), ..Signs::default() },
         };
         let handler = &core.handlers[handler];
         // A timer in memory dies with its process, so its starts need no record.

@@ -11,13 +11,13 @@ use super::opening;
 use super::sync::Bell;
 use crate::error::Result;
 use crate::job::ValidJob;
-use crate::store::{Aftermath, Kind};
+use crate::model::{WakeHints, WakeTopic};
 
 /// The acquisition threads on one set of tables.
 #[derive(Default)]
 pub(crate) struct Wakeups {
-    doorbells: RwLock<Vec<(Kind, Arc<Doorbell>)>>,
-    /// Jobs were released that may be for another instance. The gatekeeper's thread announces them, many at a time.
+    doorbells: RwLock<Vec<(WakeTopic, Arc<Doorbell>)>>,
+    /// Jobs were released that may be for another instance. The resolver's thread announces them, many at a time.
     has_released: AtomicBool,
     /// The running job pool, if these tables are its own.
     pub(super) job_pool: OnceLock<Weak<Core>>,
@@ -32,20 +32,20 @@ pub(crate) struct Doorbell {
 }
 
 impl Wakeups {
-    pub fn subscribe(&self, kind: Kind) -> Arc<Doorbell> {
+    pub fn subscribe(&self, kind: WakeTopic) -> Arc<Doorbell> {
         let doorbell = Arc::<Doorbell>::default();
         self.doorbells.write().push((kind, doorbell.clone()));
         doorbell
     }
 
     /// Wakes whoever has work after a commit.
-    pub(super) fn follow_up(&self, Aftermath { has_nudged, has_released }: Aftermath) {
+    pub(super) fn follow_up(&self, WakeHints { has_rechecks, has_released }: WakeHints) {
         if has_released {
             self.has_released.store(true, SeqCst);
-            [Kind::Async, Kind::Timer].into_iter().for_each(|kind| self.new_jobs(kind));
+            [WakeTopic::Async, WakeTopic::Timer].into_iter().for_each(|kind| self.new_jobs(kind));
         }
-        if has_nudged || has_released {
-            self.new_jobs(Kind::Nudge);
+        if has_rechecks || has_released {
+            self.new_jobs(WakeTopic::Recheck);
         }
     }
 
@@ -61,7 +61,7 @@ impl Wakeups {
         self.has_released.swap(false, SeqCst)
     }
 
-    pub fn new_jobs(&self, kind: Kind) {
+    pub fn new_jobs(&self, kind: WakeTopic) {
         self.doorbells
             .read()
             .iter()
@@ -71,7 +71,7 @@ impl Wakeups {
 }
 
 impl Doorbell {
-    /// Says that there may be jobs that the last survey did not see.
+    /// Says that there may be jobs that the last poll did not see.
     pub fn new_jobs(&self) {
         self.has_news.store(true, SeqCst);
         self.bell.ring();
@@ -99,11 +99,11 @@ impl Doorbell {
 pub(super) fn listen(core: &Core) {
     let activity = Activity::new("listening for wake-ups", &core.config);
     let mut is_first = true;
-    let hear = |kind: Option<Kind>, is_first: &mut bool| {
+    let hear = |kind: Option<WakeTopic>, is_first: &mut bool| {
         if std::mem::take(is_first) {
             activity.succeeded();
             // Whatever was announced while nobody listened.
-            Kind::ALL.into_iter().for_each(|kind| core.wakeups.new_jobs(kind));
+            WakeTopic::ALL.into_iter().for_each(|kind| core.wakeups.new_jobs(kind));
         }
         kind.into_iter().for_each(|kind| core.wakeups.new_jobs(kind));
         !core.stopping.is_open()

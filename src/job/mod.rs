@@ -25,13 +25,13 @@ pub use names::{
 pub(crate) use new_job::{Due, ValidJob, read_metadata};
 pub use new_job::{Metadata, NewJob};
 pub use new_timer::{NewTimer, ScheduledTask};
-pub(crate) use outcome::Setback;
+pub(crate) use outcome::ErrorKind;
 pub use outcome::{JobError, JobResult};
 pub use port::{ListenerPort, PortLimits, Rate};
 pub(crate) use queue_filter::QueueFilter;
 pub use retry::RetryPolicy;
 pub use series::{Firing, LastRun, Missed};
-pub(crate) use series::{Placement, Series, TaskState, Turn};
+pub(crate) use series::{FiringPlan, Placement, Series, TaskState};
 pub use subscription::{Subscription, SubscriptionInfo};
 pub(crate) use throttle::{Tally, Throttle};
 

@@ -12,10 +12,10 @@ pub type JobResult = Result<(), JobError>;
 /// Any error or string converts into a failed attempt, so `?` works in a handler. The job's retry policy then
 /// decides what follows.
 #[derive(Debug)]
-pub struct JobError(pub(crate) Setback);
+pub struct JobError(pub(crate) ErrorKind);
 
 #[derive(Debug)]
-pub(crate) enum Setback {
+pub(crate) enum ErrorKind {
     Fail(String),
     Snooze(Duration),
     GiveUp(String),
@@ -24,12 +24,12 @@ pub(crate) enum Setback {
 impl JobError {
     /// Runs the job again after `delay`, and spends no attempt.
     pub fn snooze(delay: Duration) -> Self {
-        Self(Setback::Snooze(delay.min(crate::time::LONGEST_DELAY)))
+        Self(ErrorKind::Snooze(delay.min(crate::time::LONGEST_DELAY)))
     }
 
     /// Makes the job a dead letter now, whatever attempts it has left.
     pub fn give_up(reason: impl fmt::Display) -> Self {
-        Self(Setback::GiveUp(reason.to_string()))
+        Self(ErrorKind::GiveUp(reason.to_string()))
     }
 }
 
@@ -40,6 +40,6 @@ impl<E: Into<Box<dyn StdError>>> From<E> for JobError {
         for cause in std::iter::successors(error.source(), |&cause| cause.source()) {
             let _ = write!(message, ": {cause}");
         }
-        Self(Setback::Fail(message))
+        Self(ErrorKind::Fail(message))
     }
 }

@@ -53,7 +53,7 @@ impl Replication {
     }
 
     pub fn get(&self, id: SessionName) -> Result<Option<Ownership>> {
-        Ok(self.store.session(id)?.map(Ownership))
+        Ok(self.store.session_record(id)?.map(Ownership))
     }
 
     pub fn claim(&self, id: SessionName) -> Result<Ownership> {
@@ -162,8 +162,10 @@ impl Replication {
                     settled = None;
                 }
                 let result = self.memory.save_progress().and_then(|()| {
-                    let view =
-                        Some((own.map(|own| own.mail), peers.iter().map(|peer| peer.id).collect::<Vec<_>>()));
+                    let view = Some((
+                        own.map(|own| own.changes_seen),
+                        peers.iter().map(|peer| peer.id).collect::<Vec<_>>(),
+                    ));
                     if !self.is_wary() && view != settled && self.reconcile(&peers, stopping)? {
                         settled = view;
                     }

@@ -8,7 +8,7 @@ use crate::executor::core::Core;
 use crate::executor::feed::Feed;
 use crate::executor::handler::Crew;
 use crate::executor::lease::Lease;
-use crate::store::{Kind, SurveyRequest};
+use crate::model::{JobKind, PollRequest};
 
 /// A task that is slow at every firing would fill the log if each firing were reported.
 const WARNING_INTERVAL: Duration = Duration::from_secs(300);
@@ -25,7 +25,7 @@ pub(super) struct BusyThreads {
 
 impl BusyThreads {
     pub fn check(&mut self, core: &Core) {
-        if core.feeds.iter().any(|feed| feed.kind != Kind::Service) {
+        if core.feeds.iter().any(|feed| feed.kind != JobKind::Service) {
             return;
         }
         let running = core.leases.unsettled().into_iter().filter(|lease| lease.signs.running.load(SeqCst));
@@ -56,15 +56,15 @@ impl BusyThreads {
     }
 }
 
-/// A failed survey counts as nothing waiting, because the acquisition thread reports the outage.
+/// A failed poll counts as nothing waiting, because the acquisition thread reports the outage.
 fn has_waiting_timer(core: &Core, feed: &Feed, crew: Crew) -> bool {
     let request =
-        SurveyRequest { kind: feed.kind, job_types: feed.job_types.clone(), take_expired: false, depth: 2 };
-    feed.survey(request).is_ok_and(|survey| {
-        survey.heads.iter().any(|(lane, head)| {
+        PollRequest { kind: feed.kind, job_types: feed.job_types.clone(), take_expired: false, depth: 2 };
+    feed.poll(request).is_ok_and(|poll| {
+        poll.heads.iter().any(|(lane, head)| {
             let needs_crew =
                 core.handler_of(lane).is_some_and(|handler| core.handlers[handler].crew() == crew);
-            needs_crew && feed.serves(&lane.queue) && head.due_at + PATIENCE <= survey.now
+            needs_crew && feed.serves(&lane.queue) && head.due_at + PATIENCE <= poll.now
         })
     })
 }

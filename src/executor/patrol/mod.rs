@@ -69,7 +69,7 @@ fn notice_cancellations(core: &Core, mut leases: Vec<Arc<Lease>>) {
     if leases.is_empty() {
         return;
     }
-    let Ok(cancelled) = core.store.cancelled(leases.iter().map(|lease| lease.ticket).collect()) else {
+    let Ok(cancelled) = core.store.cancelled(leases.iter().map(|lease| lease.token).collect()) else {
         return;
     };
     for (lease, _) in leases.iter().zip(cancelled).filter(|(_, is_cancelled)| *is_cancelled) {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Firing, Missed, Turn};
+use super::{Firing, FiringPlan, Missed};
 use crate::schedule::Schedule;
 use crate::time::DbTime;
 
@@ -53,8 +53,14 @@ impl Cursor {
     }
 
     /// A turn that fires nothing and leaves the cursor where it is.
-    pub fn idle_turn(&self) -> Turn {
-        Turn { firing: None, is_extra: false, next: self.next, dropped: self.dropped, edition: self.edition }
+    pub fn idle_turn(&self) -> FiringPlan {
+        FiringPlan {
+            firing: None,
+            is_extra: false,
+            next: self.next,
+            dropped: self.dropped,
+            edition: self.edition,
+        }
     }
 
     pub fn firing(&self, scheduled_at: DbTime, now: DbTime, missed: u64) -> Firing {
@@ -63,7 +69,7 @@ impl Cursor {
     }
 
     /// Decides which of the firings up to `until` runs now.
-    pub fn turn(&self, until: DbTime, now: DbTime, late_threshold: Duration) -> Turn {
+    pub fn turn(&self, until: DbTime, now: DbTime, late_threshold: Duration) -> FiringPlan {
         let (Self { schedule, origin, .. }, idle) = (self, self.idle_turn());
         let Some(due) = self.next.filter(|&next| next <= until) else { return idle };
         let is_taken_singly = self.is_retrying || self.missed == Missed::All;
@@ -71,13 +77,13 @@ impl Cursor {
         let (next, dropped) = (schedule.next(*origin, passed.last), u64::from(self.dropped) + passed.count);
         let is_missed = passed.count > 1 || now.since(due) > late_threshold;
         if self.missed == Missed::None && !self.is_retrying && is_missed {
-            return Turn { next, dropped: dropped.try_into().unwrap_or(u32::MAX), ..idle };
+            return FiringPlan { next, dropped: dropped.try_into().unwrap_or(u32::MAX), ..idle };
         }
-        Turn { firing: Some(self.firing(passed.last, now, dropped - 1)), next, dropped: 0, ..idle }
+        FiringPlan { firing: Some(self.firing(passed.last, now, dropped - 1)), next, dropped: 0, ..idle }
     }
 
     /// Moves past a turn, or stays on its firing if that is to be retried. False if the turn was for another edition.
-    pub fn conclude(&mut self, turn: &Turn, is_retried: bool) -> bool {
+    pub fn conclude(&mut self, turn: &FiringPlan, is_retried: bool) -> bool {
         if turn.edition != self.edition {
             return false;
         }

@@ -67,7 +67,7 @@ pub(crate) struct Series {
 
 /// What one start of a timer's job is to do.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Turn {
+pub(crate) struct FiringPlan {
     /// `None` if there is nothing to fire, and the timer only moves on.
     pub firing: Option<Firing>,
     /// Whether it is a run that an operator asked for, outside the schedule.
@@ -171,12 +171,12 @@ impl Series {
         }
     }
 
-    pub fn turn(&self, now: DbTime, late_threshold: Duration) -> Turn {
+    pub fn turn(&self, now: DbTime, late_threshold: Duration) -> FiringPlan {
         self.turn_of(self.current(), now, late_threshold)
     }
 
     /// The turn that was under way when its process died, however late that is by now.
-    pub fn interrupted_turn(&self, now: DbTime) -> Turn {
+    pub fn interrupted_turn(&self, now: DbTime) -> FiringPlan {
         self.turn_of(&Cursor { is_retrying: true, ..self.current().clone() }, now, Duration::MAX)
     }
 
@@ -185,7 +185,7 @@ impl Series {
     /// `again_in` is the delay until the firing's next attempt, if it gets one, and `attempts` is how many it has spent.
     pub fn conclude(
         &mut self,
-        turn: &Turn,
+        turn: &FiringPlan,
         again_in: Option<Duration>,
         attempts: u32,
         failure: Option<&Failure>,
@@ -247,10 +247,10 @@ impl Series {
         self.task.as_ref()?.next_extra(self.scheduled_due().filter(|_| self.fault().is_none()))
     }
 
-    fn turn_of(&self, cursor: &Cursor, now: DbTime, late_threshold: Duration) -> Turn {
+    fn turn_of(&self, cursor: &Cursor, now: DbTime, late_threshold: Duration) -> FiringPlan {
         if let Some(extra) = self.next_extra() {
             let firing = Some(self.cursor.firing(extra.scheduled_at, now, 0));
-            return Turn { firing, is_extra: true, ..cursor.idle_turn() };
+            return FiringPlan { firing, is_extra: true, ..cursor.idle_turn() };
         }
         let overdue = self.task.as_ref().and_then(|task| task.overdue.first());
         let until = overdue.map_or(now, |overdue| overdue.until.min(now));

@@ -6,7 +6,7 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 
 use super::cursor::Cursor;
-use super::{Missed, Series, Turn};
+use super::{FiringPlan, Missed, Series};
 use crate::error::{Error, Result};
 use crate::job::{Failure, TaskName};
 use crate::schedule::Schedule;
@@ -100,7 +100,7 @@ impl TaskState {
     pub(super) fn conclude_scheduled(
         &mut self,
         cursor: &mut Cursor,
-        turn: &Turn,
+        turn: &FiringPlan,
         retry: Option<NextAttempt>,
     ) -> bool {
         let overdue = self.overdue.iter_mut().map(|overdue| &mut overdue.cursor);

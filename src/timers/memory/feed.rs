@@ -7,12 +7,14 @@ use slotmap::{DefaultKey as Key, Key as _, KeyData};
 use super::{MemoryTimers, TAKEN};
 use crate::executor::InMemory;
 use crate::job::{Placement, QueueName};
-use crate::store::{Claim, ClaimRequest, ClaimedJob, Lane, Position, Survey, SurveyRequest, Ticket, Write};
+use crate::model::{
+    Claim, ClaimRequest, ClaimedJob, Lane, LaneHeads, LockToken, PollRequest, Position, Write,
+};
 
 const OWNERSHIP_RETRY: Duration = Duration::from_secs(1);
 
 impl InMemory for MemoryTimers {
-    fn survey(&self, _: &SurveyRequest) -> Survey {
+    fn poll(&self, _: &PollRequest) -> LaneHeads {
         let mut table = self.table.lock();
         let heads = self.job_types.iter().enumerate().filter_map(|(heap, job_type)| {
             let lane = Lane {
@@ -23,7 +25,7 @@ impl InMemory for MemoryTimers {
             };
             Some((lane, Position { due_at: table.first(heap)?.0, seq: 0 }))
         });
-        Survey { heads: heads.collect(), now: self.now() }
+        LaneHeads { heads: heads.collect(), now: self.now() }
     }
 
     fn claim(&self, request: &ClaimRequest) -> Claim {
@@ -37,9 +39,9 @@ impl InMemory for MemoryTimers {
                 let id = timer.replica.as_ref().map_or_else(|| self.local_id(key), |replica| replica.id);
                 jobs.push(ClaimedJob {
                     slice: index,
-                    ticket: Ticket {
+                    token: LockToken {
                         address: key.data().as_ffi().cast_signed(),
-                        ..Ticket::new(id, 0, timer.series.edition().into())
+                        ..LockToken::new(id, 0, timer.series.edition().into())
                     },
                     due_at,
                     attempts: timer.attempts,
@@ -49,7 +51,7 @@ impl InMemory for MemoryTimers {
                     // is queued does not fire.
                     payload: None,
                     series: Some(Box::new(Ok(timer.series.clone()))),
-                    is_cancelled: false,
+                    flags: Default::default(),
                     is_keyed: false,
                     metadata: None,
                 });
@@ -58,15 +60,15 @@ impl InMemory for MemoryTimers {
         Claim { jobs, ..Claim::default() }
     }
 
-    fn payload(&self, ticket: Ticket) -> Option<String> {
-        let key = key_in(ticket);
+    fn payload(&self, token: LockToken) -> Option<String> {
+        let key = key_in(token);
         let (payload, epoch) = {
             let table = self.table.lock();
             let timer =
-                table.timers.get(key).filter(|timer| i64::from(timer.series.edition()) == ticket.version)?;
+                table.timers.get(key).filter(|timer| i64::from(timer.series.edition()) == token.version)?;
             (timer.payload.to_string(), timer.replica.as_ref().map(|replica| replica.epoch))
         };
-        match epoch.map_or(Ok(true), |epoch| self.store.owns_replica(ticket.id, epoch)) {
+        match epoch.map_or(Ok(true), |epoch| self.store.owns_replica(token.id, epoch)) {
             Ok(true) => return Some(payload),
             Ok(false) => drop(self.table.lock().remove(key)),
             // Ownership cannot be checked without the database. The timer is postponed, because waiting here would keep
@@ -80,15 +82,16 @@ impl InMemory for MemoryTimers {
         None
     }
 
-    fn write(&self, ticket: Ticket, write: Write) {
-        let (mut table, key) = (self.table.lock(), key_in(ticket));
+    fn write(&self, token: LockToken, write: Write) {
+        let (mut table, key) = (self.table.lock(), key_in(token));
         let Some(timer) = table.timers.get_mut(key).filter(|timer| timer.due == TAKEN) else { return };
         let (mut placement, mut is_replica) = (timer.series.placement(), false);
-        if let Write::Fired(fired) = write {
-            let (again_in, attempts) =
-                fired.setback.as_ref().map_or((None, 0), |it| (it.again_in(), it.attempts));
-            placement = timer.series.conclude(&fired.turn, again_in, attempts, None, self.now());
-            timer.attempts = if matches!(placement, Placement::Retry(_)) { attempts } else { 0 };
+        if let Write::End(outcome, Some(plan)) = write
+            && !outcome.is_release()
+        {
+            placement = outcome.conclude(&mut timer.series, &plan, timer.attempts, self.now());
+            let is_retried = matches!(placement, Placement::Retry(_));
+            timer.attempts = if is_retried { outcome.attempts_after(timer.attempts) } else { 0 };
             is_replica = self.note_progress(timer, placement == Placement::Over);
         }
         match placement {
@@ -97,7 +100,7 @@ impl InMemory for MemoryTimers {
             _ => drop(table.remove(key)),
         }
         drop(table);
-        // The timer was taken during the last survey, so acquisition must be woken to learn its new due time.
+        // The timer was taken during the last poll, so acquisition must be woken to learn its new due time.
         self.doorbell.new_jobs();
         if is_replica {
             // The replication thread tries again, and reports, if this fails.
@@ -106,6 +109,6 @@ impl InMemory for MemoryTimers {
     }
 }
 
-fn key_in(ticket: Ticket) -> Key {
-    KeyData::from_ffi(ticket.address.cast_unsigned()).into()
+fn key_in(token: LockToken) -> Key {
+    KeyData::from_ffi(token.address.cast_unsigned()).into()
 }

@@ -1,0 +1,18 @@
+//! The job state machine, and the plain data that the store and the executor exchange. Nothing here does any I/O.
+//!
+//! [`transition`] alone decides what becomes of a stored job. docs/architecture.md has its diagram and invariants.
+
+mod action;
+mod claim;
+mod outcome;
+mod state;
+mod transition;
+mod views;
+
+pub use self::action::Action;
+pub(crate) use self::claim::*;
+pub(crate) use self::outcome::*;
+pub use self::state::JobState;
+pub(crate) use self::state::*;
+pub(crate) use self::transition::*;
+pub use self::views::*;

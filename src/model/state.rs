@@ -1,0 +1,265 @@
+//! The states that a job's row can be in, and the states that users see.
+//!
+//! Every number here is stored, so none may change.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::Serialize;
+
+use crate::error::{Error, Result};
+use crate::job::ValidJob;
+use crate::model::initial_state;
+
+/// The `state` column. Being locked is not a state: it is in `locked_until`, so that a claim changes no index.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum State {
+    /// Due since it entered this state.
+    Async = 0,
+    /// Runs once its due time has come.
+    Timer = 1,
+    /// Waits for its exclusive key.
+    Waiting = 2,
+    Suspended = 3,
+    Dead = 4,
+    /// Runs on one of the timer service's schedulers, once its due time has come.
+    Service = 5,
+    /// A task with no firing left.
+    Spent = 6,
+    /// Waits for the members of its join.
+    Joining = 7,
+    Finished = 8,
+    Cancelled = 9,
+}
+
+impl State {
+    /// A claim takes jobs in these states, and in no others.
+    pub const RUNNABLE: [Self; 3] = [Self::Async, Self::Timer, Self::Service];
+    /// A row in one of these states holds the key in its `exclusive_key` column.
+    pub const HOLDS_KEY: [Self; 3] = [Self::Async, Self::Timer, Self::Dead];
+    pub const UNFINISHED: [Self; 7] =
+        [Self::Async, Self::Timer, Self::Waiting, Self::Suspended, Self::Dead, Self::Service, Self::Joining];
+    /// The states of history.
+    pub const ENDED: [Self; 2] = [Self::Finished, Self::Cancelled];
+
+    pub fn from_number(number: i64) -> Option<Self> {
+        let mut all = Self::UNFINISHED.into_iter().chain(Self::ENDED).chain([Self::Spent]);
+        all.find(|&state| state as i64 == number)
+    }
+}
+
+bitflags::bitflags! {
+    /// The `flags` column. The fast ways to finish a job require that no flag is set, so a job with any flag always
+    /// ends through [`transition`](super::transition).
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+    pub(crate) struct Flags: i64 {
+        /// The job was cancelled under a live lock. It keeps its key and its slot until that lock ends.
+        const CANCELLED = 1;
+        /// A join waits for the job.
+        const JOIN_MEMBER = 2;
+        /// The job has a unique key or a business key, whose rows must be deleted with its own.
+        const HAS_KEYS = 4;
+        /// The owner must record the job's start, so that a replacement can tell whether it comes in time.
+        const RECORDS_START = 8;
+        /// The owner of the present lock has recorded a start.
+        const STARTED = 16;
+        /// The job has died before, so its follow-up has been enqueued already.
+        const FOLLOWED_UP = 32;
+    }
+}
+
+/// Taking over an expired lock counts as a crash until a job has this many. Beyond that only recorded starts count,
+/// because a job that merely sat in a crashed instance's queue must not become a dead letter.
+pub(crate) const TAKEOVERS_COUNTED: u32 = 2;
+
+/// Tasks have this priority and other timers have 0, so that listing the tasks reads no other timer's row.
+pub(crate) const TASK_PRIORITY: i32 = 1;
+
+/// The `kind` column of the keys table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum KeyKind {
+    Unique = 0,
+    Business = 1,
+    /// A job that a join waits for. The row's name is the join's id, as it is for the two kinds below.
+    Member = 2,
+    /// A member that was cancelled or deleted.
+    LostMember = 3,
+    /// The running job that a replacement follows. Unlike a member, it may end in any way.
+    Predecessor = 4,
+}
+
+/// The `kind` column of the table of rechecks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum RecheckKind {
+    /// An exclusive key may be free, with a job due.
+    Key = 0,
+    /// A join's members must be marked. The note, if any, is the first member that may not be marked yet.
+    Unmarked = 1,
+    /// A join may have lost its last member, or has itself ended.
+    MemberGone = 2,
+    /// One of a join's members has died. The note is the join's error.
+    MemberDead = 3,
+}
+
+impl RecheckKind {
+    /// The kinds that this release knows, in the order of their numbers.
+    pub const ALL: [Self; 4] = [Self::Key, Self::Unmarked, Self::MemberGone, Self::MemberDead];
+}
+
+/// How many keys or joins share one row in the table of rechecks.
+pub(crate) const NAMES_PER_RECHECK: usize = 100;
+
+/// Which acquisition thread takes a job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum JobKind {
+    Async,
+    Timer,
+    /// The timer service's jobs. Their queue names their scheduler.
+    Service,
+}
+
+impl JobKind {
+    pub fn name(self) -> &'static str {
+        WakeTopic::from(self).name()
+    }
+}
+
+impl From<JobKind> for State {
+    fn from(kind: JobKind) -> Self {
+        match kind {
+            JobKind::Async => Self::Async,
+            JobKind::Timer => Self::Timer,
+            JobKind::Service => Self::Service,
+        }
+    }
+}
+
+/// What a wake-up says that there may be more of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum WakeTopic {
+    Async,
+    Timer,
+    Service,
+    /// Rechecks, which the resolver acts on.
+    Recheck,
+    /// Rows in the inbox.
+    Inbox,
+    /// Running jobs that have been cancelled.
+    Cancellation,
+}
+
+impl WakeTopic {
+    pub const ALL: [Self; 6] =
+        [Self::Async, Self::Timer, Self::Service, Self::Recheck, Self::Inbox, Self::Cancellation];
+
+    /// Whom to wake for a new job.
+    pub fn of(job: &ValidJob) -> Self {
+        match initial_state(job) {
+            State::Async => Self::Async,
+            State::Timer => Self::Timer,
+            State::Service => Self::Service,
+            _ => Self::Recheck,
+        }
+    }
+
+    /// The text that instances send each other. Other releases listen for it, so it may not change.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Async => "async",
+            Self::Timer => "timer",
+            Self::Service => "scheduler",
+            Self::Recheck => "nudge",
+            Self::Inbox => "inbox",
+            Self::Cancellation => "cancel",
+        }
+    }
+}
+
+impl From<JobKind> for WakeTopic {
+    fn from(kind: JobKind) -> Self {
+        match kind {
+            JobKind::Async => Self::Async,
+            JobKind::Timer => Self::Timer,
+            JobKind::Service => Self::Service,
+        }
+    }
+}
+
+/// Where a job stands. A job that has ended is deleted, unless `fusee.history.keep` says otherwise.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum JobState {
+    /// Due, and free for an instance to take.
+    Ready,
+    /// Locked by an instance, which runs it or has it in its queue.
+    Running,
+    /// Not due yet: a timer, a retry or a snoozed job.
+    Scheduled,
+    /// Held back by its exclusive key or its join.
+    Waiting,
+    /// Held back by an operator, as a disabled task is.
+    Suspended,
+    /// A dead letter.
+    Dead,
+    /// Done, and kept as history.
+    Finished,
+    /// Cancelled, and kept as history.
+    Cancelled,
+}
+
+impl JobState {
+    /// Every state, in the order that reports show them.
+    pub const ALL: &[Self] = &[
+        Self::Ready,
+        Self::Running,
+        Self::Scheduled,
+        Self::Waiting,
+        Self::Suspended,
+        Self::Dead,
+        Self::Finished,
+        Self::Cancelled,
+    ];
+
+    /// Whether a job in this state is dead, finished or cancelled.
+    pub fn has_ended(self) -> bool {
+        matches!(self, Self::Dead | Self::Finished | Self::Cancelled)
+    }
+
+    /// The values of the `state` column that can show as this.
+    pub(crate) fn stored_as(self) -> &'static [State] {
+        match self {
+            Self::Ready | Self::Running => &State::RUNNABLE,
+            Self::Scheduled => &[State::Timer, State::Waiting, State::Service],
+            Self::Waiting => &[State::Waiting, State::Joining],
+            Self::Suspended => &[State::Suspended],
+            Self::Dead => &[State::Dead],
+            Self::Finished => &[State::Finished],
+            Self::Cancelled => &[State::Cancelled],
+        }
+    }
+}
+
+impl fmt::Display for JobState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+impl FromStr for JobState {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let refuse = || {
+            Error::Invalid(format!(
+                "{text:?} is not one of {}",
+                Vec::from_iter(Self::ALL.iter().map(Self::to_string)).join(", ")
+            ))
+        };
+        Self::ALL
+            .iter()
+            .copied()
+            .find(|state| state.to_string().eq_ignore_ascii_case(text))
+            .ok_or_else(refuse)
+    }
+}

@@ -1,0 +1,117 @@
+//! The transitions that operators and applications cause: actions, replacements and edits of a series.
+
+use super::{Answer, Step};
+use crate::job::{Due, Placement, Series, ValidJob};
+use crate::model::{Action, Effect, Flags, JobState, Refusal, State, state_of_series};
+use crate::time::DbTime;
+
+impl Step<'_> {
+    pub(super) fn act(&mut self, action: Action) -> Answer {
+        let row = self.row;
+        self.admit(action)?;
+        match action {
+            Action::RunNow => self.place(Some(row.now)),
+            Action::Reschedule(at) => self.reschedule(DbTime::at_or_after(at)),
+            Action::SetPriority(priority) => self.next.change.priority = Some(priority),
+            Action::SetAttempts(attempts) => {
+                self.next.change.attempts = Some(attempts);
+                self.end_lock();
+            }
+            // The lock and version stay, so the job keeps its key and its slot until its handler has stopped.
+            Action::Cancel if row.visible_state() == JobState::Running => {
+                self.require_uncancelled()?;
+                self.flags |= Flags::CANCELLED;
+                self.add_if(row.unique_key().is_some(), Effect::GiveUpUniqueKey);
+            }
+            Action::Cancel => self.cancel_now()?,
+            Action::Suspend => {
+                self.move_to(State::Suspended, None);
+                self.add_if(row.has_key, Effect::RecheckKey);
+            }
+            Action::Resume => self.place(None),
+            Action::Revive => self.revive(),
+            Action::Delete => self.discard(),
+        }
+        Ok(())
+    }
+
+    /// Refuses an action that does not fit the row. Timers, tasks and joins take fewer actions than plain jobs do.
+    fn admit(&self, action: Action) -> Answer {
+        let (row, state) = (self.row, self.row.visible_state());
+        let has_own_call = match action {
+            _ if state.has_ended() => false,
+            Action::Cancel | Action::Suspend | Action::Resume => row.is_task,
+            _ => row.series.is_some(),
+        };
+        if has_own_call {
+            return Err(Refusal::HasOwnCalls);
+        }
+        if action != Action::Cancel {
+            self.require_uncancelled()?;
+        }
+        self.require(action.states().contains(&state))
+    }
+
+    /// A job with the cancel flag can only end as cancelled. Any other change would let it run again.
+    fn require_uncancelled(&self) -> Answer {
+        if self.row.is_cancelled() { Err(Refusal::WrongState(JobState::Cancelled)) } else { Ok(()) }
+    }
+
+    /// Ends the row at once. If an earlier call has set the cancel flag, that call was the winner, and this one is told so.
+    pub(super) fn cancel_now(&mut self) -> Answer {
+        self.cancel();
+        self.require_uncancelled()
+    }
+
+    fn reschedule(&mut self, due_at: DbTime) {
+        match self.row.state {
+            State::Suspended => self.move_to(State::Suspended, Some(due_at)),
+            _ => self.place(Some(due_at)),
+        }
+    }
+
+    fn revive(&mut self) {
+        let row = self.row;
+        (self.next.change.attempts, self.next.change.crashes) = (Some(0), Some(0));
+        self.place(Some(row.now));
+        self.flags.set(Flags::FOLLOWED_UP, row.is_linked(|links| links.follow_up.is_some()));
+        self.add_if(row.unique_key().is_some(), Effect::RetakeUniqueKey);
+        self.add_if(row.exclusive_key().is_some() && !row.has_key, Effect::RestoreKey);
+        // A timer's last firing runs again as a plain job. With its spent series it would finish without running.
+        self.next.change.clears_series =
+            self.stored_series().is_some_and(|series| series.placement() == Placement::Over);
+    }
+
+    /// Gives a job that has not started the priority and due time of a new one. A locked job counts as started unless
+    /// its owner must record a start and has not. Ending that lock makes the owner's attempt to record one fail.
+    pub(super) fn replace(&mut self, job: &ValidJob) -> Answer {
+        let row = self.row;
+        let is_unstarted = row.flags & (Flags::RECORDS_START | Flags::STARTED) == Flags::RECORDS_START;
+        self.require_uncancelled()?;
+        self.require(!row.visible_state().has_ended() && (is_unstarted || !row.has_live_lock()))?;
+        let change = &mut self.next.change;
+        (change.priority, change.attempts, change.crashes) = (Some(job.priority), Some(0), Some(0));
+        self.flags |= Flags::RECORDS_START;
+        self.reschedule(match job.due {
+            Due::Now => row.now,
+            Due::After(delay) => row.now + delay,
+            Due::At(time) => DbTime::at_or_after(time),
+        });
+        Ok(())
+    }
+
+    /// Stores a new series. The lock and version stay, so a firing that is under way ends before the next begins.
+    pub(super) fn edit_series(&mut self, series: &Series, is_declaration: bool) {
+        let (row, (state, due_at)) = (self.row, state_of_series(series));
+        let next_firing = |series: &Series| (series.placement(), series.failed_attempts());
+        let has_moved = self.stored_series().is_none_or(|before| next_firing(&before) != next_firing(series));
+        let change = &mut self.next.change;
+        change.series = Some(series.to_json()).filter(|json| Some(json) != row.series.as_ref());
+        change.attempts = has_moved.then(|| series.failed_attempts());
+        // While no instance declared a task, its row was postponed beyond the firing that is due.
+        change.due_at = (has_moved || is_declaration && row.due_at > due_at).then_some(due_at);
+        // A timer's suspension is recorded only in its state, so that must stay. A task's is in its series.
+        let stays_suspended = row.state == State::Suspended && !row.is_task;
+        change.state = (state != row.state && !stays_suspended).then_some(state);
+    }
+}

@@ -1,0 +1,130 @@
+//! What a transition decides: new values for the job's row, and effects on other rows.
+
+use std::time::Duration;
+
+use crate::error::Error;
+use crate::job::{Failure, JobId};
+use crate::model::{Flags, JobState, State};
+use crate::time::DbTime;
+
+/// The result of one event on one row.
+#[derive(Debug, Default)]
+pub(crate) struct Transition {
+    pub change: Change,
+    /// Whether the row is deleted. `change` is then empty.
+    pub deletes_row: bool,
+    pub effects: Vec<Effect>,
+    /// Why the caller did not get what it asked for.
+    pub refusal: Option<Refusal>,
+}
+
+/// New values for a row. A column whose field is `None` stays as it is.
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct Change {
+    pub lock: LockChange,
+    pub state: Option<State>,
+    pub due_at: Option<DbTime>,
+    pub priority: Option<i32>,
+    pub attempts: Option<u32>,
+    pub crashes: Option<u32>,
+    pub flags: Option<Flags>,
+    /// An entry for the job's log of errors.
+    pub failure: Option<Failure>,
+    /// The series as JSON.
+    pub series: Option<String>,
+    pub clears_series: bool,
+    pub clears_key: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum LockChange {
+    /// The owner, the lock's end and the version all stay.
+    #[default]
+    Keep,
+    /// The lock lasts this long from now.
+    Extend(Duration),
+    /// The row has no owner and a higher version, so that no earlier token can write to it.
+    End,
+}
+
+/// Something that must happen beyond the row's own columns, in the same commit. Effects are carried out in the order
+/// of this list: joins must be notified before their member rows are dropped, for example.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Effect {
+    /// Take the job's unique key again. If another job has it, the whole transition is refused.
+    RetakeUniqueKey,
+    /// Free the job's unique key, unless another transaction holds its row.
+    GiveUpUniqueKey,
+    /// Copy the exclusive key from the job's links back into its column.
+    RestoreKey,
+    /// Give the job's exclusive key to the next job in line.
+    PassKeyOn,
+    /// Have the resolver look at the job's exclusive key.
+    RecheckKey,
+    /// Withdraw the job's earlier [`Effect::RecheckKeyAt`].
+    CancelKeyRecheck,
+    /// Have the resolver look at the job's exclusive key at this time, when the job comes due.
+    RecheckKeyAt(DbTime),
+    /// Have the resolver mark this join's members, and see whether any is left.
+    CheckMembers,
+    /// Have the resolver delete the member rows of this join, which has ended.
+    ForgetMembers,
+    /// Delete the rows of this join's lost members. Whoever revives the join has accepted their loss.
+    AcceptLosses,
+    /// Tell the joins that wait for this job how it ended.
+    NotifyJoins(Fate),
+    /// Record that the job did not finish, for joins that are enqueued on it later.
+    RememberLoss,
+    /// Delete the job's rows in the keys table.
+    DropKeys(KeySet),
+    EnqueueFollowUp,
+    /// Copy the timer's row to a new dead letter that has spent this many attempts.
+    CopyDeadFiring(u32),
+    /// Empty the log of errors, after any copy has been made.
+    ClearErrors,
+    /// Wake the acquisition threads, because the job may have become runnable.
+    Wake,
+}
+
+/// How a job ended, for a join that waits for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Fate {
+    Finished,
+    Dead,
+    /// It was cancelled, or deleted as a dead letter.
+    Lost,
+}
+
+/// Which of a job's rows in the keys table go as it ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum KeySet {
+    /// A dead letter can still be found by its business key, and is still a member of its joins.
+    OfDeadLetter,
+    /// History can only be found by its business key.
+    OfHistory,
+    All,
+}
+
+/// Why an event does not fit a row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Refusal {
+    WrongState(JobState),
+    /// The row is a timer or a task, and the action is for plain jobs.
+    HasOwnCalls,
+    /// The job cannot be revived, because this job has its unique key.
+    UniqueKeyTaken(JobId),
+}
+
+impl Refusal {
+    pub fn into_error(self, id: JobId) -> Error {
+        match self {
+            Self::WrongState(state) => Error::WrongState { id, state },
+            Self::HasOwnCalls => {
+                Error::Conflict(format!("{id} is a timer or a task, which have calls of their own"))
+            }
+            Self::UniqueKeyTaken(holder) => Error::Conflict(format!(
+                "the job {id} cannot be revived, because the job {holder} has its unique key"
+            )),
+        }
+    }
+}

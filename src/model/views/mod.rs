@@ -1,0 +1,17 @@
+//! The public types that show users what is stored.
+
+mod activity;
+mod filter;
+mod instances;
+mod jobs;
+mod ports;
+mod reason;
+mod status;
+
+pub use self::activity::Period;
+pub use self::filter::{Bookmark, JobFilter};
+pub use self::instances::{InstanceInfo, Load};
+pub use self::jobs::{JobDetail, JobInfo};
+pub use self::ports::{PortInfo, PortState};
+pub use self::reason::{DeadLetterGroup, Reason};
+pub use self::status::{Count, Counts, Status};

@@ -1,0 +1,117 @@
+//! Why a job is not running, and why jobs have died.
+
+use std::fmt;
+
+use chrono::{DateTime, SecondsFormat, Utc};
+use serde::Serialize;
+
+use crate::job::{InstanceId, JobId, JobKey, JobType, PortName, QueueName, Rate, TaskName};
+use crate::model::{Count, PortState};
+
+/// What stands between a job and its end. It displays as a sentence for an operator.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "the variants describe their fields")]
+pub enum Reason {
+    /// Its time has not come.
+    NotDue { due_at: DateTime<Utc> },
+    /// Another job holds its exclusive key, or is about to.
+    KeyHeld { key: JobKey, holder: JobId },
+    /// It is a join, and these members have not finished.
+    JoinIncomplete { members: Count },
+    /// An operator holds it back.
+    Suspended,
+    /// No live instance has its type's handler and takes its queue.
+    NoInstance { job_type: JobType, queue: QueueName },
+    /// Its queue's port is blocked, paused or stopped.
+    PortClosed { port: PortName, state: PortState },
+    /// It is in line behind these jobs, which its queue's port admits at this rate.
+    RateLimited { port: PortName, rate: Rate, ahead: Count },
+    /// It is in line behind these jobs of its queue.
+    InLine { ahead: Count },
+    /// It is a timer that is due, and these tasks and other timers hold its scheduler's threads. `setting` is the key
+    /// that gives the scheduler more.
+    ThreadsBusy { tasks: Vec<TaskName>, timers: Vec<JobId>, setting: String },
+    /// It is a task that no live instance declares.
+    Undeclared { task: TaskName },
+    /// It is a timer or task whose stored schedule is refused, for this cause.
+    FaultySchedule { cause: String },
+    /// An instance has locked it. Without a name, that one has stopped its heartbeats.
+    Locked { instance: InstanceId, name: Option<String>, until: DateTime<Utc> },
+    /// It is a dead letter.
+    Dead,
+    /// It has finished or was cancelled.
+    Ended,
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let time = |time: &DateTime<Utc>| time.to_rfc3339_opts(SecondsFormat::Secs, true);
+        let jobs =
+            |count: &Count| format!("{count} {}", if count.number() == 1 { "job is" } else { "jobs are" });
+        match self {
+            Self::NotDue { due_at } => write!(f, "It is not due until {}.", time(due_at)),
+            Self::KeyHeld { key, holder } => {
+                write!(f, "Its exclusive key {key} is held by the job {holder}.")
+            }
+            Self::JoinIncomplete { members } => {
+                write!(f, "Its join is incomplete: {} unfinished.", jobs(members))
+            }
+            Self::Suspended => write!(f, "It is suspended."),
+            Self::NoInstance { job_type, queue } => {
+                write!(f, "No live instance has a handler for {job_type} and takes the queue {queue}.")
+            }
+            Self::PortClosed { port, state } => write!(f, "The port {port} is {state}."),
+            Self::RateLimited { port, rate, ahead } => {
+                write!(f, "The port {port} admits {rate}, and {} ahead.", jobs(ahead))
+            }
+            Self::InLine { ahead: Count::Exactly(0) } => {
+                write!(f, "It is next in its queue, and waits for a free worker.")
+            }
+            Self::InLine { ahead } => write!(f, "{} ahead of it in its queue.", jobs(ahead)),
+            Self::ThreadsBusy { tasks, timers, setting } => {
+                let tasks = tasks.iter().map(|name| format!("the task {name}"));
+                let holders: Vec<_> =
+                    tasks.chain(timers.iter().map(|id| format!("the timer {id}"))).collect();
+                write!(
+                    f,
+                    "It waits for a timer thread, held by {}. Raise {setting} for more.",
+                    holders.join(", ")
+                )
+            }
+            Self::Undeclared { task } => {
+                write!(f, "No live instance declares the task {task}, so it does not fire.")
+            }
+            Self::FaultySchedule { cause } => {
+                write!(f, "It does not fire until it gets another schedule: {cause}.")
+            }
+            Self::Locked { name: Some(name), .. } => {
+                write!(f, "The instance {name} is running it, or is about to.")
+            }
+            Self::Locked { instance, until, .. } => {
+                write!(
+                    f,
+                    "The instance {instance} has locked it and gone silent. It is free again at {}.",
+                    time(until)
+                )
+            }
+            Self::Dead => write!(f, "It is a dead letter, and stays until it is revived or deleted."),
+            Self::Ended => write!(f, "It has ended."),
+        }
+    }
+}
+
+/// The dead letters of one type that have one [cause](crate::JobInfo::cause).
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct DeadLetterGroup {
+    /// Their type.
+    pub job_type: JobType,
+    /// Their cause.
+    pub cause: String,
+    /// How many there are.
+    pub count: Count,
+    /// When the last of them died. If the count is an estimate, this is the last of those that were sampled.
+    pub latest_at: DateTime<Utc>,
+}

@@ -1,0 +1,129 @@
+//! Read-only views of the jobs, for people.
+
+use std::sync::Arc;
+
+use diesel::QueryResult;
+
+use crate::error::Result;
+use crate::job::{Failure, JobId, JobType, Links, QueueFilter, QueueName, read_metadata};
+use crate::model::{Bookmark, JobDetail, JobInfo, JobKind, Position, State};
+use crate::store::conn::Conn;
+use crate::store::handle::{Store, Via};
+use crate::store::pool::{Access, Caller};
+use crate::store::rows::read;
+use crate::store::rows::rechecks::FIRST_DUE;
+use crate::store::rows::search::Search;
+use crate::store::sql::{Row, Sql, values};
+use crate::time::DbTime;
+
+impl Store {
+    pub fn find_jobs(&self, via: &mut Via<'_>, search: Search) -> Result<Vec<JobInfo>> {
+        self.read(via, move |conn| jobs(conn, &search))
+    }
+
+    pub fn count_jobs(&self, via: &mut Via<'_>, search: Search) -> Result<usize> {
+        self.read(via, move |conn| search.count(conn))
+    }
+
+    pub fn job(&self, via: &mut Via<'_>, id: JobId) -> Result<Option<JobDetail>> {
+        self.run(via, Access::Read, move |conn| job(conn, id))
+    }
+
+    pub fn has_due_jobs(
+        &self,
+        kind: JobKind,
+        job_types: Arc<[JobType]>,
+        queues: QueueFilter,
+    ) -> Result<bool> {
+        self.call(Caller::Client, Access::Read, move |conn| has_due_jobs(conn, kind, &job_types, &queues))
+    }
+}
+
+pub(crate) fn jobs(conn: &mut Conn<'_>, search: &Search) -> QueryResult<Vec<JobInfo>> {
+    let now = conn.now()?;
+    let still_fits = |job: &JobInfo| search.filter.state.is_none_or(|state| state == job.state);
+    search.load(
+        conn,
+        |select| info_columns(select, now),
+        |row, bookmark| Ok(Some(read_info(row, bookmark)?).filter(still_fits)),
+    )
+}
+
+pub(crate) fn job(conn: &mut Conn<'_>, id: JobId) -> QueryResult<Option<JobDetail>> {
+    let now = conn.now()?;
+    let sql = info_columns(conn.sql("SELECT id, ", []), now).push(
+        ", payload, metadata, {raw}errors{/raw}, seq FROM {jobs} WHERE id = ? AND state <> {State::Spent}",
+        values![id],
+    );
+    conn.optional_row(sql, |row| {
+        Ok(JobDetail {
+            info: read_info(
+                row,
+                Bookmark { position: Position { due_at: row.time(4)?, seq: row.int(12)? }, id },
+            )?,
+            payload: row.text(9),
+            metadata: read_metadata(row.optional_text(10).as_deref()),
+            failures: Failure::parse_log(&row.text(11)),
+        })
+    })
+}
+
+fn info_columns(select: Sql<'_>, now: DbTime) -> Sql<'_> {
+    read::push_visible_state(
+        select.push("queue, job_type, priority, due_at, attempts, cause, links, ", []),
+        now,
+    )
+}
+
+fn read_info(row: &dyn Row, bookmark: Bookmark) -> QueryResult<JobInfo> {
+    let (lane, links) = (read::lane(row, 1)?, Links::from_column(row.optional_text(7)).unwrap_or_default());
+    Ok(JobInfo {
+        id: JobId(row.id(0)?),
+        job_type: lane.job_type,
+        queue: lane.queue,
+        priority: lane.priority,
+        state: read::visible_state(row, 8)?,
+        due_at: row.time(4)?.to_utc(),
+        attempts: row.count(5)?,
+        exclusive_key: links.exclusive,
+        unique_key: links.unique,
+        business_key: links.business,
+        cause: row.optional_text(6),
+        bookmark,
+    })
+}
+
+/// Whether any of these jobs is due, locked or not. The job pool's two kinds are asked about in one statement, so that
+/// no job slips by as it changes from one to the other.
+pub(crate) fn has_due_jobs(
+    conn: &mut Conn<'_>,
+    kind: JobKind,
+    job_types: &[JobType],
+    queues: &QueueFilter,
+) -> QueryResult<bool> {
+    // Before the jobs, so that no row slips by as it becomes one.
+    if kind != JobKind::Service
+        && conn.row(conn.sql("SELECT MIN(seq) FROM {inbox}", []), |row| row.int(0))? > 0
+    {
+        return Ok(true);
+    }
+    let job_types = serde_json::to_string(job_types).expect("strings");
+    let mut sql = conn.sql("SELECT DISTINCT queue FROM {jobs} WHERE ", []);
+    sql = match kind {
+        JobKind::Service => sql.push("state = ? AND due_at <= {now}", values![State::Service]),
+        _ => sql
+            .push(
+                "queue NOT IN (SELECT p.queue FROM {ports} p WHERE p.is_stopped = 1)
+                 AND (state = {State::Async} OR (state = {State::Timer} AND due_at <= {now})
+                    OR (state IN ({State::Waiting}, {State::Joining}) AND ",
+                [],
+            )
+            .push(FIRST_DUE, [])
+            .push(" <= {now}))", []),
+    };
+    // The types travel as one value and the queues are matched here, so neither list can meet a limit on bound values.
+    sql =
+        sql.push(" AND job_type IN (SELECT {listed_name} FROM {listed_names})", values![job_types.as_str()]);
+    sql = sql.push(if queues.entries().is_none() { " LIMIT 1" } else { "" }, []);
+    Ok(conn.rows(sql, |row| Ok(queues.matches(&QueueName::stored(row.text(0)))))?.contains(&true))
+}

@@ -1,0 +1,80 @@
+//! Applies actions to stored jobs, each decided on its locked row.
+
+use std::collections::HashSet;
+
+use diesel::QueryResult;
+
+use crate::error::{Error, Result};
+use crate::job::JobId;
+use crate::model::{Action, Event, JobFilter, JobRow, JobState, LockToken, Refusal};
+use crate::store::conn::Conn;
+use crate::store::handle::{Store, Via};
+use crate::store::pool::Access;
+use crate::store::rows::jobs;
+use crate::store::rows::jobs::Locking;
+use crate::store::rows::search::Search;
+use crate::store::rules::apply;
+
+/// How many jobs of a filter are changed in one step.
+const BATCH: usize = 900;
+
+impl Store {
+    /// Applies an action to the jobs of a filter, except one. It returns how many it changed, and why it left one alone.
+    pub fn apply(
+        &self,
+        via: &mut Via<'_>,
+        filter: &JobFilter,
+        action: Action,
+        except: Option<JobId>,
+    ) -> Result<(u64, Option<Error>)> {
+        let (mut changed, mut refusal, mut after) = (0, None, None);
+        // A job that gets a later time, by the action or by failing again, comes round once more.
+        let mut moved = HashSet::new();
+        loop {
+            let look = |via: &mut Via<'_>| {
+                let search = Search { filter: filter.clone(), tasks: None, after, limit: BATCH };
+                self.read(via, move |conn| search.run(conn))
+            };
+            let mut found = look(via)?;
+            // MySQL's snapshot may be too old to show a job, and a locking search would hold up every enqueue.
+            if self.backend.locks_gaps() && matches!(via, Via::Caller(_)) {
+                found.extend(look(&mut Via::Engine)?);
+                found.sort_by(|a, b| filter.compare(a.0, b.0));
+                found.dedup_by_key(|(_, token)| token.id);
+                found.truncate(BATCH);
+            }
+            let is_last = found.len() < BATCH;
+            after = found.last().map(|(bookmark, _)| *bookmark);
+            let is_new = |token: &LockToken| {
+                Some(token.id) != except
+                    && (matches!(action, Action::Cancel | Action::Delete) || moved.insert(token.id))
+            };
+            let tokens: Vec<_> = found.into_iter().map(|(_, token)| token).filter(is_new).collect();
+            if !tokens.is_empty() {
+                let states = filter.state;
+                let results = self.run(via, Access::Write, move |conn| act(conn, &tokens, states, action))?;
+                changed += results.iter().filter(|result| result.is_ok()).count() as u64;
+                refusal = refusal.or(results.into_iter().find_map(Result::err));
+            }
+            if is_last {
+                return Ok((changed, refusal));
+            }
+        }
+    }
+}
+
+/// One result for each row that still exists and is still in the wanted state.
+fn act(
+    conn: &mut Conn<'_>,
+    tokens: &[LockToken],
+    wanted: Option<JobState>,
+    action: Action,
+) -> QueryResult<Vec<Result<()>>> {
+    let mut rows = jobs::by_tokens(conn, tokens, Locking::Wait)?;
+    rows.retain(|row| wanted.is_none_or(|wanted| wanted == row.visible_state()));
+    let refusals = apply::events(conn, rows.iter().map(|row| (row, Event::Action(action))))?;
+    let result = |(row, refusal): (&JobRow, Option<Refusal>)| {
+        refusal.map_or(Ok(()), |it| Err(it.into_error(row.token.id)))
+    };
+    Ok(rows.iter().zip(refusals).map(result).collect())
+}

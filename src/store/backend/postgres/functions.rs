@@ -1,0 +1,164 @@
+//! Calls of the functions in PostgreSQL's migration, which are its hot statements.
+
+use diesel::QueryResult;
+
+use super::idle_millis;
+use crate::job::{InstanceId, ValidJob};
+use crate::model::{
+    Claim, ClaimRequest, ClaimedJob, JobKind, LaneHeads, LockToken, PollRequest, Slice, State,
+    SuccessorRequest, Successors, initial_flags, initial_state,
+};
+use crate::store::conn::{Conn, Scope};
+use crate::store::ops::acquire;
+use crate::store::rows::insert;
+use crate::store::rows::read;
+use crate::store::sql::postgres::{Address, Value, ints, sparse_texts, texts};
+use crate::store::sql::{Row, Sql, values};
+
+/// It follows the columns that every database returns for a claimed job.
+const ADDRESS_COLUMN: usize = 13;
+
+pub(super) fn insert(conn: &mut Conn<'_>, jobs: &[ValidJob]) -> QueryResult<()> {
+    let links = insert::links_as_json(jobs);
+    conn.execute(push_insert(call(conn), jobs, &links)).map(drop)
+}
+
+pub(super) fn poll(conn: &mut Conn<'_>, request: &PollRequest) -> QueryResult<LaneHeads> {
+    let sql = call(conn).push(
+        "{survey}(?, ?, ?, ?)",
+        values![
+            State::from(request.kind),
+            texts(&request.job_types, |job_type| Some(job_type.as_str())),
+            Value::Bool(request.take_expired),
+            request.depth,
+        ],
+    );
+    let (mut now, mut heads) = (None, Vec::new());
+    conn.rows(sql, |row| {
+        match now {
+            None => now = Some(row.time(0)?),
+            Some(_) => heads.extend(acquire::read_head(row, read::lane(row, 2)?, 5)?),
+        }
+        Ok(())
+    })?;
+    Ok(LaneHeads { now: now.ok_or(diesel::result::Error::NotFound)?, heads })
+}
+
+pub(super) fn claim(conn: &mut Conn<'_>, request: &ClaimRequest) -> QueryResult<Claim> {
+    let sql = push_claim(call(conn).push("{claim}(?, ", values![request.most]), request, conn.scope.instance);
+    Ok(Claim { jobs: conn.rows(sql, read_claimed)?, ..Claim::default() })
+}
+
+pub(super) fn insert_and_claim(
+    conn: &mut Conn<'_>,
+    jobs: &[ValidJob],
+    request: &ClaimRequest,
+) -> QueryResult<Claim> {
+    let links = insert::links_as_json(jobs);
+    // The claim takes the insert's count, and so comes after it.
+    let select = conn.sql("SELECT claimed.* FROM ", []).reusable(conn.scope.has_sessions);
+    let sql = push_insert(select, jobs, &links).push(" inserted, {claim}(inserted, ", []);
+    let sql = push_claim(sql, request, conn.scope.instance).push(" claimed", []);
+    Ok(Claim { jobs: conn.rows(sql, read_claimed)?, ..Claim::default() })
+}
+
+pub(super) fn finish_one(conn: &mut Conn<'_>, token: LockToken) -> QueryResult<bool> {
+    let Scope { instance, lock_time, .. } = *conn.scope;
+    let sql = call(conn)
+        .push("{finish_one}(?, ?, ?, ?)", values![instance, token.id, token.version, idle_millis(lock_time)]);
+    conn.row(sql, |row| Ok(row.int(0)? != 0))
+}
+
+pub(super) fn finish(
+    conn: &mut Conn<'_>,
+    tokens: &[LockToken],
+    request: &SuccessorRequest,
+    taken: &mut Successors,
+) -> QueryResult<Vec<usize>> {
+    let sql = call(conn).push(
+        "{finish}(?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        values![
+            conn.scope.instance,
+            Value::Addresses(tokens.iter().map(|token| Address(token.address)).collect()),
+            Value::Ids(tokens.iter().map(|token| token.id.0).collect()),
+            ints(tokens, |token| token.version),
+            Value::Bool(tokens.iter().all(|token| token.seems_plain)),
+            request.most,
+            request.lock_time,
+            request.inline_bytes,
+            texts(&request.job_types, |job_type| Some(job_type.as_str())),
+            texts(request.queues.as_deref().unwrap_or_default(), |queue| Some(queue.as_str())),
+        ],
+    );
+    let (mut missed, mut has_rechecks) = (Vec::new(), false);
+    let result = conn.rows(sql, |row| {
+        match row.int(0)? {
+            -1 => has_rechecks = true,
+            0 => taken.add(read::lane(row, ADDRESS_COLUMN + 1)?, read_claimed(row)?),
+            place => missed.push(place as usize - 1),
+        }
+        Ok(())
+    });
+    conn.wake_hints.has_rechecks |= has_rechecks;
+    result.map(|_| missed)
+}
+
+/// Only inserts and calls of functions are prepared. Functions pin their own plans, while a plan that was kept from
+/// when the table was empty would scan it.
+fn call<'s>(conn: &Conn<'s>) -> Sql<'s> {
+    conn.sql("SELECT * FROM ", []).reusable(conn.scope.has_sessions)
+}
+
+fn push_insert<'a>(sql: Sql<'a>, jobs: &'a [ValidJob], links: &'a [Option<String>]) -> Sql<'a> {
+    let due = |job: &ValidJob| insert::due_time(job.due);
+    sql.push(
+        "{insert_jobs}(?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        values![
+            Value::Ids(jobs.iter().map(|job| job.id.0).collect()),
+            texts(jobs, |job| Some(&job.payload)),
+            ints(jobs, |job| initial_state(job) as i64).once_if_alike(),
+            texts(jobs, |job| Some(job.queue.as_str())).once_if_alike(),
+            texts(jobs, |job| Some(job.job_type.as_str())).once_if_alike(),
+            ints(jobs, |job| job.priority.into()).once_if_alike(),
+            ints(jobs, |job| due(job).micros).once_if_alike(),
+            ints(jobs, |job| due(job).from_now.into()).once_if_alike(),
+            ints(jobs, |job| initial_flags(job).bits()).once_if_alike(),
+            sparse_texts(jobs, |job| job.retry.as_deref()),
+            sparse_texts(jobs, |job| job.series.as_deref()),
+            sparse_texts(jobs, insert::exclusive_key),
+            sparse_texts(links, Option::as_deref),
+            sparse_texts(jobs, |job| job.metadata.as_deref()),
+        ],
+    )
+}
+
+/// Appends the arguments of `claim` after its first.
+fn push_claim<'a>(sql: Sql<'a>, request: &'a ClaimRequest, claimant: InstanceId) -> Sql<'a> {
+    let slices: &[Slice] = &request.slices;
+    sql.push(
+        "?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        values![
+            State::from(request.kind),
+            claimant,
+            request.lock_time,
+            request.expired_by,
+            request.spared_owner(claimant),
+            Value::Bool(request.kind != JobKind::Async),
+            Value::Bool(slices.iter().any(|slice| slice.lane.has_port)),
+            request.inline_bytes,
+            texts(slices, |slice| Some(slice.lane.queue.as_str())),
+            texts(slices, |slice| Some(slice.lane.job_type.as_str())),
+            ints(slices, |slice| slice.lane.priority.into()),
+            ints(slices, |slice| slice.from.due_at.0),
+            ints(slices, |slice| slice.from.seq),
+            ints(slices, |slice| slice.limit as i64),
+            ints(slices, |slice| slice.may_skip.into()),
+        ],
+    )
+}
+
+fn read_claimed(row: &dyn Row) -> QueryResult<ClaimedJob> {
+    let job = acquire::read_claimed(row)?;
+    let token = LockToken { version: job.token.version + 1, address: row.int(ADDRESS_COLUMN)?, ..job.token };
+    Ok(ClaimedJob { token, ..job })
+}

@@ -1,0 +1,12 @@
+//! The operations that engines and clients run as they work.
+
+pub(super) mod acquire;
+pub(super) mod announcements;
+pub(super) mod enqueue;
+pub(super) mod history;
+pub(super) mod inbox;
+pub(super) mod owned;
+pub(super) mod resolver;
+pub(super) mod sessions;
+pub(super) mod timers;
+pub(super) mod transaction;

@@ -1,0 +1,217 @@
+//! An owner's writes to its jobs. Each is fenced by id, version and owner, so a stale owner changes nothing.
+
+use std::collections::HashSet;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use diesel::QueryResult;
+use diesel::result::Error::RollbackTransaction;
+
+use crate::error::Result;
+use crate::job::QueueName;
+use crate::model::{
+    Event, JobKind, LockToken, RunOutcome, State, SuccessorRequest, Successors, Write, WriteResult, Written,
+};
+use crate::store::conn::Conn;
+use crate::store::handle::Store;
+use crate::store::pool::{Access, Caller};
+use crate::store::rows::jobs::Locking;
+use crate::store::rows::{jobs, read};
+use crate::store::rules::{apply, unique};
+use crate::store::sql::fault::Fault;
+use crate::store::sql::{Sql, values};
+
+/// How long a handler's transaction waits for its job's row, and how often it tries. It does not wait in the database:
+/// the row's holder may be a cancellation that waits for one of the handler's rows, and could lose the deadlock.
+const ROW_WAIT: Duration = Duration::from_secs(1);
+const ROW_RETRY: Duration = Duration::from_millis(5);
+
+impl Store {
+    /// Makes an owner's writes. Where the database can, it also locks the next jobs of the keys that they free.
+    pub fn write(&self, writes: Vec<(LockToken, Write)>, request: SuccessorRequest) -> Result<Written> {
+        self.connections.call(Caller::Engine, Access::Write, self.connections.timeout, move |conn| {
+            Ok(write(conn, &writes, &request)?)
+        })
+    }
+
+    /// As [`Store::write`], but it gives up on a silent connection while there is time to try another.
+    pub fn renew(&self, writes: Vec<(LockToken, Write)>) -> Result<Vec<WriteResult>> {
+        self.call_urgently(move |conn| Ok(write(conn, &writes, &SuccessorRequest::default())?.write_results))
+    }
+
+    /// For each of these jobs, whether it has been cancelled under this instance's lock.
+    pub fn cancelled(&self, tokens: Vec<LockToken>) -> Result<Vec<bool>> {
+        self.call(Caller::Engine, Access::Read, move |conn| {
+            let flagged =
+                jobs::matching(conn, &tokens, Locking::None, |sql| sql.push("flags <> 0 AND ", []))?;
+            let cancelled: HashSet<_> = flagged
+                .iter()
+                .filter(|row| row.is_cancelled())
+                .map(|row| (row.token.id, row.token.version))
+                .collect();
+            Ok(tokens.iter().map(|token| cancelled.contains(&(token.id, token.version))).collect())
+        })
+    }
+
+    /// The payload that a claim left in the database, or `None` if the lock is lost.
+    pub fn payload(&self, token: LockToken) -> Result<Option<String>> {
+        self.call(Caller::Client, Access::Read, move |conn| {
+            let select = "SELECT payload FROM {jobs} WHERE id = ? AND version = ? AND owner = ?";
+            let sql = conn.sql(select, values![token.id, token.version, conn.scope.instance]);
+            conn.optional_row(sql, |row| Ok(row.text(0)))
+        })
+    }
+
+    /// Every job of a kind that carries this instance's id, with the write that would release it unchanged.
+    pub fn locked_here(&self, kind: JobKind) -> Result<Vec<(QueueName, LockToken, Write)>> {
+        self.call(Caller::Engine, Access::Read, move |conn| {
+            let select = "SELECT id, seq, version, crashes, queue FROM {jobs} WHERE state = ? AND owner = ?";
+            conn.rows(conn.sql(select, values![State::from(kind), conn.scope.instance]), |row| {
+                let release = Write::End(RunOutcome::Released { crashes: row.count(3)? }, None);
+                Ok((QueueName::stored(row.text(4)), read::token(row, 0)?, release))
+            })
+        })
+    }
+}
+
+/// Makes a group of writes, and never waits for a row that someone else holds.
+fn write(
+    conn: &mut Conn<'_>,
+    writes: &[(LockToken, Write)],
+    request: &SuccessorRequest,
+) -> QueryResult<Written> {
+    let (finished, mut left): (Vec<_>, Vec<_>) =
+        (0..writes.len()).partition(|&at| may_go_fast(conn, &writes[at].1));
+    let mut taken = Successors::default();
+    if !finished.is_empty() {
+        let tokens: Vec<_> = finished.iter().map(|&at| writes[at].0).collect();
+        match conn.fast_path(|backend, conn| backend.finish(conn, &tokens, request, &mut taken)) {
+            Some(Ok(missed)) => left.extend(missed.into_iter().map(|at| finished[at])),
+            Some(Err(error)) if !Fault::of(&error).is_about_a_row() => return Err(error),
+            _ => left.extend(finished),
+        }
+    }
+    let mut write_results = vec![WriteResult::Written; writes.len()];
+    if !left.is_empty() {
+        match conn.retrying(|conn| write_through_model(conn, writes, &left, &mut write_results)) {
+            // The caller must hear of the jobs that it now holds. The failure will show again.
+            Err(_) if !taken.jobs.is_empty() => {
+                left.iter().for_each(|&at| write_results[at] = WriteResult::Busy)
+            }
+            result => result?,
+        }
+    }
+    Ok(Written { write_results, wake_hints: conn.wake_hints, taken })
+}
+
+fn may_go_fast(conn: &Conn<'_>, write: &Write) -> bool {
+    write.is_plain_finish() && !conn.scope.seems_to_keep_history.load(Relaxed)
+}
+
+/// Makes the writes at these places in one transaction. If one row makes that fail, the group is halved until that
+/// row is alone, so that it holds up no other job.
+fn write_through_model(
+    conn: &mut Conn<'_>,
+    writes: &[(LockToken, Write)],
+    places: &[usize],
+    results: &mut [WriteResult],
+) -> QueryResult<()> {
+    let (is_nested, mut has_read) = (conn.is_in_transaction(), false);
+    let tokens_at = |places: &[usize]| places.iter().map(|&at| writes[at].0).collect::<Vec<_>>();
+    let result = conn.transaction(|conn| {
+        let mut held = jobs::owned(conn, &tokens_at(places), Locking::Skip)?;
+        has_read = true;
+        let ending = places.iter().map(|&at| &writes[at]).filter(|(_, write)| write.outcome().is_some());
+        let stuck = unique::held_by_others(conn, ending.filter_map(|(token, _)| held.get(token)))?;
+        held.0.retain(|row| !stuck.contains(&row.token.id));
+
+        let (fenced, missing): (Vec<usize>, Vec<usize>) =
+            places.iter().partition(|&&at| held.get(&writes[at].0).is_some());
+        let busy = jobs::owned(conn, &tokens_at(&missing), Locking::None)?;
+        for at in missing {
+            results[at] =
+                if busy.get(&writes[at].0).is_some() { WriteResult::Busy } else { WriteResult::Lost };
+        }
+        let events =
+            fenced.iter().filter_map(|&at| Some((held.get(&writes[at].0)?, Event::Write(&writes[at].1))));
+        for (&at, refusal) in fenced.iter().zip(apply::events(conn, events)?) {
+            results[at] = if refusal.is_none() { WriteResult::Written } else { WriteResult::Lost };
+        }
+        Ok(())
+    });
+    let Err(error) = result else { return Ok(()) };
+    match (Fault::of(&error), places) {
+        // A refusal of the read is about the table, not about a row.
+        (Fault::Refused, _) if !has_read || is_nested => return Err(error),
+        (Fault::LockTimeout, &[only]) => results[only] = WriteResult::Busy,
+        (Fault::Refused, &[only]) => results[only] = WriteResult::Refused(error.to_string().into()),
+        (Fault::LockTimeout | Fault::Refused, _) => {
+            let mut halves = places.chunks(places.len().div_ceil(2));
+            halves.try_for_each(|half| write_through_model(conn, writes, half, results))?;
+        }
+        _ => return Err(error),
+    }
+    Ok(())
+}
+
+/// Ends a job's lock as the last statements of its handler's transaction. A cancelled job's lock counts as lost.
+pub(crate) fn finish_in_transaction(
+    conn: &mut Conn<'_>,
+    (token, write): (LockToken, Write),
+) -> QueryResult<WriteResult> {
+    let may_go_fast = may_go_fast(conn, &write);
+    match conn
+        .fast_path(|backend, conn| may_go_fast.then(|| backend.finish_in_transaction(conn, token))?)
+        .transpose()?
+    {
+        Some(true) => return Ok(WriteResult::Written),
+        Some(false) => {}
+        None => conn.before_commit()?,
+    }
+    conn.backend.plan_pins().map(|pins| conn.run_script(pins)).transpose()?;
+    let began = Instant::now();
+    loop {
+        match jobs::owned(conn, &[token], Locking::Skip)?.get(&token) {
+            Some(row) if row.is_cancelled() => return Ok(WriteResult::Lost),
+            Some(row) => return apply::to_one(conn, row, Event::Write(&write)).map(|_| WriteResult::Written),
+            None if jobs::owned(conn, &[token], Locking::None)?.get(&token).is_none() => {
+                return Ok(WriteResult::Lost);
+            }
+            None if began.elapsed() > ROW_WAIT => return Ok(WriteResult::Busy),
+            None => std::thread::sleep(ROW_RETRY),
+        }
+    }
+}
+
+/// Deletes the jobs that seem plain without reading them, and returns the places of the others. If even one of them
+/// proves to be lost or linked, it deletes none. `no_wait` goes before the statement, so that it fails on a held row.
+pub(crate) fn finish_unread(
+    conn: &mut Conn<'_>,
+    tokens: &[LockToken],
+    no_wait: &str,
+) -> QueryResult<Vec<usize>> {
+    let mut plain: Vec<_> = tokens.iter().copied().filter(|token| token.seems_plain).collect();
+    plain.sort_by_key(|token| token.version);
+    let delete_all = |conn: &mut Conn<'_>| {
+        plain.chunk_by(|a, b| a.version == b.version).try_for_each(|alike| {
+            let deleted = conn.execute_on(alike, |conn| delete_plain(conn, no_wait, alike[0].version))?;
+            if deleted == alike.len() { Ok(()) } else { Err(RollbackTransaction) }
+        })
+    };
+    let are_gone = !plain.is_empty()
+        && match conn.transaction(delete_all) {
+            Err(RollbackTransaction) => false,
+            result => result.map(|()| true)?,
+        };
+    Ok((0..tokens.len()).filter(|&at| !(are_gone && tokens[at].seems_plain)).collect())
+}
+
+/// A fenced `DELETE` of jobs whose end has no effects, up to where their rows are named.
+pub(crate) fn delete_plain<'s>(conn: &Conn<'s>, before: &str, version: i64) -> Sql<'s> {
+    let delete = conn.sql(before, []).push(&conn.backend.delete_from("{jobs}", "{by_key}"), []);
+    delete.push(
+        " WHERE version = ? AND owner = ? AND flags = 0 AND exclusive_key IS NULL
+            AND COALESCE({history_time}, 0) = 0 AND ",
+        values![version, conn.scope.instance],
+    )
+}

@@ -1,0 +1,137 @@
+//! Transactions that run the application's code on one of the engine's connections.
+//!
+//! The code runs on the calling thread. The statements before and after it have the usual time limit.
+
+use std::any::Any;
+use std::time::{Duration, Instant};
+
+use diesel::QueryResult;
+
+use crate::error::{Error, Result};
+use crate::model::{LockToken, WakeHints, Write, WriteResult};
+use crate::store::conn::Conn;
+use crate::store::conn::backend::{EMPTY_WRITE, Purpose};
+use crate::store::handle::Store;
+use crate::store::ops::{enqueue, owned};
+use crate::store::sql::driver::{DatabaseConnection, Driver};
+use crate::store::sql::fault::Fault;
+
+/// For code with no timeout of its own. Without any limit, a frozen process would hold its rows for ever.
+const IDLE_LIMIT: Duration = Duration::from_secs(3600);
+
+/// An open transaction. It commits if the code that it was given to returns `Ok`.
+pub(crate) struct Transaction<'a>(&'a mut dyn Driver);
+
+impl Transaction<'_> {
+    /// The connection, whose type [`Store::check_kind`] must have accepted.
+    pub fn connection<C: DatabaseConnection>(&mut self) -> &mut C {
+        (self.0 as &mut dyn Any).downcast_mut().expect("the kind was checked")
+    }
+}
+
+pub(crate) struct Committed<T> {
+    value: T,
+    pub wake_hints: WakeHints,
+}
+
+/// Why a transaction is not known to have committed.
+///
+/// With `cut_off`, its connection died or turned read-only. The error may then be the database's fault, and a commit
+/// may have gone through.
+pub(crate) enum NotCommitted<E> {
+    Work {
+        error: E,
+        cut_off: bool,
+    },
+    Commit {
+        error: Error,
+        cut_off: bool,
+    },
+    LockLost,
+    /// Another transaction has held the job's row for too long, and may be waiting for this one.
+    RowHeld,
+}
+
+impl Store {
+    /// Runs `work` in a transaction, which ends with the given write to its job.
+    ///
+    /// The outer error means that `work` never ran, and `None` that `give_up` said so before a connection was free.
+    pub fn transaction<T, E>(
+        &self,
+        timeout: Option<Duration>,
+        give_up: &dyn Fn() -> bool,
+        finish: Option<(LockToken, Write)>,
+        work: impl FnOnce(&mut Transaction<'_>) -> Result<T, E>,
+    ) -> Result<Option<Result<Committed<T>, NotCommitted<E>>>> {
+        let limit = self.connections.timeout;
+        let Some(turn) = self.connections.transaction_permit(give_up)? else { return Ok(None) };
+        let mut loan = self.connections.borrow(&turn.checkout, limit, move |mut loan, scope| {
+            // The margin lets a handler that is told to stop at its timeout roll back by itself.
+            let idle_limit = timeout.unwrap_or(IDLE_LIMIT) + scope.lock_time;
+            loan.conn(scope).begin(Purpose::Application, idle_limit)?;
+            Ok(loan)
+        })?;
+        let result = work(&mut Transaction(loan.conn(&self.connections.scope).driver));
+        let wants_commit = result.is_ok();
+        let ending = self.connections.limited(&turn.checkout, limit, move |scope| {
+            let conn = &mut loan.conn(scope);
+            let commit_result = if wants_commit { commit(conn, finish) } else { Ok(WriteResult::Lost) };
+            let is_fit = tidy_up(conn, matches!(commit_result, Ok(WriteResult::Written))).is_ok();
+            let wake_hints = conn.wake_hints;
+            if is_fit {
+                loan.give_back();
+            }
+            // The database may be writable again when the connection is tested, so the error counts as evidence too.
+            let cut_off =
+                !is_fit || commit_result.as_ref().is_err_and(|error| Fault::of(error) == Fault::ReadOnly);
+            Ok((commit_result.map_err(Error::from), cut_off, wake_hints))
+        });
+        let (commit_result, cut_off, wake_hints) =
+            ending.unwrap_or_else(|error| (Err(error), true, WakeHints::default()));
+        Ok(Some(match (result, commit_result) {
+            (Ok(value), Ok(WriteResult::Written)) => Ok(Committed { value, wake_hints }),
+            (Ok(_), Ok(WriteResult::Busy)) => Err(NotCommitted::RowHeld),
+            (Ok(_), Ok(_)) => Err(NotCommitted::LockLost),
+            (Ok(_), Err(error)) => Err(NotCommitted::Commit { error, cut_off }),
+            (Err(error), _) => Err(NotCommitted::Work { error, cut_off }),
+        }))
+    }
+
+    /// As [`Store::transaction`], for a caller that waits for a connection no longer than the timeout.
+    pub fn client_transaction<T, E: From<Error>>(
+        &self,
+        work: impl FnOnce(&mut Transaction<'_>) -> Result<T, E>,
+    ) -> Result<T, E> {
+        let (asked, timeout) = (Instant::now(), self.connections.timeout);
+        let result = self
+            .transaction(None, &|| asked.elapsed() >= timeout, None, work)?
+            .ok_or(Error::Busy(timeout))?;
+        result.map(|committed| committed.value).map_err(|not_committed| match not_committed {
+            NotCommitted::Work { error, .. } => error,
+            NotCommitted::Commit { error, .. } => enqueue::in_doubt(error, Vec::new()).into(),
+            NotCommitted::LockLost | NotCommitted::RowHeld => unreachable!("it names no job"),
+        })
+    }
+}
+
+/// Commits, unless the write to the job cannot be made. The transaction is then still open.
+fn commit(conn: &mut Conn<'_>, finish: Option<(LockToken, Write)>) -> QueryResult<WriteResult> {
+    let result = match finish {
+        Some(ending) => owned::finish_in_transaction(conn, ending)?,
+        None => conn.before_commit().map(|()| WriteResult::Written)?,
+    };
+    if result == WriteResult::Written {
+        conn.commit()?;
+    }
+    Ok(result)
+}
+
+/// Rolls back what is open, and fails if the connection is no longer fit to write.
+fn tidy_up(conn: &mut Conn<'_>, is_committed: bool) -> QueryResult<()> {
+    // A panic in the application's code can leave its savepoints open too.
+    while conn.driver.is_unfinished() {
+        conn.driver.rollback()?;
+    }
+    conn.backend.after_application(conn)?;
+    if is_committed || conn.backend.is_embedded() { Ok(()) } else { conn.run_script(EMPTY_WRITE) }
+}

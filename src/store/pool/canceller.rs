@@ -1,0 +1,91 @@
+//! Ends the sessions of calls that were given up, so that they hold neither locks nor connections on the server.
+//!
+//! diesel cannot interrupt a call, so this takes a connection of its own. The limits keep one free for it.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use crate::error::Result;
+use crate::store::conn::{Conn, Scope};
+use crate::store::pool::checkout::Checkout;
+use crate::store::pool::deadline_thread::DeadlineThreads;
+use crate::store::pool::sources::Source;
+use crate::store::sql::fault::Fault;
+
+/// How soon the server is asked again whether a session has ended.
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+const RETRY_INTERVAL: Duration = Duration::from_millis(200);
+
+pub(super) struct Canceller {
+    source: Arc<dyn Source>,
+    /// The time for one round, which includes connecting.
+    limit: Duration,
+    /// `None` while no thread is at work. A call that ends by itself drops its checkout, and needs nothing more.
+    abandoned: Mutex<Option<Vec<Weak<Checkout>>>>,
+}
+
+impl Canceller {
+    pub fn new(source: Arc<dyn Source>, limit: Duration) -> Self {
+        Self { source, limit, abandoned: Mutex::default() }
+    }
+
+    pub fn cancel(self: &Arc<Self>, checkout: &Arc<Checkout>, scope: &Arc<Scope>) {
+        checkout.abandon();
+        let mut abandoned = self.abandoned.lock();
+        if abandoned.is_none() {
+            let (canceller, scope) = (Arc::downgrade(self), scope.clone());
+            let thread = std::thread::Builder::new().name("fusee-cancel".to_owned());
+            let run = move || while canceller.upgrade().is_some_and(|canceller| canceller.round(&scope)) {};
+            if thread.spawn(run).is_err() {
+                // Keeping the share for a call that may never end could stop the engine for good.
+                return checkout.release();
+            }
+        }
+        abandoned.get_or_insert_default().push(Arc::downgrade(checkout));
+    }
+
+    /// False when no call is left, and the thread should end.
+    fn round(&self, scope: &Arc<Scope>) -> bool {
+        let calls = {
+            let mut abandoned = self.abandoned.lock();
+            let calls = abandoned.take().unwrap_or_default();
+            let calls: Vec<_> = calls.into_iter().filter(|call| call.strong_count() > 0).collect();
+            *abandoned = Some(Vec::new()).filter(|_| !calls.is_empty());
+            calls
+        };
+        if calls.is_empty() {
+            return false;
+        }
+        let (source, scope, limit, ending) = (self.source.clone(), scope.clone(), self.limit, calls.clone());
+        let ended = DeadlineThreads::default().run(limit, move || {
+            source.with_spare_connection(&scope, limit, &mut |conn| {
+                ending.iter().try_for_each(|call| end_session(conn, call))
+            })
+        });
+        if let Err(error) = ended {
+            log::debug!("calls that were given up cannot be cancelled yet: {error}");
+            self.abandoned.lock().get_or_insert_default().extend(calls);
+            std::thread::sleep(RETRY_INTERVAL);
+        }
+        true
+    }
+}
+
+/// A call with no mark is still connecting. The server has just answered a newer connection, so that one is lost.
+fn end_session(conn: &mut Conn<'_>, call: &Weak<Checkout>) -> Result<()> {
+    while let Some(mark) = call.upgrade().and_then(|checkout| checkout.mark.lock().clone()) {
+        match conn.backend.end_session(conn, &mark) {
+            Ok(true) => std::thread::sleep(POLL_INTERVAL),
+            Ok(false) => break,
+            Err(error) if Fault::of(&error) == Fault::Refused => {
+                log::warn!("the server refuses to end the session of a call that was given up: {error}");
+                break;
+            }
+            Err(error) => return Err(error.into()),
+        }
+    }
+    call.upgrade().inspect(|checkout| checkout.release());
+    Ok(())
+}

@@ -1,0 +1,57 @@
+//! Reads the model's types from the columns of the jobs table.
+
+use diesel::QueryResult;
+use diesel::result::Error::DeserializationError;
+
+use crate::job::{JobId, JobType, QueueName};
+use crate::model::{Flags, JobState, Lane, LockToken, Position, State};
+use crate::store::sql::{Row, Sql, values};
+use crate::time::DbTime;
+
+pub(crate) fn position(row: &dyn Row) -> QueryResult<Position> {
+    Ok(Position { due_at: row.time(0)?, seq: row.int(1)? })
+}
+
+pub(crate) fn lane(row: &dyn Row, first: usize) -> QueryResult<Lane> {
+    Ok(Lane {
+        queue: QueueName::stored(row.text(first)),
+        job_type: JobType::stored(row.text(first + 1)),
+        priority: row.int(first + 2)? as i32,
+        has_port: false,
+    })
+}
+
+pub(crate) fn token(row: &dyn Row, first: usize) -> QueryResult<LockToken> {
+    Ok(LockToken::new(JobId(row.id(first)?), row.int(first + 1)?, row.int(first + 2)?))
+}
+
+pub(crate) fn state(row: &dyn Row, column: usize) -> QueryResult<State> {
+    let number = row.int(column)?;
+    State::from_number(number)
+        .ok_or_else(|| DeserializationError(format!("no job has the state {number}").into()))
+}
+
+pub(crate) fn flags(row: &dyn Row, column: usize) -> QueryResult<Flags> {
+    row.int(column).map(Flags::from_bits_retain)
+}
+
+/// Reads the column that [`push_visible_state`] appends.
+pub(crate) fn visible_state(row: &dyn Row, column: usize) -> QueryResult<JobState> {
+    Ok(JobState::ALL.get(row.int(column)? as usize).copied().unwrap_or(JobState::Waiting))
+}
+
+/// Appends a row's [`JobState`], by its number in [`JobState::ALL`]. It is the SQL form of `JobRow::visible_state`.
+pub(crate) fn push_visible_state(sql: Sql<'_>, now: DbTime) -> Sql<'_> {
+    sql.push(
+        "CASE WHEN state IN ({State::Suspended}, {State::Spent}) THEN {JobState::Suspended}
+            WHEN state = {State::Dead} THEN {JobState::Dead}
+            WHEN state = {State::Joining} THEN {JobState::Waiting}
+            WHEN state = {State::Finished} THEN {JobState::Finished}
+            WHEN state = {State::Cancelled} THEN {JobState::Cancelled}
+            WHEN locked_until > ? THEN {JobState::Running}
+            WHEN state <> {State::Async} AND due_at > ? THEN {JobState::Scheduled}
+            WHEN state = {State::Waiting} THEN {JobState::Waiting}
+            ELSE {JobState::Ready} END",
+        values![now, now],
+    )
+}

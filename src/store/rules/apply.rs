@@ -1,0 +1,127 @@
+//! Carries out transitions: the changes to the jobs' own rows, and the effects on keys, joins and follow-ups.
+//!
+//! Nothing here waits for another job's row. Whatever may let another job start leaves a recheck in the same commit,
+//! and the resolver acts on that afterwards. So a caller's open transaction holds up nobody.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use diesel::QueryResult;
+
+use crate::job::{Due, JobId};
+use crate::model::{Effect, Event, JobRow, KeySet, RecheckKind, Refusal, State, Transition, transition};
+use crate::store::conn::Conn;
+use crate::store::rows::rechecks::Rechecks;
+use crate::store::rows::{changes, keys, rechecks};
+use crate::store::rules::{arrival, exclusive, joins, unique};
+use crate::store::sql::values;
+
+/// Applies one event to each of these rows, which this transaction must hold. It returns each one's refusal, if any.
+pub(crate) fn events<'a>(
+    conn: &mut Conn<'_>,
+    events: impl IntoIterator<Item = (&'a JobRow, Event<'a>)>,
+) -> QueryResult<Vec<Option<Refusal>>> {
+    let mut steps: Vec<_> = events.into_iter().map(|(row, event)| (row, transition(row, event))).collect();
+    // This effect can refuse its transition, so it comes before anything is written.
+    for (row, step) in steps.iter_mut().filter(|(_, step)| step.effects.contains(&Effect::RetakeUniqueKey)) {
+        if let Some(holder) = unique::retake(conn, row)? {
+            *step = Transition { refusal: Some(Refusal::UniqueKeyTaken(holder)), ..Transition::default() };
+        }
+    }
+    changes::write(conn, steps.iter().map(|(row, step)| (row.token, &step.change)))?;
+    let deleted: Vec<_> =
+        steps.iter().filter(|(_, step)| step.deletes_row).map(|(row, _)| row.token).collect();
+    changes::delete(conn, &deleted)?;
+
+    // The effects run in the order in which `Effect` lists them.
+    let mut effects = BTreeMap::<Effect, Vec<&JobRow>>::new();
+    for (row, step) in &steps {
+        step.effects.iter().for_each(|&effect| effects.entry(effect).or_default().push(row));
+    }
+    let mut rechecks = Rechecks::default();
+    effects.into_iter().try_for_each(|(effect, rows)| carry_out(conn, effect, &rows, &mut rechecks))?;
+    rechecks.save(conn)?;
+    Ok(steps.into_iter().map(|(_, step)| step.refusal).collect())
+}
+
+/// Applies the same event to all of these rows, and returns those that it fitted.
+pub(crate) fn to_all<'a>(
+    conn: &mut Conn<'_>,
+    rows: &'a [JobRow],
+    event: Event<'a>,
+) -> QueryResult<Vec<&'a JobRow>> {
+    let refusals = events(conn, rows.iter().map(|row| (row, event)))?;
+    Ok(rows.iter().zip(refusals).filter_map(|(row, refusal)| refusal.is_none().then_some(row)).collect())
+}
+
+/// Applies an event to one row, and says whether it fitted.
+pub(crate) fn to_one(conn: &mut Conn<'_>, row: &JobRow, event: Event<'_>) -> QueryResult<bool> {
+    Ok(events(conn, [(row, event)])?[0].is_none())
+}
+
+fn carry_out(conn: &mut Conn<'_>, effect: Effect, rows: &[&JobRow], later: &mut Rechecks) -> QueryResult<()> {
+    let ids: Vec<_> = rows.iter().map(|row| row.token.id).collect();
+    let mut keyed = rows.iter().filter_map(|row| Some((row.token.id, row.exclusive_key()?)));
+    let mut recheck_joins = |kind| ids.iter().for_each(|id| later.add(kind, id, Duration::ZERO, None));
+    match effect {
+        Effect::RetakeUniqueKey => {}
+        Effect::GiveUpUniqueKey => unique::give_up(conn, &ids)?,
+        Effect::RestoreKey => keyed.try_for_each(|(id, key)| {
+            conn.execute(conn.sql("UPDATE {jobs} SET exclusive_key = ? WHERE id = ?", values![key, id]))
+                .map(drop)
+        })?,
+        // Recheck every key that was not passed on. A concurrent enqueue's recheck may run before this commit and find
+        // the key held. Without a second recheck, that job would never start.
+        Effect::PassKeyOn => {
+            let freed: BTreeSet<_> = keyed.map(|(_, key)| key).collect();
+            let granted = exclusive::grant_next(conn, &freed)?.granted;
+            freed.into_iter().filter(|key| !granted.contains(*key)).for_each(|key| later.key(key));
+        }
+        Effect::RecheckKey => keyed.for_each(|(_, key)| later.key(key)),
+        Effect::CancelKeyRecheck => rechecks::withdraw(conn, &ids)?,
+        Effect::RecheckKeyAt(time) => {
+            keyed.for_each(|(id, key)| later.key_when_due(id, key, Due::At(time.to_utc())))
+        }
+        Effect::CheckMembers => recheck_joins(RecheckKind::Unmarked),
+        // Deleting the member rows here would lock them, and hold up the members' own ends.
+        Effect::ForgetMembers => recheck_joins(RecheckKind::MemberGone),
+        Effect::AcceptLosses => ids.iter().try_for_each(|&join| joins::accept_losses(conn, join))?,
+        Effect::NotifyJoins(fate) => joins::notify(conn, &ids, fate, later)?,
+        Effect::RememberLoss => {
+            let losses = ids.iter().map(|&id| values![id]);
+            conn.insert_rows("{losses} (job_id, lost_at)", "(?, {now})", losses, " {unless_taken}")?;
+        }
+        Effect::DropKeys(set) => keys::delete(conn, &ids, kinds_in(set))?,
+        Effect::EnqueueFollowUp => {
+            let follow_up =
+                |row: &&JobRow| Some(row.links.as_ref()?.follow_up.as_deref()?.following(row.token.id));
+            arrival::insert(conn, &rows.iter().filter_map(follow_up).collect::<Vec<_>>())?;
+            conn.wake_hints.has_released = true;
+        }
+        Effect::CopyDeadFiring(attempts) => {
+            ids.iter().try_for_each(|&id| copy_dead_firing(conn, id, attempts))?
+        }
+        Effect::ClearErrors => {
+            let clear = "UPDATE {jobs} {by_key} SET cause = NULL, errors = NULL WHERE ";
+            conn.execute_on(&Vec::from_iter(rows.iter().map(|row| row.token)), |conn| conn.sql(clear, []))?;
+        }
+        Effect::Wake => conn.wake_hints.has_released = true,
+    }
+    Ok(())
+}
+
+/// The rows of lost members always stay, because they are what makes their joins die.
+fn kinds_in(set: KeySet) -> &'static str {
+    match set {
+        KeySet::OfDeadLetter => "kind IN ({KeyKind::Unique}, {KeyKind::Predecessor})",
+        KeySet::OfHistory => "kind IN ({KeyKind::Unique}, {KeyKind::Member}, {KeyKind::Predecessor})",
+        KeySet::All => "kind <> {KeyKind::LostMember}",
+    }
+}
+
+/// The copy keeps the scheduler's queue, because the job pool may not read these tables.
+fn copy_dead_firing(conn: &mut Conn<'_>, timer: JobId, attempts: u32) -> QueryResult<()> {
+    let copy = "INSERT INTO {jobs} (id, state, queue, job_type, priority, due_at, attempts, retry, payload, cause, errors)
+        SELECT ?, ?, queue, job_type, 0, {now}, ?, retry, payload, cause, errors FROM {jobs} timer WHERE timer.id = ?";
+    conn.execute(conn.sql(copy, values![JobId::generate(), State::Dead, attempts, timer])).map(drop)
+}

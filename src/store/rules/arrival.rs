@@ -1,0 +1,40 @@
+//! Stores new jobs together with their keys, their members and their first rechecks.
+
+use std::time::Duration;
+
+use diesel::QueryResult;
+
+use crate::job::{JobId, ValidJob};
+use crate::model::{KeyKind, RecheckKind, State, initial_state};
+use crate::store::conn::Conn;
+use crate::store::rows::insert;
+use crate::store::rows::rechecks::Rechecks;
+use crate::store::rules::unique;
+use crate::store::sql::values;
+
+/// Stores jobs, and returns the id that stands for each. That is another job's if a unique key is taken.
+pub(crate) fn enqueue(conn: &mut Conn<'_>, jobs: &[ValidJob]) -> QueryResult<Vec<JobId>> {
+    if jobs.iter().any(ValidJob::has_unique_key) {
+        return unique::enqueue(conn, jobs);
+    }
+    insert(conn, jobs).map(|()| jobs.iter().map(|job| job.id).collect())
+}
+
+/// Stores jobs that have no unique key, or have taken theirs already.
+pub(crate) fn insert(conn: &mut Conn<'_>, jobs: &[ValidJob]) -> QueryResult<()> {
+    insert::rows(conn, jobs)?;
+    let (mut rows, mut later) = (Vec::new(), Rechecks::default());
+    for (job, links) in jobs.iter().filter_map(|job| Some((job, job.links.as_ref()?))) {
+        rows.extend(links.business.iter().map(|key| (KeyKind::Business, key.to_string(), job.id)));
+        rows.extend(links.members.iter().map(|&member| (KeyKind::Member, job.id.to_string(), member)));
+        rows.extend(links.predecessor.map(|running| (KeyKind::Predecessor, job.id.to_string(), running)));
+        match (initial_state(job), &links.exclusive) {
+            (State::Joining, _) => later.add(RecheckKind::Unmarked, job.id, Duration::ZERO, None),
+            (State::Waiting, Some(key)) => later.key_when_due(job.id, key.as_str(), job.due),
+            _ => {}
+        }
+    }
+    let rows = rows.iter().map(|(kind, name, job)| values![*kind as i64, name.as_str(), *job, *job]);
+    conn.insert_rows("{keys} (kind, name, slot, job_id)", "(?, ?, ?, ?)", rows, "")?;
+    later.save(conn)
+}

@@ -1,0 +1,8 @@
+//! What must hold between tables: a job's transitions, and the keys, joins and ports that go with them.
+
+pub(super) mod apply;
+pub(super) mod arrival;
+pub(super) mod exclusive;
+pub(super) mod joins;
+pub(super) mod ports;
+pub(super) mod unique;

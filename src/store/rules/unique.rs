@@ -1,0 +1,152 @@
+//! Unique keys, which the primary key of the keys table enforces.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use diesel::QueryResult;
+
+use crate::job::{JobId, ValidJob};
+use crate::model::{Event, JobRow, KeyKind, transition};
+use crate::store::conn::Conn;
+use crate::store::rows::jobs::Locking;
+use crate::store::rows::{jobs, keys};
+use crate::store::rules::{apply, arrival};
+use crate::store::sql::{IDS_PER_STATEMENT, values};
+
+/// Inserts the jobs whose unique keys are free. For each job, it returns the id of the one that stands for it.
+pub(crate) fn enqueue(conn: &mut Conn<'_>, jobs: &[ValidJob]) -> QueryResult<Vec<JobId>> {
+    let key_of = |job: &ValidJob| job.links.as_ref()?.unique.as_ref().map(ToString::to_string);
+    // Of two jobs with one key in one call, the first asks for the key.
+    let wanted: BTreeMap<_, _> = jobs.iter().rev().filter_map(|job| Some((key_of(job)?, job.id))).collect();
+    let mut holders = take(conn, wanted.clone())?;
+
+    // Two holders must not stand for a new job, which would be lost as they end: one that is cancelled, and the one
+    // whose own handler asks for a successor.
+    let parent = jobs.iter().find_map(|job| job.links.as_ref()?.parent);
+    let rivals: Vec<_> =
+        holders.iter().filter(|(key, holder)| wanted[*key] != **holder).map(|(_, &holder)| holder).collect();
+    let mut leaving = jobs::by_ids(conn, &rivals)?;
+    leaving.retain(|row| row.is_cancelled() || Some(row.token.id) == parent);
+    if !leaving.is_empty() {
+        let leaving: Vec<_> = leaving.iter().map(|row| row.token.id).collect();
+        keys::free_unique(conn, &leaving)?;
+        let freed = wanted.into_iter().filter(|(key, _)| leaving.contains(&holders[key])).collect();
+        holders.extend(take(conn, freed)?);
+    }
+
+    let is_new = |job: &&ValidJob| key_of(job).is_none_or(|key| holders[&key] == job.id);
+    arrival::insert(conn, &jobs.iter().filter(is_new).cloned().collect::<Vec<_>>())?;
+    let stand_in = |job: &ValidJob| {
+        let Some(key) = key_of(job) else { return Ok(job.id) };
+        let holder = holders.get_mut(&key).expect("every key has a holder");
+        if *holder != job.id && job.links.as_ref().is_some_and(|links| links.replaces) {
+            *holder = replace(conn, *holder, &key, job)?;
+        }
+        Ok(*holder)
+    };
+    jobs.iter().map(stand_in).collect()
+}
+
+/// Makes sure that a new job's payload runs, and returns the job that will run it. That is the key's holder if it has
+/// not started. Otherwise the new job takes the key, and waits for the holder to end.
+fn replace(conn: &mut Conn<'_>, mut holder: JobId, key: &str, job: &ValidJob) -> QueryResult<JobId> {
+    while !replace_in_place(conn, holder, job)? {
+        let predecessor = holder;
+        keys::free_unique(conn, &[predecessor])?;
+        holder = take(conn, [(key.to_owned(), job.id)].into())?[key];
+        if holder == job.id {
+            let mut successor = job.clone();
+            let links = successor.links.get_or_insert_default();
+            (links.is_join, links.predecessor) = (true, Some(predecessor));
+            arrival::insert(conn, &[successor])?;
+            break;
+        }
+    }
+    Ok(holder)
+}
+
+/// Gives a job that has not started the definition of a new one. Its keys stay.
+fn replace_in_place(conn: &mut Conn<'_>, id: JobId, job: &ValidJob) -> QueryResult<bool> {
+    // A lock on a running job's row would keep its owner from renewing and finishing it, so the first look takes none.
+    let is_refused = |row: JobRow| transition(&row, Event::Replace(job)).refusal.is_some();
+    if jobs::by_id(conn, id, Locking::None)?.is_some_and(is_refused) {
+        return Ok(false);
+    }
+    let Some(row) = jobs::by_id(conn, id, Locking::Wait)? else { return Ok(false) };
+    if !apply::to_one(conn, &row, Event::Replace(job))? {
+        return Ok(false);
+    }
+    let ValidJob { job_type, queue, retry, metadata, payload, .. } = job;
+    let sql = conn.sql(
+        "UPDATE {jobs} SET job_type = ?, queue = ?, retry = ?, metadata = ?, payload = ? WHERE id = ?",
+        values![
+            job_type.as_str(),
+            queue.as_str(),
+            retry.as_deref(),
+            metadata.as_deref(),
+            payload.as_str(),
+            id
+        ],
+    );
+    conn.execute(sql).map(|_| true)
+}
+
+/// Takes a dead letter's unique key again. If another job has it, it returns that job.
+pub(crate) fn retake(conn: &mut Conn<'_>, row: &JobRow) -> QueryResult<Option<JobId>> {
+    let wanted = row.unique_key().map(|key| (key.to_owned(), row.token.id));
+    Ok(take(conn, wanted.into_iter().collect())?.into_values().find(|&holder| holder != row.token.id))
+}
+
+/// Frees the keys of running jobs that are cancelled, at once, because an enqueue's snapshot may not show that they are.
+///
+/// Waiting for a key that the job's own transaction is passing on would be a deadlock. MySQL waits all the same: any
+/// enqueue locks a key there, and a deadlock is broken at once.
+pub(crate) fn give_up(conn: &mut Conn<'_>, cancelled: &[JobId]) -> QueryResult<()> {
+    let locking = if conn.backend.locks_gaps() { " {for_update}" } else { " {skip_locked}" };
+    for chunk in cancelled.chunks(IDS_PER_STATEMENT) {
+        let select = "SELECT job_id FROM {keys} {by_job} WHERE {uncovered} kind = {KeyKind::Unique}";
+        let sql = keys::with_jobs(conn.sql(select, []), chunk).push(locking, []);
+        let free = conn.rows(sql, |row| Ok(JobId(row.id(0)?)))?;
+        keys::free_unique(conn, &free)?;
+    }
+    Ok(())
+}
+
+/// Asks for keys, in their order so that two callers cannot deadlock, and returns who has each.
+fn take(conn: &mut Conn<'_>, mut wanted: BTreeMap<String, JobId>) -> QueryResult<HashMap<String, JobId>> {
+    let mut holders = HashMap::new();
+    // A holder may finish between the two statements.
+    while !wanted.is_empty() {
+        let rows =
+            wanted.iter().map(|(key, &job)| values![KeyKind::Unique as i64, key.as_str(), JobId::NONE, job]);
+        conn.insert_rows("{keys} (kind, name, slot, job_id)", "(?, ?, ?, ?)", rows, " {unless_taken}")?;
+        for keys in wanted.keys().map(String::as_str).collect::<Vec<_>>().chunks(IDS_PER_STATEMENT) {
+            holders.extend(self::holders(conn, keys, " {latest}")?);
+        }
+        wanted.retain(|key, _| !holders.contains_key(key));
+    }
+    Ok(holders)
+}
+
+/// The jobs whose unique keys another transaction has locked, by passing them to a successor or, on MySQL, by merely
+/// asking for them. Ending such a job would wait for that transaction, and hold up every other outcome.
+pub(crate) fn held_by_others<'a>(
+    conn: &mut Conn<'_>,
+    rows: impl Iterator<Item = &'a JobRow>,
+) -> QueryResult<HashSet<JobId>> {
+    let is_embedded = conn.backend.is_embedded();
+    let keys: Vec<_> = rows.take_while(|_| !is_embedded).filter_map(JobRow::unique_key).collect();
+    let mut held = HashSet::new();
+    for keys in keys.chunks(IDS_PER_STATEMENT) {
+        held.extend(holders(conn, keys, "")?.into_iter().map(|(_, job)| job));
+        holders(conn, keys, " {skip_locked}")?.iter().for_each(|(_, job)| _ = held.remove(job));
+    }
+    Ok(held)
+}
+
+fn holders(conn: &mut Conn<'_>, keys: &[&str], locking: &str) -> QueryResult<Vec<(String, JobId)>> {
+    let select = "SELECT name, job_id FROM {keys} {by_key} WHERE {uncovered} kind = ?";
+    let sql = conn
+        .sql(select, values![KeyKind::Unique as i64])
+        .push_list(" AND name", keys.iter().map(|&key| key.into()));
+    conn.rows(sql.push(locking, []), |row| Ok((row.text(0), JobId(row.id(1)?))))
+}

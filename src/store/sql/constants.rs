@@ -1,0 +1,41 @@
+//! The names that templates may use besides fragments: stored numbers, as in `state = {State::Dead}`, and objects.
+
+use crate::job::Failure;
+use crate::model::{
+    JobState, KeyKind, LARGE_CLAIM, NAMES_PER_RECHECK, RecheckKind, State, TAKEOVERS_COUNTED,
+};
+
+/// The tables, indexes, functions and constraints. Any other name in a template is a typing mistake.
+#[rustfmt::skip]
+pub(super) const OBJECTS: &[&str] = &[
+    "activity", "claim", "due_keys", "due_keys_due_at", "finish", "finish_one", "inbox", "inbox_chk_2",
+    "insert_jobs", "instances", "jobs", "jobs_lane", "jobs_turn", "keys", "keys_job_id", "lane", "locks",
+    "losses", "losses_lost_at", "migrations", "nudges", "nudges_due_at", "pass_on", "ports", "replicas",
+    "replicas_session_id", "sessions", "sessions_backup", "sessions_owner", "settings", "slots",
+    "subscriptions", "survey", "take_turn", "trails",
+];
+
+macro_rules! constants {
+    ($($type:ident: $($variant:ident),*;)*) => {
+        pub(super) fn named(name: &str) -> Option<i64> {
+            match name {
+                $($(concat!(stringify!($type), "::", stringify!($variant)) => {
+                    Some($type::$variant as i64)
+                })*)*
+                "TAKEOVERS_COUNTED" => Some(TAKEOVERS_COUNTED.into()),
+                "LAST_RECHECK_KIND" => RecheckKind::ALL.last().map(|&kind| kind as i64),
+                "NAMES_PER_RECHECK" => Some(NAMES_PER_RECHECK as i64),
+                "LARGE_CLAIM" => Some(LARGE_CLAIM as i64),
+                _ => None,
+            }
+        }
+    };
+}
+
+constants! {
+    State: Async, Timer, Waiting, Suspended, Dead, Service, Spent, Joining, Finished, Cancelled;
+    JobState: Ready, Running, Scheduled, Waiting, Suspended, Dead, Finished, Cancelled;
+    Failure: LOG_LENGTH;
+    KeyKind: Unique, Business, Member, LostMember, Predecessor;
+    RecheckKind: Key;
+}
