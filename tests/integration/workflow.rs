@@ -162,7 +162,7 @@ fn a_unique_key_returns_or_replaces_the_unfinished_job(db: &Db) {
     assert_eq!(db.enqueue(blocking(3, &[Step::Gate, Step::GiveUp]).unique_replacing("key 0")), ids[0]);
     let _engine = db.engine(&QUICK);
     db.journal.await_starts(1);
-    assert_eq!(db.enqueue(blocking(4, &[]).unique_replacing("key 0")), ids[0]);
+    assert_eq!(db.enqueue(blocking(4, &[]).unique("key 0")), ids[0]);
     db.journal.open_gate();
     db.await_dead(ids[0]);
     let successor = db.enqueue(blocking(5, &[]).unique("key 0").after(HOUR));

@@ -80,7 +80,8 @@ impl Store {
     pub fn sweep_slots(&self) -> Result<()> {
         self.call(Caller::Engine, Access::Write, |conn| {
             let stale = "SELECT DISTINCT s.queue FROM {slots} s
-                WHERE COALESCE((SELECT j.locked_until FROM {jobs} j WHERE j.id = s.job_id), 0) <= 0";
+                WHERE COALESCE((SELECT j.locked_until FROM {jobs} j WHERE j.id = s.job_id AND j.queue = s.queue), 0)
+                    <= 0";
             for queue in conn.rows(conn.sql(stale, []), |row| Ok(QueueName::stored(row.text(0))))? {
                 conn.transaction(|conn| {
                     ports::lock(conn, &queue).and_then(|_| ports::free_slots(conn, &queue, None))

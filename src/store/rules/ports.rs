@@ -104,10 +104,11 @@ pub(crate) fn admit(
     Ok(claim)
 }
 
-/// Each slot's job, and the end of its lock. That is zero or less if the job is gone or has no lock.
+/// Each slot's job, and the end of its lock. That is zero or less if the job is gone, has no lock or has been
+/// replaced by one in another queue.
 pub(crate) fn slots(conn: &mut Conn<'_>, queue: &QueueName) -> QueryResult<Vec<(LockToken, DbTime)>> {
     let sql = "SELECT s.job_id, j.seq, j.version, j.locked_until
-        FROM {slots} s LEFT JOIN {jobs} j ON j.id = s.job_id WHERE s.queue = ?";
+        FROM {slots} s LEFT JOIN {jobs} j ON j.id = s.job_id AND j.queue = s.queue WHERE s.queue = ?";
     conn.rows(conn.sql(sql, values![queue.as_str()]), |row| Ok((read::token(row, 0)?, row.time(3)?)))
 }
 

@@ -5,14 +5,14 @@ use crate::model::{
     JobState, KeyKind, LARGE_CLAIM, NAMES_PER_RECHECK, RecheckKind, State, TAKEOVERS_COUNTED,
 };
 
-/// The tables, indexes, functions and constraints. Any other name in a template is a typing mistake.
+/// The tables, indexes, functions, constraints and the channel for wake-ups. Any other name in a template is a typing mistake.
 #[rustfmt::skip]
 pub(super) const OBJECTS: &[&str] = &[
     "activity", "claim", "due_keys", "due_keys_due_at", "finish", "finish_one", "inbox", "inbox_chk_2",
     "insert_jobs", "instances", "jobs", "jobs_lane", "jobs_turn", "keys", "keys_job_id", "lane", "locks",
     "losses", "losses_lost_at", "migrations", "nudges", "nudges_due_at", "pass_on", "ports", "replicas",
     "replicas_session_id", "sessions", "sessions_backup", "sessions_owner", "settings", "slots",
-    "subscriptions", "survey", "take_turn", "trails",
+    "subscriptions", "survey", "take_turn", "trails", "wake",
 ];
 
 macro_rules! constants {

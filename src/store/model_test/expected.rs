@@ -1,0 +1,437 @@
+//! What the tables should hold, kept in plain maps. It is written from the rules in docs/architecture.md, and must not
+//! call `transition`, or it would share that function's mistakes.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::job::JobId;
+use crate::model::{Action, JobState, State};
+
+pub const PORT_QUEUE: &str = "port";
+
+/// A job as it is enqueued.
+#[derive(Clone, Debug, Default)]
+pub struct Spec {
+    pub job_type: &'static str,
+    pub queue: String,
+    pub priority: i32,
+    pub delay: Option<u32>,
+    pub payload: String,
+    /// The key, and whether its order is strict.
+    pub exclusive: Option<(String, bool)>,
+    /// The key, and whether the job replaces its holder.
+    pub unique: Option<(String, bool)>,
+    pub members: Option<Vec<JobId>>,
+    pub has_follow_up: bool,
+    /// How many firings a timer or a task has. All of them are overdue.
+    pub firings: Option<u32>,
+    pub is_task: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Lock {
+    pub owner: usize,
+    /// The hour from which it counts as expired.
+    pub ends: u32,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Join {
+    pub unfinished: BTreeSet<JobId>,
+    pub has_lost_member: bool,
+    /// A member has died or been lost at some time. The resolver may act on that even after the member is revived.
+    pub may_die: bool,
+    /// The job that this one follows, and whether that has ended at some time.
+    pub predecessor: Option<(JobId, bool)>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Job {
+    pub spec: Spec,
+    pub state: State,
+    /// The hour, and the step at which it was set.
+    pub due: (u32, usize),
+    pub arrival: usize,
+    pub lock: Option<Lock>,
+    pub version: i64,
+    pub attempts: u32,
+    pub crashes: u32,
+    pub errors: usize,
+    pub has_key: bool,
+    pub is_cancelled: bool,
+    pub records_start: bool,
+    pub has_started: bool,
+    pub has_died: bool,
+    pub join: Option<Join>,
+}
+
+/// How a lock ends. Delays are in hours.
+#[derive(Clone, Copy, Debug)]
+pub enum End {
+    Finish,
+    Retry(u32),
+    Snooze(u32),
+    Defer(u32),
+    Release { crashes: u32 },
+    Die,
+}
+
+#[derive(Default)]
+pub struct Expected {
+    pub jobs: BTreeMap<JobId, Job>,
+    pub unique_keys: BTreeMap<String, JobId>,
+    pub lost: BTreeSet<JobId>,
+    /// Jobs that the store makes by itself, with ids that only it knows, and whether each is a dead letter.
+    pub unnamed: Vec<(Spec, Option<(u32, usize)>)>,
+    pub history_hours: u32,
+    pub hour: u32,
+    pub step: usize,
+    arrivals: usize,
+}
+
+impl Job {
+    pub fn key(&self) -> Option<&str> {
+        self.spec.exclusive.as_ref().map(|(key, _)| key.as_str())
+    }
+
+    fn is_strict(&self) -> bool {
+        self.spec.exclusive.as_ref().is_some_and(|(_, is_strict)| *is_strict)
+    }
+
+    pub fn holds_key(&self) -> bool {
+        self.has_key && matches!(self.state, State::Async | State::Timer | State::Dead)
+    }
+
+    pub fn is_over(&self) -> bool {
+        matches!(self.state, State::Dead | State::Finished | State::Cancelled)
+    }
+
+    pub fn visible(&self, hour: u32) -> JobState {
+        match self.state {
+            State::Dead => JobState::Dead,
+            State::Finished => JobState::Finished,
+            State::Cancelled => JobState::Cancelled,
+            State::Suspended | State::Spent => JobState::Suspended,
+            State::Joining => JobState::Waiting,
+            _ if self.lock.is_some_and(|lock| lock.ends > hour) => JobState::Running,
+            _ if self.due.0 > hour => JobState::Scheduled,
+            State::Waiting => JobState::Waiting,
+            _ => JobState::Ready,
+        }
+    }
+
+    /// Ends a lock that its owner has not ended, which counts as a crash twice at most.
+    pub fn take_lock_away(&mut self) {
+        self.crashes += u32::from(self.lock.is_some() && self.crashes < 2);
+        self.unlock();
+    }
+
+    fn unlock(&mut self) {
+        (self.lock, self.has_started, self.version) = (None, false, self.version + 1);
+    }
+
+    /// The state of a job whose join, if it has one, is out of the way.
+    fn state_in_line(&self, held_key: bool, hour: u32) -> State {
+        match () {
+            () if self.spec.queue == super::SCHEDULER_QUEUE => State::Service,
+            () if self.key().is_some() && !(held_key && (self.due.0 <= hour || self.is_strict())) => {
+                State::Waiting
+            }
+            () if self.due.0 > hour => State::Timer,
+            () => State::Async,
+        }
+    }
+}
+
+impl Expected {
+    fn job(&mut self, id: JobId) -> &mut Job {
+        self.jobs.get_mut(&id).unwrap()
+    }
+
+    fn in_hours(&self, hours: u32) -> (u32, usize) {
+        (self.hour + hours, self.step)
+    }
+
+    pub fn insert(&mut self, id: JobId, spec: Spec, predecessor: Option<JobId>) {
+        let mut join = (spec.members.is_some() || predecessor.is_some()).then(Join::default);
+        if let Some(join) = &mut join {
+            join.predecessor = predecessor.map(|id| (id, false));
+            for member in spec.members.iter().flatten() {
+                let state = self.jobs.get(member).map(|job| job.state);
+                join.has_lost_member |=
+                    self.lost.contains(member) && state.is_none_or(|it| it == State::Cancelled);
+                join.may_die |= join.has_lost_member || state == Some(State::Dead);
+                join.unfinished.extend(state.filter(|state| !State::ENDED.contains(state)).map(|_| member));
+            }
+        }
+        let state = match () {
+            () if spec.firings.is_some() => State::Service,
+            () if join.is_some() => State::Joining,
+            () if spec.exclusive.is_some() => State::Waiting,
+            () if spec.delay.is_some() => State::Timer,
+            () => State::Async,
+        };
+        self.unique_keys.extend(spec.unique.clone().map(|(key, _)| (key, id)));
+        self.arrivals += 1;
+        let job = Job {
+            state,
+            due: self.in_hours(spec.delay.unwrap_or(0)),
+            arrival: self.arrivals,
+            lock: None,
+            version: 0,
+            attempts: 0,
+            crashes: 0,
+            errors: 0,
+            has_key: spec.exclusive.is_some(),
+            is_cancelled: false,
+            records_start: spec.unique.as_ref().is_some_and(|(_, replaces)| *replaces),
+            has_started: false,
+            has_died: false,
+            join,
+            spec,
+        };
+        self.jobs.insert(id, job);
+    }
+
+    /// Returns the id that stands for the new job.
+    pub fn enqueue(&mut self, id: JobId, spec: Spec) -> JobId {
+        let holder =
+            spec.unique.as_ref().and_then(|(key, replaces)| Some((*self.unique_keys.get(key)?, *replaces)));
+        let (hour, due) = (self.hour, self.in_hours(spec.delay.unwrap_or(0)));
+        match holder {
+            None => self.insert(id, spec, None),
+            Some((holder, false)) => return holder,
+            Some((holder, true)) => {
+                let job = self.job(holder);
+                if job.visible(hour) == JobState::Running && (job.has_started || !job.records_start) {
+                    self.insert(id, spec, Some(holder));
+                    return id;
+                }
+                let Spec { job_type, queue, priority, payload, .. } = spec;
+                job.spec = Spec { job_type, queue, priority, payload, ..job.spec.clone() };
+                job.take_lock_away();
+                (job.attempts, job.crashes, job.records_start, job.due) = (0, 0, true, due);
+                if job.state != State::Suspended {
+                    self.place(holder);
+                }
+                return holder;
+            }
+        }
+        id
+    }
+
+    fn place(&mut self, id: JobId) {
+        let hour = self.hour;
+        let job = self.job(id);
+        let may_wait =
+            matches!(job.state, State::Joining | State::Suspended | State::Dead) && !job.holds_key();
+        job.state = if job.join.is_some() && may_wait {
+            State::Joining
+        } else {
+            job.state_in_line(job.holds_key(), hour)
+        };
+    }
+
+    pub fn end_lock(&mut self, id: JobId, end: End) {
+        let (hour, step) = (self.hour, self.step);
+        let job = self.job(id);
+        job.unlock();
+        job.crashes = match end {
+            End::Release { crashes } => crashes,
+            End::Defer(_) => job.crashes,
+            _ => 0,
+        };
+        if job.is_cancelled {
+            return self.remove(id, State::Cancelled);
+        }
+        let has_failed = matches!(end, End::Retry(_) | End::Die);
+        (job.attempts, job.errors) =
+            (job.attempts + u32::from(has_failed), job.errors + usize::from(has_failed));
+        match end {
+            End::Release { .. } => {}
+            End::Finish | End::Die if job.spec.firings.is_some_and(|left| left > 1 || job.spec.is_task) => {
+                let copy = Spec { priority: 0, firings: None, is_task: false, ..job.spec.clone() };
+                let dead_firing = has_failed.then_some((copy, Some((job.attempts, job.errors))));
+                job.spec.firings = job.spec.firings.map(|left| left - 1);
+                job.state = if job.spec.firings == Some(0) { State::Spent } else { State::Service };
+                (job.attempts, job.errors, job.due) = (0, 0, (hour, step));
+                self.unnamed.extend(dead_firing);
+            }
+            End::Finish => self.remove(id, State::Finished),
+            End::Die => {
+                let keeps_key = job.is_strict();
+                self.die(id, keeps_key);
+            }
+            End::Retry(hours) | End::Snooze(hours) | End::Defer(hours) => {
+                job.due = (hour + hours, step);
+                let keeps_key = job.is_strict() || matches!(end, End::Defer(_));
+                job.state = match job.state {
+                    State::Service => State::Service,
+                    _ if job.has_key && !keeps_key => State::Waiting,
+                    _ => State::Timer,
+                };
+            }
+        }
+    }
+
+    fn die(&mut self, id: JobId, keeps_key: bool) {
+        let now = self.in_hours(0);
+        let job = self.job(id);
+        (job.state, job.due, job.has_key) = (State::Dead, now, job.has_key && keeps_key);
+        if job.spec.has_follow_up && !std::mem::replace(&mut job.has_died, true) {
+            self.unnamed.push((super::follow_up(), None));
+        }
+        self.tell_joins(id, |join| join.may_die = true);
+    }
+
+    /// Ends a job for good, as finished or cancelled.
+    fn remove(&mut self, id: JobId, state: State) {
+        let (now, is_kept) = (self.in_hours(0), self.history_hours > 0);
+        let job = self.job(id);
+        (job.state, job.due, job.has_key, job.is_cancelled) = (state, now, false, false);
+        if state == State::Finished {
+            self.tell_joins(id, |join| _ = join.unfinished.remove(&id));
+        } else {
+            self.lose(id);
+        }
+        if !is_kept {
+            self.jobs.remove(&id);
+        }
+    }
+
+    fn lose(&mut self, id: JobId) {
+        self.lost.insert(id);
+        self.tell_joins(id, |join| {
+            join.unfinished.remove(&id);
+            (join.has_lost_member, join.may_die) = (true, true);
+        });
+    }
+
+    /// Follows any end of a job. That also frees its unique key.
+    fn tell_joins(&mut self, id: JobId, tell: impl Fn(&mut Join)) {
+        self.unique_keys.retain(|_, holder| *holder != id);
+        for join in self.jobs.values_mut().filter_map(|job| job.join.as_mut()) {
+            join.predecessor = join.predecessor.map(|(it, has_ended)| (it, has_ended || it == id));
+            if join.unfinished.contains(&id) {
+                tell(join);
+            }
+        }
+    }
+
+    /// Says whether the caller is told that the action was applied. A new due time is given in hours from now.
+    pub fn act(&mut self, id: JobId, action: Action, hours: u32) -> bool {
+        let (hour, later, now) = (self.hour, self.in_hours(hours), self.in_hours(0));
+        let Some(job) = self.jobs.get_mut(&id) else { return false };
+        let visible = job.visible(hour);
+        let is_for_timers = matches!(action, Action::Cancel | Action::Suspend | Action::Resume);
+        let has_own_calls =
+            !job.is_over() && (job.spec.is_task || job.spec.firings.is_some() && !is_for_timers);
+        let was_cancelled = job.is_cancelled;
+        if has_own_calls || !action.states().contains(&visible) || was_cancelled && action != Action::Cancel {
+            return false;
+        }
+        match action {
+            Action::SetPriority(priority) => job.spec.priority = priority,
+            Action::Cancel if visible == JobState::Running => {
+                job.is_cancelled = true;
+                self.unique_keys.retain(|_, holder| *holder != id);
+            }
+            Action::Cancel => return self.cancel_at_once(id),
+            Action::Delete => self.delete(id),
+            Action::Revive => {
+                if let Some((key, _)) = &job.spec.unique
+                    && *self.unique_keys.entry(key.clone()).or_insert(id) != id
+                {
+                    return false;
+                }
+                job.unlock();
+                (job.attempts, job.crashes, job.due, job.spec.firings) = (0, 0, now, None);
+                self.place(id);
+                self.job(id).has_key = self.job(id).key().is_some();
+            }
+            _ => {
+                job.take_lock_away();
+                match action {
+                    Action::SetAttempts(attempts) => job.attempts = attempts,
+                    Action::Suspend => job.state = State::Suspended,
+                    Action::Reschedule(_) if visible == JobState::Suspended => job.due = later,
+                    _ => {
+                        job.due = match action {
+                            Action::Resume => job.due,
+                            Action::RunNow => now,
+                            _ => later,
+                        };
+                        self.place(id);
+                    }
+                }
+            }
+        }
+        !was_cancelled
+    }
+
+    /// Says whether this call is the first to cancel the job.
+    pub fn cancel_at_once(&mut self, id: JobId) -> bool {
+        let hour = self.hour;
+        let job = self.job(id);
+        let is_first = !job.is_cancelled;
+        if job.visible(hour) == JobState::Running {
+            job.unlock()
+        } else {
+            job.take_lock_away()
+        }
+        self.remove(id, State::Cancelled);
+        is_first
+    }
+
+    pub fn delete(&mut self, id: JobId) {
+        if !State::ENDED.contains(&self.jobs.remove(&id).unwrap().state) {
+            self.lose(id);
+        }
+    }
+
+    /// The job that is next on a key, unless the key is held.
+    pub fn next_on(&self, key: &str) -> Option<JobId> {
+        let on_key = || self.jobs.iter().filter(|(_, job)| job.key() == Some(key));
+        let due = on_key().filter(|(_, job)| job.state == State::Waiting && job.due.0 <= self.hour);
+        let first = due.min_by_key(|(_, job)| (-job.spec.priority, job.arrival));
+        first.map(|(&id, _)| id).filter(|_| !on_key().any(|(_, job)| job.holds_key()))
+    }
+
+    /// Follows the store, which has given this job its key at a moment of its choice.
+    pub fn grant(&mut self, id: JobId) {
+        assert_eq!(self.next_on(self.jobs[&id].key().unwrap()), Some(id), "a key went to the wrong job");
+        let job = self.job(id);
+        job.unlock();
+        job.state = State::Async;
+    }
+
+    /// Follows the store, which has started or failed this join at a moment of its choice.
+    pub fn settle(&mut self, id: JobId, has_died: bool) {
+        let hour = self.hour;
+        let job = self.job(id);
+        job.unlock();
+        let join = job.join.as_mut().unwrap();
+        if has_died {
+            assert!(join.may_die, "a join died without cause: {join:?}");
+            (join.has_lost_member, job.errors) = (false, job.errors + 1);
+            return self.die(id, false);
+        }
+        let is_free = join.predecessor.is_none_or(|(_, has_ended)| has_ended);
+        assert!(
+            is_free && join.unfinished.is_empty() && !join.has_lost_member,
+            "a join started early: {join:?}"
+        );
+        job.state = job.state_in_line(false, hour);
+    }
+
+    /// Once the resolver is idle, no job may be left waiting that could go on.
+    pub fn assert_settled(&self) {
+        for (id, job) in &self.jobs {
+            assert_eq!(job.key().and_then(|key| self.next_on(key)), None, "a free key was not granted");
+            let Some(join) = job.join.as_ref().filter(|_| job.state == State::Joining) else { continue };
+            let is_active = |id: &JobId| self.jobs.get(id).is_some_and(|job| !job.is_over());
+            let waits_for_members = !join.unfinished.is_empty() && !join.has_lost_member;
+            let has_reason = waits_for_members || join.predecessor.is_some_and(|(id, _)| is_active(&id));
+            assert!(has_reason && join.unfinished.iter().all(is_active), "the join {id} is stuck: {join:?}");
+        }
+    }
+}

@@ -1,0 +1,466 @@
+//! The operations of a game. Each is made on the store and on the model, and checks what the store answers.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use chrono::Utc;
+
+use super::expected::{End, Job, Lock, PORT_QUEUE, Spec};
+use super::{Claimed, Game, OWNERS, PORT_SESSIONS, SCHEDULER_QUEUE, follow_up};
+use crate::job::{Failure, JobId, JobType, Missed, NewJob, QueueName, Series};
+use crate::model::{
+    Action, ClaimRequest, ClaimedJob, Flags, JobFilter, JobKind, LARGE_CLAIM, Lane, LockToken, PollRequest,
+    RunOutcome, Slice, State, SuccessorRequest, Write, WriteResult,
+};
+use crate::store::pool::{Access, Caller};
+use crate::store::{TimerRow, Via};
+use crate::time::{DbTime, micros};
+
+pub const HOUR: Duration = Duration::from_secs(3600);
+const HANDLED: [&str; 2] = ["a", "b"];
+
+fn new_job(spec: &Spec) -> NewJob {
+    let mut job =
+        NewJob::from_json(spec.job_type, &spec.payload).queue(spec.queue.clone()).priority(spec.priority);
+    job = spec.delay.into_iter().fold(job, |job, hours| job.after(HOUR * hours));
+    job = spec.members.iter().fold(job, |job, members| job.after_all(members.clone()));
+    job = match spec.exclusive.clone() {
+        Some((key, true)) => job.exclusive_in_strict_order(key),
+        Some((key, false)) => job.exclusive(key),
+        None => job,
+    };
+    job = match spec.unique.clone() {
+        Some((key, true)) => job.unique_replacing(key),
+        Some((key, false)) => job.unique(key).business_key("order"),
+        None => job,
+    };
+    if spec.has_follow_up { job.on_dead(new_job(&follow_up())) } else { job }
+}
+
+fn handled_types() -> Vec<JobType> {
+    HANDLED.iter().map(|name| name.parse().unwrap()).collect()
+}
+
+fn is_in(job: &Job, lane: &Lane) -> bool {
+    (job.spec.queue.as_str(), job.spec.job_type, job.spec.priority)
+        == (lane.queue.as_str(), lane.job_type.as_str(), lane.priority)
+}
+
+impl Game {
+    fn one_in(&mut self, chances: u8) -> bool {
+        self.random.u8(..chances) == 0
+    }
+
+    fn pick<T: Copy, const N: usize>(&mut self, choices: [T; N]) -> T {
+        choices[self.random.usize(..N)]
+    }
+
+    /// Mostly a job that exists, and sometimes a recent one that may be gone.
+    fn some_id(&mut self) -> Option<JobId> {
+        if self.one_in(5) {
+            return self.random.choice(&self.ids[self.ids.len().saturating_sub(40)..]).copied();
+        }
+        self.random.choice(self.expected.jobs.keys()).copied()
+    }
+
+    fn some_spec(&mut self, place: usize) -> Spec {
+        let members = self.one_in(4).then(|| (0..3).filter_map(|_| self.some_id()).collect::<BTreeSet<_>>());
+        Spec {
+            job_type: self.pick(["a", "a", "a", "a", "b", "b", "never handled"]),
+            queue: self.pick(["p", "p", PORT_QUEUE]).to_owned(),
+            priority: self.pick([0, 0, 0, -1]),
+            delay: self.one_in(4).then(|| self.random.u32(..3)),
+            payload: format!("[{}, {place}]", self.expected.step),
+            exclusive: self.one_in(2).then(|| (self.pick(["k", "l", "m"]).to_owned(), self.one_in(3))),
+            unique: self.one_in(3).then(|| (self.pick(["u", "v"]).to_owned(), !self.one_in(4))),
+            members: members.map(Vec::from_iter).filter(|members| !members.is_empty()),
+            has_follow_up: self.one_in(4),
+            ..Spec::default()
+        }
+    }
+
+    pub(super) fn enqueue(&mut self) {
+        let mut specs: Vec<_> = (0..self.random.usize(1..5)).map(|place| self.some_spec(place)).collect();
+        // A successor is stored after the other jobs of its call, so those that may make one go last.
+        specs.sort_by_key(|spec| {
+            spec.unique.as_ref().is_some_and(|(key, _)| self.expected.unique_keys.contains_key(key))
+        });
+        self.enqueue_all(specs);
+    }
+
+    fn enqueue_all(&mut self, specs: Vec<Spec>) {
+        let jobs: Vec<_> = specs.iter().map(|spec| new_job(spec).into_valid().unwrap()).collect();
+        let stand_ins = self.stores[self.random.usize(..OWNERS)].insert(jobs.clone()).unwrap();
+        for ((job, spec), stand_in) in jobs.iter().zip(specs).zip(stand_ins) {
+            let replaces = spec
+                .unique
+                .as_ref()
+                .is_some_and(|(key, it)| *it && self.expected.unique_keys.contains_key(key));
+            assert_eq!(stand_in, self.expected.enqueue(job.id, spec));
+            self.ids.push(stand_in);
+            if replaces {
+                self.note(if stand_in == job.id { "successor" } else { "replaced" });
+            }
+        }
+    }
+
+    /// Starts a timer or a task whose firings are all overdue, so that a jump of the clock need not move its series.
+    pub(super) fn start_series(&mut self) {
+        let (id, firings, is_task) = (JobId::generate(), self.random.u32(1..4), self.one_in(3));
+        let schedule = format!("R{firings}/2001-01-01T00:00:00Z/PT1M").parse().unwrap();
+        let before_the_first = DbTime::at_or_after("2000-01-01T00:00:00Z".parse().unwrap());
+        let series = match is_task {
+            true => Series::declare("task".parse().unwrap(), schedule, Missed::All, true, before_the_first),
+            false => Series::start(schedule, Missed::All, before_the_first),
+        };
+        let (queue, payload) = (SCHEDULER_QUEUE.to_owned(), format!("[{}]", self.expected.step));
+        let job_type = "a".parse().unwrap();
+        let timer = TimerRow {
+            id,
+            queue: QueueName::stored(queue.clone()),
+            job_type,
+            payload: payload.clone(),
+            retry: None,
+            series,
+        };
+        match is_task {
+            true => self.stores[0].declare_task(id, move |_| timer.clone(), |_, _, _| {}).unwrap(),
+            false => drop(self.stores[0].insert(vec![timer.into_job()]).unwrap()),
+        }
+        let (priority, firings) = (is_task.into(), Some(firings));
+        self.expected.insert(
+            id,
+            Spec { job_type: "a", queue, priority, payload, firings, is_task, ..Spec::default() },
+            None,
+        );
+        self.ids.push(id);
+    }
+
+    pub(super) fn end_series(&mut self) {
+        let series = self.expected.jobs.iter().filter(|(_, job)| job.spec.firings.is_some());
+        let Some((&id, job)) = self.random.choice(series.collect::<Vec<_>>()) else { return };
+        let (is_task, is_over) = (job.spec.is_task, job.is_over());
+        let has_ended = self.stores[0].delete_timer(&mut Via::Engine, id, is_task).unwrap();
+        if is_task {
+            self.expected.delete(id);
+        }
+        assert_eq!(has_ended, is_task || !is_over && self.expected.cancel_at_once(id));
+    }
+
+    pub(super) fn poll_and_claim(&mut self) {
+        let kind =
+            self.pick([JobKind::Async, JobKind::Async, JobKind::Async, JobKind::Timer, JobKind::Service]);
+        let (owner, most) = (self.random.usize(..OWNERS), self.random.usize(1..6));
+        self.claim(owner, kind, most, |_| true);
+    }
+
+    fn claim(&mut self, owner: usize, kind: JobKind, most: usize, is_wanted: fn(&Lane) -> bool) {
+        let (hour, take_expired, spare_own) = (self.expected.hour, !self.one_in(3), self.one_in(4));
+        let is_expired = move |lock: Lock| take_expired && lock.ends <= hour;
+        let may_take = move |lock: Lock| is_expired(lock) && !(spare_own && lock.owner == owner);
+        let request = PollRequest { kind, job_types: handled_types().into(), take_expired, depth: 8 };
+        let mut poll = self.stores[owner].poll(request).unwrap();
+        let lanes = self.expected.jobs.values().filter(|job| {
+            job.state == kind.into()
+                && job.lock.is_none_or(is_expired)
+                && HANDLED.contains(&job.spec.job_type)
+        });
+        let name = |lane: &Lane| (lane.queue.to_string(), lane.job_type.to_string(), lane.priority);
+        assert_eq!(
+            BTreeSet::from_iter(poll.heads.iter().map(|(lane, _)| name(lane))),
+            lanes
+                .map(|job| (job.spec.queue.clone(), job.spec.job_type.to_owned(), job.spec.priority))
+                .collect()
+        );
+        poll.heads.retain(|(lane, _)| is_wanted(lane));
+        poll.heads.sort_by_key(|(lane, _)| name(lane));
+        self.random.shuffle(&mut poll.heads);
+        let Some(has_port) = poll.heads.first().map(|(lane, _)| lane.has_port) else { return };
+        poll.heads.retain(|(lane, _)| lane.has_port == has_port);
+        let slice =
+            |(lane, from)| Slice { may_skip: true, lane: Arc::new(lane), from, limit: most.max(4) - 1 };
+        let (slices, lock_hours): (Vec<_>, _) =
+            (poll.heads.into_iter().map(slice).collect(), self.random.u32(1..3));
+
+        let mut room = most;
+        if has_port {
+            let in_port = self.expected.jobs.values_mut().filter(|job| job.spec.queue == PORT_QUEUE);
+            let (revoked, in_flight): (Vec<_>, Vec<_>) =
+                in_port.filter(|job| job.lock.is_some()).partition(|job| job.lock.is_some_and(may_take));
+            room = room.min(PORT_SESSIONS - in_flight.len());
+            for job in revoked {
+                job.take_lock_away();
+                *self.seen.entry("revoked").or_default() += 1;
+            }
+        }
+        let expired_by = if take_expired { poll.now } else { DbTime::default() };
+        let (lock_time, inline_bytes) = (HOUR * lock_hours, 99);
+        let request = ClaimRequest {
+            kind,
+            slices: slices.clone(),
+            most,
+            lock_time,
+            expired_by,
+            spare_own,
+            inline_bytes,
+        };
+        let claimed = self.stores[owner].claim(request).unwrap().jobs;
+        for (index, slice) in slices.iter().enumerate() {
+            let mut free = Vec::from_iter(self.expected.jobs.iter().filter(|(_, job)| {
+                job.state == kind.into()
+                    && is_in(job, &slice.lane)
+                    && job.due.0 <= hour
+                    && job.lock.is_none_or(may_take)
+            }));
+            free.sort_by_key(|(_, job)| job.due);
+            let taken: Vec<_> =
+                claimed.iter().filter(|job| job.slice == index).map(|job| job.token.id).collect();
+            assert!(
+                taken.iter().all(|id| free.iter().any(|(free, _)| *free == id)),
+                "a claim took a job that was not free"
+            );
+            assert_eq!(taken.len(), free.len().min(slice.limit).min(room), "a claim left jobs behind");
+            let is_in_order =
+                taken.iter().all(|id| self.expected.jobs[id].due <= free[taken.len() - 1].1.due);
+            assert!(is_in_order || kind == JobKind::Service, "a claim passed over an earlier job");
+            room -= taken.len();
+        }
+        for job in &claimed {
+            let expected = self.expected.jobs.get_mut(&job.token.id).unwrap();
+            let has_started = expected.has_started;
+            expected.take_lock_away();
+            expected.has_started = has_started;
+            self.record_claim(owner, job, lock_hours);
+        }
+    }
+
+    fn record_claim(&mut self, owner: usize, claimed: &ClaimedJob, lock_hours: u32) {
+        let ClaimedJob { token, attempts, crashes, flags, .. } = *claimed;
+        let job = self.expected.jobs.get_mut(&token.id).unwrap();
+        job.lock = Some(Lock { owner, ends: self.expected.hour + lock_hours });
+        assert_eq!((token.version, attempts, crashes), (job.version, job.attempts, job.crashes));
+        assert_eq!(
+            (flags.contains(Flags::CANCELLED), flags.contains(Flags::RECORDS_START)),
+            (job.is_cancelled, job.records_start)
+        );
+        assert_eq!(
+            (claimed.payload.as_ref(), claimed.series.is_some()),
+            (Some(&job.spec.payload), job.spec.firings.is_some())
+        );
+        let plan = claimed.series.as_deref().map(|series| series.as_ref().unwrap().turn(DbTime::now(), HOUR));
+        self.claims.push(Claimed { owner, token, crashes, plan });
+    }
+
+    /// Mostly a current claim, and sometimes a stale one or one in another owner's hands.
+    fn some_claim(&mut self) -> Option<Claimed> {
+        let recent = &self.claims[self.claims.len().saturating_sub(20)..];
+        let wants_current = self.random.u8(..4) > 0;
+        let fitting: Vec<_> =
+            recent.iter().filter(|it| !wants_current || self.is_current(it.owner, it.token)).collect();
+        let claim = *self.random.choice(fitting)?;
+        Some(Claimed {
+            owner: if self.one_in(10) { self.random.usize(..OWNERS) } else { claim.owner },
+            ..claim
+        })
+    }
+
+    fn is_current(&self, owner: usize, token: LockToken) -> bool {
+        let job = self.expected.jobs.get(&token.id);
+        job.is_some_and(|job| {
+            job.version == token.version && job.lock.is_some_and(|lock| lock.owner == owner)
+        })
+    }
+
+    pub(super) fn write(&mut self) {
+        let Some(Claimed { owner, .. }) = self.some_claim() else { return };
+        let claims: BTreeMap<_, _> =
+            (0..4).filter_map(|_| self.some_claim()).map(|it| (it.token.id, it)).collect();
+        let writes = claims.into_values().map(|claim| (claim.token, self.some_write(claim))).collect();
+        self.write_all(owner, writes);
+    }
+
+    fn some_write(&mut self, claim: Claimed) -> (Write, Option<End>) {
+        let job = self.expected.jobs.get(&claim.token.id);
+        let failure = Box::new(Failure::new(job.map_or(0, |job| job.attempts) + 1, "no luck"));
+        let hours = self.pick([0, 0, 1]);
+        let (outcome, end) = match self.random.u8(..14) {
+            0..5 => (RunOutcome::Finished, End::Finish),
+            5 => return (Write::Renew(HOUR * self.random.u32(1..3)), None),
+            6 | 7 => return (Write::Start { crashes: self.random.u32(..6) }, None),
+            8 => (RunOutcome::Retry(failure, HOUR * hours), End::Retry(hours)),
+            9 => (RunOutcome::Snoozed(HOUR * hours), End::Snooze(hours)),
+            10 => (RunOutcome::Deferred(HOUR * hours), End::Defer(hours)),
+            11 if self.one_in(2) => (RunOutcome::ConnectionLost { crashes: 4 }, End::Release { crashes: 4 }),
+            11 => (RunOutcome::Released { crashes: claim.crashes }, End::Release { crashes: claim.crashes }),
+            _ => (RunOutcome::Dead(failure), End::Die),
+        };
+        (Write::End(outcome, claim.plan.map(Box::new)), Some(end))
+    }
+
+    fn write_all(&mut self, owner: usize, writes: Vec<(LockToken, (Write, Option<End>))>) {
+        let (most, job_types) = (self.random.usize(..3), handled_types());
+        let request = SuccessorRequest { most, lock_time: HOUR, inline_bytes: 99, job_types, queues: None };
+        let sent = writes.iter().map(|(token, (write, _))| (*token, write.clone())).collect();
+        let written = self.stores[owner].write(sent, request).unwrap();
+        let mut writes: Vec<_> = writes.into_iter().zip(written.write_results).collect();
+        // A fast path finishes jobs, and passes their keys on, before the other writes of the group are made.
+        let has_taken = !written.taken.jobs.is_empty();
+        writes.sort_by_key(|((_, (write, _)), _)| !write.is_plain_finish());
+        let mut taken = has_taken.then_some(written.taken.jobs);
+        for ((token, (write, end)), result) in writes {
+            if !write.is_plain_finish() {
+                self.take_successors(owner, taken.take());
+            }
+            let is_refused = |job: &Job| job.is_cancelled && matches!(write, Write::Start { .. });
+            let is_valid = self.is_current(owner, token) && !is_refused(&self.expected.jobs[&token.id]);
+            assert_eq!(result, if is_valid { WriteResult::Written } else { WriteResult::Lost }, "{write:?}");
+            self.note(if is_valid { "written" } else { "lost" });
+            let hour = self.expected.hour;
+            let Some(job) = self.expected.jobs.get_mut(&token.id).filter(|_| is_valid) else { continue };
+            match write {
+                Write::Renew(time) => {
+                    job.lock = Some(Lock { owner, ends: hour + time.div_duration_f32(HOUR) as u32 })
+                }
+                Write::Start { crashes } => (job.crashes, job.has_started) = (crashes, true),
+                Write::End(_, plan) => {
+                    self.expected.end_lock(token.id, end.unwrap());
+                    plan.into_iter().for_each(|_| self.note("fired"));
+                }
+            }
+        }
+        self.take_successors(owner, taken);
+    }
+
+    fn take_successors(&mut self, owner: usize, taken: Option<Vec<ClaimedJob>>) {
+        for job in taken.into_iter().flatten() {
+            assert_ne!(
+                self.expected.jobs[&job.token.id].spec.queue, PORT_QUEUE,
+                "a job slipped past its port"
+            );
+            self.expected.grant(job.token.id);
+            self.record_claim(owner, &job, 1);
+            self.note("taken with the key");
+        }
+    }
+
+    pub(super) fn finish_in_transaction(&mut self) {
+        let Some(Claimed { owner, token, plan, .. }) = self.some_claim() else { return };
+        let finish = Some((token, Write::End(RunOutcome::Finished, plan.map(Box::new))));
+        let ended = self.stores[owner].transaction(None, &|| false, finish, |_| Ok::<_, ()>(()));
+        let may_commit = self.is_current(owner, token) && !self.expected.jobs[&token.id].is_cancelled;
+        assert_eq!(ended.unwrap().unwrap().is_ok(), may_commit);
+        if may_commit {
+            self.expected.end_lock(token.id, End::Finish);
+        }
+    }
+
+    /// Tries actions until one fits, so that rare states get their share.
+    pub(super) fn act(&mut self) {
+        let Some(id) = self.some_id() else { return };
+        let (hours, priority, attempts) =
+            (self.random.u32(..3), self.random.i32(-1..1), self.random.u32(..3));
+        let mut actions = [
+            Action::RunNow,
+            Action::Reschedule(Utc::now() + HOUR * hours),
+            Action::SetPriority(priority),
+            Action::SetAttempts(attempts),
+            Action::Cancel,
+            Action::Suspend,
+            Action::Resume,
+            Action::Revive,
+            Action::Revive,
+            Action::Delete,
+        ];
+        self.random.shuffle(&mut actions);
+        actions.into_iter().take(4).any(|action| self.apply(id, action, hours));
+    }
+
+    fn apply(&mut self, id: JobId, action: Action, hours: u32) -> bool {
+        let store = &self.stores[self.random.usize(..OWNERS)];
+        let (changed, refusal) = store.apply(&mut Via::Engine, &JobFilter::id(id), action, None).unwrap();
+        let before = self.expected.jobs.get(&id).cloned();
+        assert_eq!(
+            changed == 1,
+            self.expected.act(id, action, hours),
+            "{action:?} on {before:?}: {refusal:?}"
+        );
+        changed == 1
+    }
+
+    /// Gets rid of a few jobs, so that the table stays small enough for its jobs to meet.
+    pub(super) fn clear_up(&mut self) {
+        for id in self.random.choose_multiple(self.expected.jobs.keys().copied(), 3) {
+            self.apply(
+                id,
+                if self.expected.jobs[&id].is_over() { Action::Delete } else { Action::Cancel },
+                0,
+            );
+        }
+    }
+
+    /// Makes one round, and says whether another is due.
+    pub(super) fn resolve(&mut self) -> bool {
+        self.stores[self.random.usize(..OWNERS)]
+            .resolve()
+            .unwrap()
+            .again_in
+            .is_some_and(|delay| delay < HOUR / 2)
+    }
+
+    pub(super) fn resolve_fully(&mut self) {
+        while self.resolve() {
+            self.compare();
+        }
+        self.expected.assert_settled();
+    }
+
+    pub(super) fn jump(&mut self) {
+        self.expected.hour += 1;
+        self.shift_times(1);
+    }
+
+    pub(super) fn shift_times(&self, hours: u32) {
+        let by = micros(HOUR * hours);
+        let lock = format!(
+            ", locked_until = CASE WHEN locked_until > 0 THEN locked_until - {by} ELSE locked_until END"
+        );
+        for (table, more) in [("{jobs}", lock.as_str()), ("{nudges}", ""), ("{due_keys}", "")] {
+            let shift = format!("UPDATE {table} SET due_at = due_at - {by}{more} WHERE due_at <> 0");
+            self.stores[0]
+                .call(Caller::Client, Access::Write, move |conn| conn.execute(conn.sql(&shift, [])))
+                .unwrap();
+        }
+    }
+
+    pub(super) fn change_and_prune_history(&mut self) {
+        let (hours, hour) = (self.pick([0, 0, 1, 2]), self.expected.hour);
+        self.stores[0].declare_history(HOUR * hours, true).unwrap();
+        self.expected.history_hours = hours;
+        self.stores[1].prune().unwrap();
+        let before = self.expected.jobs.len();
+        self.expected.jobs.retain(|_, job| !State::ENDED.contains(&job.state) || job.due.0 + hours > hour);
+        (self.expected.jobs.len()..before).for_each(|_| self.note("pruned"));
+    }
+
+    /// Large claims and large groups of outcomes have fast paths of their own. One job is cancelled while it is locked,
+    /// in half of the batches, so that those paths must also back out.
+    pub(super) fn drain_a_large_batch(&mut self) {
+        if self.expected.history_hours > 0 {
+            return;
+        }
+        let spec =
+            Spec { job_type: "b", queue: "large".to_owned(), payload: "0".to_owned(), ..Spec::default() };
+        let (size, owner, first) = (LARGE_CLAIM + 10, self.random.usize(..OWNERS), self.claims.len());
+        self.enqueue_all(vec![spec; size]);
+        self.ids.truncate(self.ids.len() - size);
+        self.claim(owner, JobKind::Async, size + 1, |lane| lane.queue.as_str() == "large");
+        let claims = self.claims.split_off(first);
+        if self.one_in(2) {
+            self.apply(claims[size / 2].token.id, Action::Cancel, 0);
+        }
+        let finish = (Write::End(RunOutcome::Finished, None), Some(End::Finish));
+        self.write_all(owner, claims.iter().map(|claim| (claim.token, finish.clone())).collect());
+        self.note("large");
+    }
+}
