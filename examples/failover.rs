@@ -1,7 +1,7 @@
-//! A session that outlives its owner.
+//! Shows a replicated timer that keeps firing after the process that owns it is killed.
 //!
-//! One process takes a call and bills it each second with a replicated timer. It is killed. A second process adopts
-//! the call, loads its state and bills on. Run it with `cargo run --example failover`.
+//! One process takes a phone call and bills it every second with a replicated timer. That process is killed. A second
+//! process adopts the call, loads its state and continues billing. Run it with `cargo run --example failover`.
 
 use std::collections::HashMap;
 use std::error::Error;
@@ -42,7 +42,7 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-/// One instance. Files stand in for the key/value store that holds each call's state.
+/// Runs one instance. Files stand in for the key/value store that would hold each call's state.
 fn serve(name: String, folder: PathBuf) -> Result<()> {
     let calls = Arc::new(Mutex::new(HashMap::<String, u32>::new()));
     let settings = Settings::builder()
@@ -77,7 +77,7 @@ fn serve(name: String, folder: PathBuf) -> Result<()> {
         let timer = NewTimer::new(&Bill { call }, "R/PT1S".parse()?);
         engine.client().local_timers().arm_for(Session::Replicated(Some(&ownership)), 1, timer)?;
     }
-    // Until the parent has gone.
+    // Keep running until the parent process closes this one's standard input.
     std::io::stdin().lines().next();
     Ok(())
 }

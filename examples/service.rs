@@ -107,7 +107,8 @@ async fn main() -> Result<(), Failure> {
         .open_async()
         .await?;
 
-    // This listens on loopback alone. A real service would use `Access::check` with its own sign-in.
+    // The dashboard is unprotected because this example listens only on loopback. A real service would use
+    // `Access::check` with its own sign-in.
     let dashboard = Dashboard::new(engine.client().clone(), Access::unchecked());
     let routes = Router::new()
         .route("/sign-ups", post(sign_up))

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 
-/// A thousand years: far inside what a stored time or an `Instant` can have added to it.
+/// The longest delay, a thousand years. Adding it cannot overflow a stored time or an `Instant`.
 pub(crate) const LONGEST_DELAY: Duration = Duration::from_secs(1000 * 365 * 24 * 3600);
 
 /// A reading of the database's clock, in microseconds since 1970.
@@ -18,12 +18,12 @@ pub(crate) const LONGEST_DELAY: Duration = Duration::from_secs(1000 * 365 * 24 *
 pub(crate) struct DbTime(pub i64);
 
 impl DbTime {
-    /// This machine's clock.
+    /// The current time by this machine's clock.
     pub fn now() -> Self {
         Self(SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_micros() as i64))
     }
 
-    /// Rounds up, so that no timer is early.
+    /// Converts a time, rounding up to a whole microsecond so that no timer fires early.
     pub fn at_or_after(time: DateTime<Utc>) -> Self {
         Self(time.timestamp_micros() + i64::from(!time.timestamp_subsec_nanos().is_multiple_of(1000)))
     }
@@ -32,18 +32,19 @@ impl DbTime {
         DateTime::from_timestamp_micros(self.0).unwrap_or(DateTime::<Utc>::MAX_UTC)
     }
 
-    /// Zero if `self` is not the later one.
+    /// The time from `earlier` to `self`, or zero if `self` is not later.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_micros(self.0.saturating_sub(earlier.0).try_into().unwrap_or(0))
     }
 }
 
-/// What counts as the time on SQLite and for timers in memory.
+/// The source of the current time for SQLite and for timers in memory.
 #[derive(Clone, Default)]
 pub(crate) enum Clock {
     #[default]
     System,
-    /// The test kit's. Where time does not pass by itself, no thread waits for it: all work is done by the caller.
+    /// The test kit's clock, which moves only when the test sets it. No thread may wait on it, so the test's own thread
+    /// does all the work.
     #[cfg_attr(not(feature = "test-kit"), expect(dead_code))]
     Stopped(Arc<AtomicI64>),
 }
@@ -60,7 +61,8 @@ impl Clock {
         matches!(self, Self::Stopped(_))
     }
 
-    /// The time now, given what it was at an instant. It is never ahead of the clock that was read then.
+    /// Estimates the current time from the reading `then`, which was received by `instant`. The estimate is never ahead
+    /// of the clock that gave the reading.
     pub fn going_on_from(&self, (then, instant): (DbTime, Instant)) -> DbTime {
         if self.is_stopped() { self.now() } else { then + instant.elapsed() }
     }
@@ -74,7 +76,7 @@ impl std::ops::Add<Duration> for DbTime {
     }
 }
 
-/// Rounds up, so that no delay is cut short.
+/// Converts a duration to microseconds, rounding up so that no delay is cut short.
 pub(crate) fn micros(duration: Duration) -> i64 {
     let duration = duration.min(LONGEST_DELAY);
     duration.as_secs() as i64 * 1_000_000 + i64::from(duration.subsec_nanos().div_ceil(1000))
@@ -97,12 +99,12 @@ pub fn parse_duration(text: &str) -> Result<Duration> {
     }
 }
 
-/// The ISO 8601 form, which [`parse_duration`] reads back.
+/// Formats a duration in ISO 8601, which [`parse_duration`] reads back.
 pub(crate) fn format_duration(duration: Duration) -> String {
     SignedDuration::try_from(duration.min(LONGEST_DELAY)).unwrap_or(SignedDuration::MAX).to_string()
 }
 
-/// For `#[serde(with)]`.
+/// Serializes a duration as ISO 8601 text, for use with `#[serde(with)]`.
 pub(crate) mod duration_as_text {
     use serde::de::Error as _;
     use serde::{Deserializer, Serializer};

@@ -1,4 +1,4 @@
-//! Runs the Rust in the guides as it stands there. The last test keeps the pages and this file alike.
+//! Runs the Rust examples of the guides. The last test fails if a page has an example that is missing from this file.
 
 use std::time::Duration;
 
@@ -119,6 +119,10 @@ fn keys_and_joins() -> Checked {
     let branches = client.enqueue_many([NewJob::new(&Pack { order }), NewJob::new(&BookCarrier { order })])?;
     client.enqueue(NewJob::new(&Ship { order }).after_all(branches).on_dead(Apologise { order }))?;
     assert_eq!(finished(&test.run_due())[2..], ["Ship"]);
+
+    let first = client.enqueue(NewJob::new(&Remind { order }).unique("remind 7"))?;
+    let second = client.enqueue(NewJob::new(&Remind { order }).unique("remind 7"))?;
+    assert_eq!(first, second);
     Ok(())
 }
 
@@ -200,7 +204,7 @@ fn a_task_in_code() -> Checked {
 
 #[test]
 #[rustfmt::skip]
-fn a_replicated_timer() -> Checked {
+fn replicated_and_in_memory_timers() -> Checked {
     let ((_folder, settings), bill) = (in_new_folder(), succeeding::<Report>());
     let timer = NewTimer::new(&Report {}, Schedule::after(HOUR));
     let load_call = |_: &SessionName| Ok(());
@@ -210,6 +214,10 @@ fn a_replicated_timer() -> Checked {
     let ownership = engine.client().sessions().claim("call-42")?;
     let id = engine.client().local_timers().arm_for(Session::Replicated(Some(&ownership)), 1, timer)?;
 
+    assert!(engine.client().local_timers().next_at(id).is_some());
+
+    let timer = NewTimer::new(&Report {}, Schedule::every(Duration::from_secs(30)));
+    let id = engine.client().local_timers().arm(timer)?;
     assert!(engine.client().local_timers().next_at(id).is_some());
     Ok(())
 }

@@ -13,7 +13,8 @@ diesel::table! {
 }
 
 diesel::table! {
-    /// Every change of stock. It has no unique key, so a step that ran twice would show.
+    /// One row for each change of stock. The table has no unique key, so that the audit would see a step that ran
+    /// twice.
     movements (rowid) {
         rowid -> Integer,
         order_id -> Integer,
@@ -45,7 +46,8 @@ pub fn add_order(db: &mut SqliteConnection, order: i32) -> QueryResult<()> {
         .map(drop)
 }
 
-/// Fails if the order is not at `from`, so a step that ran out of turn would end as a dead letter.
+/// Moves an order to its next stage. It fails if the order is not at `from`, so that a step that ran out of order would
+/// become a dead letter.
 pub fn advance(db: &mut SqliteConnection, order: i32, from: Stage, to: Stage) -> QueryResult<()> {
     let at_stage = orders::table.find(order).filter(orders::stage.eq(from as i32));
     let changed = diesel::update(at_stage).set(orders::stage.eq(to as i32)).execute(db)?;

@@ -48,7 +48,8 @@ pub fn never_pays(order: i32) -> bool {
     order % 10 == 0
 }
 
-/// Steps that change an order take turns on it, and can be found by its number.
+/// Gives a job the order's exclusive key, so that the order's steps never overlap, and its business key, so that
+/// operators can find them.
 fn step(order: i32, job: impl Into<NewJob>) -> NewJob {
     job.into().exclusive(format!("order {order}")).business_key(order.to_string())
 }
@@ -103,7 +104,7 @@ fn cancel_unpaid(
     Ok(shop::move_stock(db, order, 1)?)
 }
 
-/// Stands for a call to an outside service. It holds no thread and no transaction while it waits.
+/// Simulates a call to an outside service. The handler is async, so it holds no thread or transaction while it waits.
 async fn book_carrier(BookCarrier { order }: BookCarrier, context: Context) -> JobResult {
     tokio::time::sleep(Duration::from_millis(20)).await;
     if context.attempt() <= order.cast_unsigned() % 3 {

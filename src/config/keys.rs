@@ -1,4 +1,4 @@
-//! The one table of keys: each one's spelling, default and meaning as a typed value.
+//! The table of all settings: each key's spelling, its default, and how its value is parsed and stored.
 
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -23,20 +23,20 @@ const TIMER_THREADS: RangeInclusive<usize> = 0..=500;
 const CONNECTIONS: RangeInclusive<usize> = 2..=10_000;
 
 pub(super) struct Key {
-    /// A `*` stands for a name of the user's choice.
+    /// The key's spelling. A `*` stands for a name that the user chooses, as in `fusee.task.*.zone`.
     pub pattern: &'static str,
     pub default: Fallback,
     pub apply: Apply,
 }
 
-/// Stores a value. The second argument is what the `*` stood for.
+/// Parses a value (the third argument) and stores it. The second argument is the name that the `*` matched.
 type Apply = fn(&mut Config, &str, &str) -> Result<()>;
 
 #[derive(Clone, Copy)]
 pub(super) enum Fallback {
     Unset,
     Text(&'static str),
-    /// Worked out from the machine, or from keys higher in the table.
+    /// The default is computed from the machine, or from keys earlier in the table.
     Derived(fn(&Config) -> String),
 }
 
@@ -122,7 +122,7 @@ keys! {
     "fusee.dataSource.sqliteSynchronous", Text("full"),
         |c, _, v| c.data_source.skips_sync = either(v, "normal", "full")?;
     "fusee.dataSource.authAlias", Unset,
-        |c, _, v| c.data_source.url = signed_in(&c.data_source.url, v, c)?;
+        |c, _, v| c.data_source.url = with_alias(&c.data_source.url, v, c)?;
     "fusee.dataSources.*.url", Unset,
         |c, name, v| add_data_source(c, name, v)?;
     "fusee.dataSources.*.tablePrefix", Unset,
@@ -136,7 +136,7 @@ keys! {
     "fusee.dataSources.*.sqliteSynchronous", Unset,
         |c, name, v| data_source(c, name)?.skips_sync = either(v, "normal", "full")?;
     "fusee.dataSources.*.authAlias", Unset,
-        |c, name, v| data_source(c, name)?.url = signed_in(&data_source(c, name)?.url.clone(), v, c)?;
+        |c, name, v| data_source(c, name)?.url = with_alias(&data_source(c, name)?.url.clone(), v, c)?;
 
     "fusee.timerService.dataSource", Unset,
         |c, _, v| scheduler(c, INTERNAL)?.data_source = data_source_name(c, v)?;
@@ -215,13 +215,14 @@ keys! {
         |c, name, v| handler(c, name)?.at_most_once = Some(boolean(v)?);
 }
 
-/// The row of the table that has this key, and what its `*` stands for.
+/// Returns the index of the key's row in the table, and the name that its `*` matched.
 pub(super) fn find(key: &str) -> Option<(usize, &str)> {
     KEYS.iter().enumerate().find_map(|(row, known)| Some((row, known.name_in(key)?)))
 }
 
 impl Key {
-    /// What the `*` stands for, if `key` is this key in any letter case. It is empty for a key without a `*`.
+    /// If `key` matches this pattern in any letter case, returns the name that the `*` matched. The name is empty for a
+    /// pattern without a `*`.
     fn name_in<'a>(&self, key: &'a str) -> Option<&'a str> {
         let Some((before, after)) = self.pattern.split_once('*') else {
             return key.eq_ignore_ascii_case(self.pattern).then_some("");
@@ -236,7 +237,7 @@ impl Key {
         self.pattern.replace('*', name)
     }
 
-    /// A password is taken exactly as written, and never shown.
+    /// Whether the value is a password, which is used exactly as written and never shown.
     pub fn is_password(&self) -> bool {
         self.pattern.ends_with(".password")
     }

@@ -25,13 +25,13 @@ const DEFAULT_FILE: &str = "system.properties";
 
 /// The checked settings of an engine.
 ///
-/// The sources are, with the later winning: the defaults, `system.properties`, the `SYSTEM_PROPERTIES` environment
+/// Each source overrides those before it: the defaults, `system.properties`, the `SYSTEM_PROPERTIES` environment
 /// variable, and [`SettingsBuilder::set`].
 #[derive(Clone)]
 pub struct Settings {
     pub(crate) config: Arc<Config>,
     in_force: Arc<[Setting]>,
-    /// One message for each of the unknown keys under fusee's prefixes that resemble no known one.
+    /// One warning for each unknown key that has one of fusee's prefixes but resembles no known key.
     warnings: Arc<[String]>,
 }
 
@@ -97,7 +97,7 @@ impl SettingsBuilder {
         self
     }
 
-    /// Leaves out every key that starts with this, whatever its source.
+    /// Ignores every key that starts with `prefix`, whatever its source.
     pub fn ignore(mut self, prefix: &str) -> Self {
         self.ignored.push(prefix.to_lowercase());
         self
@@ -110,7 +110,8 @@ impl SettingsBuilder {
         Ok(settings)
     }
 
-    /// For an engine on this SQLite file that does not start, whatever the machine and the settings say.
+    /// Builds the test kit's settings. The engine uses this SQLite file and clock and does not start its threads,
+    /// whatever the settings say.
     #[cfg(feature = "test-kit")]
     pub(crate) fn build_for_tests(mut self, database: &Path, clock: crate::time::Clock) -> Result<Settings> {
         self.file.get_or_insert_with(|| "/dev/null".into());
@@ -144,7 +145,8 @@ impl SettingsBuilder {
     }
 }
 
-/// Reads an environment variable. A byte that is not UTF-8 becomes U+FFFD, which is refused in any of fusee's values.
+/// Reads an environment variable. Invalid UTF-8 becomes U+FFFD, so that it causes an error only if it ends up in one of
+/// fusee's values.
 fn variable(name: &str) -> Option<String> {
     Some(std::env::var_os(name)?.to_string_lossy().into_owned())
 }

@@ -11,7 +11,7 @@ use super::spelling::{self, UnknownKey};
 use super::url::without_passwords;
 
 const OTHER_EXTENSIONS: [&str; 6] = ["yaml", "yml", "toml", "json", "xml", "ini"];
-/// What precedes `KEY=VALUE` in a shell script, a Dockerfile, a YAML list or a command line.
+/// The words that come before `KEY=VALUE` in a shell script, a Dockerfile, a YAML list or a command line.
 const ASSIGNING_WORDS: [&str; 6] = ["export", "set", "env", "-", "-e", "--set"];
 const QUOTES: [char; 8] = ['"', '\'', '`', '“', '”', '„', '‘', '’'];
 
@@ -23,7 +23,7 @@ pub(super) fn wrong_format(format: &str) -> String {
     )
 }
 
-/// The format of a whole text, where its first characters give it away.
+/// Names the text's format, if its first characters show that it is not properties.
 pub(super) fn format_of_text(text: &str) -> Option<&'static str> {
     let mut characters = text.chars().filter(|c| !c.is_whitespace());
     match (characters.next()?, characters.next()?) {
@@ -33,14 +33,15 @@ pub(super) fn format_of_text(text: &str) -> Option<&'static str> {
     }
 }
 
-/// The format that a file's extension names, unless some line of it reads as one of fusee's settings.
+/// Names the format that the file's extension implies. Returns `None` if any line is one of fusee's settings, because
+/// the file is then properties after all.
 pub(super) fn format_of_file(path: &Path, entries: &[Entry]) -> Option<String> {
     let extension = path.extension()?.to_str()?.to_lowercase();
     let has_setting = || entries.iter().any(|entry| spelling::has_our_prefix(&entry.key));
     (OTHER_EXTENSIONS.contains(&&*extension) && !has_setting()).then(|| extension.to_uppercase())
 }
 
-/// What is wrong with a line whose key is unknown, if the line is one of fusee's settings in another syntax.
+/// Describes the mistake in a line with an unknown key, if the line is one of fusee's settings in another syntax.
 pub(super) fn mistake_in_line(entry: &Entry) -> Option<String> {
     let (key, value) = (&*entry.key, entry.value.trim());
     let opens_block = value.is_empty() || value.starts_with(['{', '#', '&']);
@@ -56,7 +57,8 @@ pub(super) fn mistake_in_line(entry: &Entry) -> Option<String> {
         .then(|| format!("a line starts with its key; remove the `{key}` before {}", assigned.escape_debug()))
 }
 
-/// What is wrong with a value in which quotes, comments and variables cannot be meant literally.
+/// Describes the mistake in a value that has quotes, a comment or another tool's placeholder. Passwords, commands and
+/// payloads may contain those, and must not be checked.
 pub(super) fn mistake_in_value(value: &str) -> Option<&'static str> {
     if has_comment(value) {
         Some("a comment needs a line of its own, and a value does not end in `;`")
@@ -77,7 +79,7 @@ pub(super) fn is_quoted(text: &str) -> bool {
     text.starts_with(QUOTES) && text.ends_with(QUOTES)
 }
 
-/// `worker #1`, `a#b` and cron's `MON#2` hold no comment.
+/// Whether the value ends in a comment. The `#` in `worker #1`, `a#b` or cron's `MON#2` does not start one.
 fn has_comment(value: &str) -> bool {
     let starts_comment = |word: &str| {
         let is_number_sign =

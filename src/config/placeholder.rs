@@ -8,13 +8,14 @@ use super::spelling::has_our_prefix;
 pub(super) type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 const MAX_NESTING: usize = 32;
-/// Bounds the work on values that double at each level, even where they end up empty.
+/// Limits the look-ups for one value. If each key refers to the next one twice, the work doubles at each level. A limit
+/// on length would not stop that, because the values may be empty.
 const MAX_LOOKUPS: usize = 10_000;
 const SECRET_WORDS: [&str; 7] = ["pass", "pwd", "secret", "token", "credential", "key", "auth"];
 
 pub(super) struct Placeholders<'a> {
     values: HashMap<String, &'a str>,
-    /// The names that some other key's value has as a placeholder.
+    /// The keys that are used as a placeholder in another key's value.
     referenced: HashSet<String>,
     environment: Environment<'a>,
 }
@@ -22,17 +23,17 @@ pub(super) struct Placeholders<'a> {
 /// How to read `${NAME:-x}`, whose default is `x` to a shell and `-x` to Spring.
 #[derive(Clone, Copy, Default)]
 pub(super) enum DashDefault {
-    /// As a shell does, because no value of the key starts with a dash.
+    /// The default is `x`, as in a shell. This is for keys whose values never start with a dash.
     #[default]
     Shell,
-    /// As a shell does, except that `${NAME:-1}` gives -1, which is a value of the key.
+    /// The default is `x`, except that `${NAME:-1}` gives -1. This is for keys that accept -1.
     ShellUnlessMinusOne,
-    /// The default is refused, because it could be an option or a negative number.
+    /// The placeholder is rejected, because `-x` could be a command's option or a negative number.
     Ambiguous,
 }
 
-/// What a placeholder asks for when its name has no value.
-enum Otherwise<'a> {
+/// What to do when a placeholder's name has no value.
+enum Fallback<'a> {
     Fail,
     /// `${NAME:default}`.
     Default(&'a str),
@@ -42,7 +43,7 @@ enum Otherwise<'a> {
     ShellFail,
 }
 
-impl<'a> Otherwise<'a> {
+impl<'a> Fallback<'a> {
     /// Reads what follows the colon.
     fn parse(name: &str, text: &'a str, dash: DashDefault) -> Result<Self, String> {
         Ok(match text.split_at_checked(1) {
@@ -64,11 +65,11 @@ impl<'a> Otherwise<'a> {
 #[derive(Default)]
 pub(super) struct Expansion {
     pub value: String,
-    /// The value with `***` for whatever came from a name that suggests a secret.
+    /// The value for display, with `***` for each placeholder whose name suggests a secret.
     pub shown: String,
     dash: DashDefault,
     lookups: usize,
-    /// The names being filled in, outermost first.
+    /// The placeholders being expanded, outermost first, for detecting a cycle.
     chain: Vec<String>,
 }
 
@@ -112,11 +113,11 @@ impl<'a> Placeholders<'a> {
     }
 
     fn fill(&self, placeholder: &str, out: &mut Expansion, nesting: usize) -> Result<(), String> {
-        let (name, otherwise) = match placeholder.split_once(':') {
-            Some((name, rest)) => (name.trim(), Otherwise::parse(name.trim(), rest, out.dash)?),
-            None => (placeholder.trim(), Otherwise::Fail),
+        let (name, fallback) = match placeholder.split_once(':') {
+            Some((name, rest)) => (name.trim(), Fallback::parse(name.trim(), rest, out.dash)?),
+            None => (placeholder.trim(), Fallback::Fail),
         };
-        let takes_empty = matches!(otherwise, Otherwise::Fail | Otherwise::Default(_));
+        let takes_empty = matches!(fallback, Fallback::Fail | Fallback::Default(_));
         let counts = |value: &str| takes_empty || !value.is_empty();
         out.lookups += 1;
         if out.lookups > MAX_LOOKUPS || nesting > MAX_NESTING {
@@ -133,14 +134,14 @@ impl<'a> Placeholders<'a> {
             out.chain.pop();
         } else if let Some(value) = (self.environment)(name).filter(|value| counts(value)) {
             out.push(&value)?;
-        } else if let (Otherwise::ShellDefault(_), DashDefault::Ambiguous) = (&otherwise, out.dash) {
+        } else if let (Fallback::ShellDefault(_), DashDefault::Ambiguous) = (&fallback, out.dash) {
             return Err(format!(
                 "${{{name}:-x}} could default to x or to -x; write ${{{name}:x}} or ${{{name}: -x}}, \
                  or leave it to a shell with $${{{name}:-x}}"
             ));
-        } else if let Otherwise::Default(default) | Otherwise::ShellDefault(default) = otherwise {
+        } else if let Fallback::Default(default) | Fallback::ShellDefault(default) = fallback {
             self.append(default, out, nesting)?;
-        } else if let Otherwise::ShellFail = otherwise {
+        } else if let Fallback::ShellFail = fallback {
             return Err(format!("${{{name}}} is required, but it is unset or empty"));
         } else if in_progress {
             return Err(format!("its placeholders form a loop: {} -> {name}", out.chain.join(" -> ")));

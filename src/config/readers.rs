@@ -1,4 +1,4 @@
-//! Reads single values, and finds the named things that keys are about.
+//! Parses single values, and looks up the tasks, ports and other named items that keys refer to.
 
 use std::ops::RangeInclusive;
 use std::path::Path;
@@ -60,8 +60,8 @@ pub(super) fn timeout(value: &str) -> Result<Timeout> {
     Ok(Some(limit).filter(|limit| !limit.is_zero()))
 }
 
-/// The prefix becomes part of SQL text, so it is held to plain identifier characters. It is folded to lower case
-/// because PostgreSQL folds it anyway, and one prefix must mean the same tables on every database.
+/// Reads a table prefix. Only identifier characters are allowed, because the prefix is pasted into SQL. It is converted
+/// to lower case, as PostgreSQL would convert it, so that it names the same tables on every database.
 pub(super) fn table_prefix(value: &str) -> Result<String> {
     let plain = value.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
     if plain && value.len() <= 40 && value.starts_with(|first: char| !first.is_ascii_digit()) {
@@ -167,8 +167,8 @@ pub(super) fn dashboard_password_in(config: &Config, path: &str) -> Result<Strin
     }
 }
 
-/// The URL with an authentication alias's user and password.
-pub(super) fn signed_in(url: &DatabaseUrl, name: &str, config: &Config) -> Result<DatabaseUrl> {
+/// Returns the URL with the user and password of the authentication alias `name`.
+pub(super) fn with_alias(url: &DatabaseUrl, name: &str, config: &Config) -> Result<DatabaseUrl> {
     let refuse = |cause: String| Err(Error::Invalid(cause));
     if name.is_empty() {
         return Ok(url.clone());

@@ -10,16 +10,17 @@ use super::url::without_passwords;
 use super::{Config, Setting, Settings, other_syntax};
 use crate::error::Result;
 
-/// The winning entry for each key: by its row in the table, and then by what its `*` stands for.
-type Winners<'a> = BTreeMap<(usize, String), (&'a str, &'a Entry)>;
+/// The last entry that sets each key, indexed by the key's row in the table and the name that its `*` matched.
+type GivenEntries<'a> = BTreeMap<(usize, String), (&'a str, &'a Entry)>;
 
 pub(super) fn resolve(entries: &[Entry], environment: Environment<'_>) -> Result<Settings> {
     let placeholders = Placeholders::new(entries, environment);
-    let (winners, warnings) = match_keys(entries, &placeholders)?;
+    let (given_entries, warnings) = match_keys(entries, &placeholders)?;
     let mut config = Config::default();
     let mut in_force = Vec::new();
     for (row, key) in KEYS.iter().enumerate() {
-        let given = winners.range((row, String::new())..(row + 1, String::new())).map(|(_, &winner)| winner);
+        let given =
+            given_entries.range((row, String::new())..(row + 1, String::new())).map(|(_, &entry)| entry);
         let default = default_entry(key, &config).filter(|_| given.clone().next().is_none());
         for (name, entry) in given.chain(default.iter().map(|entry| ("", entry))) {
             let value = apply(key, name, entry, &placeholders, &mut config)?;
@@ -27,7 +28,7 @@ pub(super) fn resolve(entries: &[Entry], environment: Environment<'_>) -> Result
         }
     }
     let given = |pattern: &str| {
-        winners.iter().find(|((row, _), _)| KEYS[*row].pattern == pattern).map(|(_, (_, entry))| *entry)
+        given_entries.iter().find(|((row, _), _)| KEYS[*row].pattern == pattern).map(|(_, (_, entry))| *entry)
     };
     fit_pool_sizes(&mut config, &mut in_force, given(keys::CORE_POOL_SIZE), given(keys::MAX_POOL_SIZE))?;
     Ok(Settings { config: config.into(), in_force: in_force.into(), warnings: warnings.into() })
@@ -36,16 +37,16 @@ pub(super) fn resolve(entries: &[Entry], environment: Environment<'_>) -> Result
 fn match_keys<'a>(
     entries: &'a [Entry],
     placeholders: &Placeholders<'_>,
-) -> Result<(Winners<'a>, Vec<String>)> {
-    let (mut winners, mut warnings) = (Winners::new(), Vec::new());
+) -> Result<(GivenEntries<'a>, Vec<String>)> {
+    let (mut given_entries, mut warnings) = (GivenEntries::new(), Vec::new());
     for entry in entries {
         if let Some((row, name)) = keys::find(&entry.key) {
             if other_syntax::is_quoted(name) {
                 return Err(entry.error("quotes would be part of the name, so leave them out"));
             }
-            // Job types that differ only in letter case are different types. No other names are.
+            // Job types are case-sensitive. All other names in keys are not.
             let is_job_type = KEYS[row].pattern.starts_with("fusee.handler.");
-            winners.insert(
+            given_entries.insert(
                 (row, if is_job_type { name.to_owned() } else { name.to_lowercase() }),
                 (name, entry),
             );
@@ -53,10 +54,11 @@ fn match_keys<'a>(
             warnings.extend(check_unknown(entry)?);
         }
     }
-    Ok((winners, warnings))
+    Ok((given_entries, warnings))
 }
 
-/// Refuses an entry that was plainly meant as a setting, and returns a warning for one that may have been.
+/// Checks an entry whose key is unknown. It is an error if it was clearly meant as a setting, and a warning if it may
+/// have been.
 fn check_unknown(entry: &Entry) -> Result<Option<String>> {
     if let Some(mistake) = other_syntax::mistake_in_line(entry) {
         return Err(entry.error(mistake));
@@ -83,7 +85,7 @@ fn default_entry(key: &Key, config: &Config) -> Option<Entry> {
     Some(Entry::new(key.pattern, &value, Origin::Default))
 }
 
-/// Stores one entry's value, and returns it as it may be shown.
+/// Stores one entry's value, and returns the value for display, with secrets masked.
 fn apply(
     key: &Key,
     name: &str,

@@ -1,4 +1,4 @@
-//! Reads keys and values from a properties file or the environment, and remembers where each stood.
+//! Reads keys and values from a properties file or the environment, and records where each came from.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -21,7 +21,7 @@ pub(super) const MAX_BYTES: usize = 1 << 20;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Origin {
-    /// Nothing set it.
+    /// No source sets the key, so it has its default.
     Default,
     /// A line of the settings file.
     File {
@@ -131,7 +131,7 @@ pub(super) fn read_variable(text: &str) -> Result<Vec<Entry>> {
 }
 
 fn read_properties(text: &str, origin: impl Fn(usize) -> Origin) -> Result<Vec<Entry>> {
-    // The parser drops a last line that ends in a backslash, unless another follows it.
+    // Append blank lines, because the parser drops a final line that ends in a backslash.
     let text = join_surrogate_pairs(text).replace("\r\n", "\n").replace('\r', "\n") + "\n\n";
     let lines: Vec<_> = text.lines().collect();
     let mut entries = Vec::new();

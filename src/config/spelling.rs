@@ -4,7 +4,7 @@ use super::keys::{KEYS, Key};
 
 /// The first segments of fusee's keys, as [`letters`] gives them.
 const ROOTS: [&str; 3] = ["jobexecutorstarter", "asyncjobexecutor", "fusee"];
-/// What people put before a key out of habit from another framework, or from the `java` command line.
+/// Prefixes that people add to a key out of habit from another framework, or from the `java` command line.
 const FOREIGN_PREFIXES: [&str; 7] =
     ["spring.", "activiti.", "flowable.", "camunda.", "quarkus.", "system.", "-d"];
 /// The second segments under which an unknown key is an error. Ignoring such a key would run a task at the wrong time,
@@ -19,21 +19,22 @@ const STRICT_SECTIONS: [&str; 8] = [
     "dataSource",
     "dataSources",
 ];
-/// The last segments of the keys that declare something. Under fusee's prefixes, any key that ends in one is taken for
-/// that key, because ignoring it would drop the whole declaration or put the jobs in the default SQLite file.
+/// The last segments of the keys that declare something. An unknown key under fusee's prefixes that ends in one of
+/// these counts as a misspelling. Ignoring it would drop the whole declaration, or put the jobs in the default SQLite
+/// file.
 const DECLARING: [&str; 5] = ["url", "schedule", "command", "destination", "topic"];
-/// A longer key is not compared with the known ones, because edit distance takes quadratic time.
+/// A key longer than this is not compared with the known keys, because edit distance takes quadratic time.
 const LONGEST_COMPARED: usize = 300;
 
 /// What a key that is not in the table of keys was meant to be.
 pub(super) enum UnknownKey {
-    /// Another spelling of this key.
+    /// A misspelling of the given known key.
     Misspelt(String),
-    /// An option of a task, port or the like, which has only these.
+    /// An unknown option of a task, port or similar item. The list has the valid options.
     NoSuchOption(Vec<&'static str>),
-    /// Under one of fusee's prefixes, but like none of its keys.
+    /// A key under one of fusee's prefixes that resembles no known key.
     Unrecognised,
-    /// The host application's.
+    /// A key that belongs to the host application.
     Foreign,
 }
 
@@ -71,12 +72,14 @@ pub(super) fn is_parent_of_known_keys(key: &str) -> bool {
     !is_commented_out(key) && is_within_our_prefixes(key) && KEYS.iter().any(is_below)
 }
 
-/// Properties have no `;` or `//` comments, but whoever writes one means the line to be ignored.
+/// Whether the line starts like a comment in another format. Properties have no `;` or `//` comments, but whoever
+/// writes one wants the line ignored.
 fn is_commented_out(key: &str) -> bool {
     key.starts_with(';') || key.starts_with("//")
 }
 
-/// The letters and digits in lower case, which camelCase, kebab-case and UPPER_SNAKE spellings have in common.
+/// Reduces text to its letters and digits in lower case, so that camelCase, kebab-case and UPPER_SNAKE spellings
+/// compare equal.
 fn letters(text: &str) -> String {
     text.chars().filter(|c| c.is_alphanumeric()).map(|c| c.to_ascii_lowercase()).collect()
 }
@@ -113,7 +116,8 @@ fn respelt(key: &str, known: &Key) -> Option<String> {
 fn resembling(key: &str) -> Option<String> {
     let segments: Vec<_> = key.split('.').collect();
     let (is_ours, first) = (has_our_prefix(key), letters(segments[0]));
-    // `user.timeout` is two edits from `fusee.timeout`, so the short root allows only one.
+    // The short root `fusee` allows only one edit. With two, a host's `user.timeout` would count as a misspelt
+    // `fusee.timeout`.
     let is_near = |root: &&str| strsim::osa_distance(&first, root) <= (root.len() / 5).min(2);
     if key.len() > LONGEST_COMPARED || !ROOTS.iter().any(is_near) {
         return None;
@@ -122,7 +126,8 @@ fn resembling(key: &str) -> Option<String> {
     let name = segments.get(2..segments.len() - 1).unwrap_or_default().join(".");
     let closeness = |known: String| {
         let last = letters(known.rsplit('.').next().unwrap_or_default());
-        // A foreign key must be a near miss. Under fusee's prefixes, a longer last segment allows more mistakes.
+        // A key outside fusee's prefixes may differ by two edits. Under the prefixes, a longer last segment allows
+        // more.
         let allowed = if is_ours { (last.len() / 4).max(2) } else { 2 };
         let distance = strsim::osa_distance(&key_letters, &letters(&known));
         let has_wrong_parent =

@@ -1,4 +1,4 @@
-//! Settings as people write them.
+//! Tests of reading settings, including the mistakes that people make in them.
 
 use std::time::Duration;
 

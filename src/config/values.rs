@@ -23,13 +23,14 @@ pub(crate) struct Config {
     pub retry: RetryPolicy,
     pub timeout: Timeout,
     pub data_source: DataSourceConfig,
-    /// The further data sources. These, the schedulers and the aliases are keyed by their names in lower case.
+    /// The additional data sources. This map, the schedulers and the aliases are keyed by name in lower case.
     pub data_sources: BTreeMap<String, DataSourceConfig>,
     pub schedulers: BTreeMap<String, SchedulerConfig>,
     pub default_scheduler: String,
     pub in_memory: InMemoryConfig,
     pub tasks: BTreeMap<TaskName, TaskConfig>,
-    /// The names in `tasks`, by their lower case. A task's other keys may spell its name in any case.
+    /// Maps each task's name in lower case to its name in `tasks`, because a task's other keys may spell the name in
+    /// any case.
     pub task_names: HashMap<String, TaskName>,
     pub queues: QueueFilter,
     pub ports: BTreeMap<String, ListenerPort>,
@@ -42,7 +43,7 @@ pub(crate) struct Config {
 }
 
 impl Config {
-    /// A scheduler by its name in lower case, or else the default one.
+    /// Returns the scheduler with this lower-case name, or the default scheduler for `None`.
     pub fn scheduler(&self, name: Option<&str>) -> Result<&SchedulerConfig> {
         let name = name.filter(|&name| name != INTERNAL).unwrap_or(&self.default_scheduler);
         self.schedulers
@@ -60,8 +61,8 @@ impl Config {
         }
     }
 
-    /// The queues whose rows a scheduler fires. One that takes the internal scheduler's place in the engine's tables
-    /// inherits its timers.
+    /// The queues whose timers a scheduler fires. A scheduler that replaces the internal one in the engine's tables
+    /// also gets the internal queue, whose timers would otherwise never fire.
     pub fn queues_of(&self, scheduler: &SchedulerConfig) -> Vec<QueueName> {
         let is_heir = scheduler.name == self.default_scheduler
             && scheduler.name != INTERNAL
@@ -70,7 +71,7 @@ impl Config {
         [scheduler.queue()].into_iter().chain(is_heir.then(|| QueueName::of_scheduler(INTERNAL))).collect()
     }
 
-    /// The schedulers that have threads here.
+    /// The schedulers that have threads in this instance.
     pub fn running_schedulers(&self) -> impl Iterator<Item = &SchedulerConfig> {
         self.schedulers.values().filter(|scheduler| scheduler.threads > 0)
     }
@@ -120,7 +121,7 @@ pub(crate) struct DataSourceConfig {
     pub table_prefix: String,
     pub create_tables: bool,
     pub max_connections: usize,
-    /// SQLite's `synchronous = NORMAL`.
+    /// Whether SQLite runs with `synchronous = NORMAL`, and so does not sync each commit.
     pub skips_sync: bool,
     pub timeout: Duration,
 }
@@ -132,7 +133,7 @@ pub(crate) struct AuthAlias {
     pub password_file: Option<PathBuf>,
 }
 
-/// What the settings or the code say about one job type. `None` leaves the choice to the next source.
+/// The options for one job type, from the settings or from code. A field that is `None` falls back to the next source.
 #[derive(Clone, Default)]
 pub(crate) struct HandlerConfig {
     pub command: Option<Vec<String>>,
@@ -153,7 +154,7 @@ pub(crate) struct SchedulerConfig {
 }
 
 impl SchedulerConfig {
-    /// The queue that its rows are in.
+    /// The queue that holds this scheduler's timers.
     pub fn queue(&self) -> QueueName {
         QueueName::of_scheduler(&self.name)
     }
@@ -161,7 +162,7 @@ impl SchedulerConfig {
 
 #[derive(Default)]
 pub(crate) struct InMemoryConfig {
-    /// `None` is no limit.
+    /// How often a failed firing is retried. `None` means no limit.
     pub max_retries: Option<u32>,
     pub retry_interval: Duration,
     pub has_own_pool: bool,

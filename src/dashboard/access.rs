@@ -16,8 +16,9 @@ use subtle::ConstantTimeEq;
 
 use super::Dashboard;
 
-/// Stored text could not run as a script even if it escaped, and no other site can frame the buttons.
-const PROTECTIONS: [(HeaderName, &str); 4] = [
+/// Security headers for every response. They keep stored text from running as a script even if its escaping fails, and
+/// keep other sites from framing the pages.
+const SECURITY_HEADERS: [(HeaderName, &str); 4] = [
     (
         header::CONTENT_SECURITY_POLICY,
         "default-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'",
@@ -30,11 +31,11 @@ const PROTECTIONS: [(HeaderName, &str); 4] = [
 /// What one request may do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Permission {
-    /// Nothing.
+    /// The request is rejected.
     Denied,
-    /// Look.
+    /// The request may view pages, but change nothing.
     ReadOnly,
-    /// Look and act.
+    /// The request may view pages and perform actions.
     Full,
 }
 
@@ -45,8 +46,8 @@ pub struct Access {
 }
 
 impl Access {
-    /// HTTP basic authentication with this password and any user name. An empty one lets nobody in. It travels as
-    /// plain text, so serve it over TLS.
+    /// Requires HTTP basic authentication with this password and any user name. An empty password lets nobody in.
+    /// Browsers send the password as plain text, so serve the dashboard over TLS.
     pub fn password(password: impl Into<String>) -> Self {
         let password = password.into();
         let check = move |request: &Parts| match request.headers.typed_get::<Authorization<Basic>>() {
@@ -60,12 +61,14 @@ impl Access {
         Self { asks_for_password: true, ..Self::check(check) }
     }
 
-    /// Asks the application about each request. Its own middleware can leave the signed-in user in the extensions.
+    /// Calls `check` to decide on each request. Your own middleware can put the signed-in user in the request's
+    /// extensions for it.
     pub fn check(check: impl Fn(&Parts) -> Permission + Send + Sync + 'static) -> Self {
         Self { check: Box::new(check), asks_for_password: false }
     }
 
-    /// Everyone who can reach it may do everything. It is for a loopback address, or behind a check of your own.
+    /// Gives full access to everyone who can reach the dashboard. Use this only on a loopback address, or behind your
+    /// own access check.
     pub fn unchecked() -> Self {
         Self::check(|_| Permission::Full)
     }
@@ -83,7 +86,9 @@ pub(super) async fn guard(State(dashboard): State<Arc<Dashboard>>, request: Requ
         }
         Err(refusal) => refusal.into_response(),
     };
-    response.headers_mut().extend(PROTECTIONS.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    response
+        .headers_mut()
+        .extend(SECURITY_HEADERS.map(|(name, value)| (name, HeaderValue::from_static(value))));
     response
 }
 
@@ -92,7 +97,7 @@ fn admit(dashboard: &Dashboard, request: &Parts) -> Result<Permission, (StatusCo
     let host = text(&request.headers, "host")
         .and_then(|host| host.parse().ok())
         .or(request.uri.authority().cloned());
-    let Some(host) = host.filter(|host| is_own(dashboard, host)) else {
+    let Some(host) = host.filter(|host| is_allowed_host(dashboard, host)) else {
         return refuse(
             "This host name is not the dashboard's. Name it with --host, or with Dashboard::host.\n",
         );
@@ -111,13 +116,14 @@ fn admit(dashboard: &Dashboard, request: &Parts) -> Result<Permission, (StatusCo
     }
 }
 
-fn is_own(dashboard: &Dashboard, host: &Authority) -> bool {
+fn is_allowed_host(dashboard: &Dashboard, host: &Authority) -> bool {
     let mut names = dashboard.hosts.iter().map(String::as_str).chain(["localhost"]);
     host.host().trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
         || names.any(|name| name.eq_ignore_ascii_case(host.host()))
 }
 
-/// A link from another site, as in an alert, may open a page. A request with neither header is no browser's.
+/// Whether another site caused the request, which could then be forged. Following a link, as from an alert, is allowed.
+/// A request with neither `Sec-Fetch-Site` nor `Origin` does not come from a browser, and is allowed too.
 fn is_cross_site(request: &Parts, host: &Authority) -> bool {
     let header = |name| text(&request.headers, name);
     match (header("sec-fetch-site"), header("origin")) {

@@ -12,12 +12,12 @@ use crate::{Count, Period};
 #[template(path = "chart.html")]
 pub(super) struct Chart {
     title: &'static str,
-    /// Its colour.
+    /// The CSS class that sets the bars' colour.
     class: &'static str,
-    /// Each one's height in percent, and its label.
+    /// Each bar's height in percent, and its label.
     bars: Vec<(f64, String)>,
     peak: String,
-    reach: String,
+    time_range: String,
 }
 
 impl askama::filters::HtmlSafe for Chart {}
@@ -26,14 +26,14 @@ pub(super) fn charts(periods: &[Period], length: Duration, now: DateTime<Utc>) -
     let chart = |title, class, value: &dyn Fn(&Period) -> f64, label: &dyn Fn(f64) -> String| {
         let peak = periods.iter().map(value).fold(0.0, f64::max);
         let bar = |period: &Period| {
-            // Whatever is not nothing must show.
+            // A value above zero gets at least 2% of the height, or it would be invisible beside a large peak.
             let height = if value(period) > 0.0 { (100.0 * value(period) / peak).max(2.0) } else { 0.0 };
             (height, format!("{}: {}", view::exact(&period.start), label(value(period))))
         };
-        let reach = view::length(length * periods.len() as u32);
-        Chart { title, class, bars: periods.iter().map(bar).collect(), peak: label(peak), reach }
+        let time_range = view::length(length * periods.len() as u32);
+        Chart { title, class, bars: periods.iter().map(bar).collect(), peak: label(peak), time_range }
     };
-    // The last period is still under way.
+    // The last period is incomplete, so its rate is divided by the time that has elapsed in it.
     let seconds = |period: &Period| (now - period.start).as_seconds_f64().clamp(1.0, length.as_secs_f64());
     [
         chart("Throughput", "finished", &|period| period.finished as f64 / seconds(period), &rate),

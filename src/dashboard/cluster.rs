@@ -1,4 +1,4 @@
-//! The pages about the whole: the overview, the ports and the instances.
+//! The pages about the whole cluster: the overview, the ports and the instances.
 
 use std::time::Duration;
 
@@ -10,8 +10,8 @@ use super::visit::{Visit, render};
 use crate::{Count, InstanceInfo, PortInfo, PortState, Result, Status};
 
 const BARS: usize = 60;
-/// How far back the charts can reach, and the seconds in a bar for that.
-const REACHES: [(&str, u64); 3] = [("10 min", 10), ("1 h", 60), ("24 h", 1440)];
+/// The time ranges that the charts offer, each with the seconds that one bar covers.
+const TIME_RANGES: [(&str, u64); 3] = [("10 min", 10), ("1 h", 60), ("24 h", 1440)];
 
 #[derive(Template)]
 #[template(path = "overview.html")]
@@ -38,7 +38,7 @@ struct Instances<'a> {
 
 pub(super) fn overview(visit: &Visit) -> Result<Response> {
     let (reach, seconds) =
-        REACHES.into_iter().find(|(name, _)| *name == visit.text("reach")).unwrap_or(REACHES[0]);
+        TIME_RANGES.into_iter().find(|(name, _)| *name == visit.text("reach")).unwrap_or(TIME_RANGES[0]);
     let length = Duration::from_secs(seconds);
     let charts = chart::charts(&visit.client().activity(length, BARS)?, length, visit.now);
     render(Overview { visit, status: visit.client().status()?, charts, reach })

@@ -68,7 +68,7 @@ pub(super) fn detail(visit: &Visit) -> Result<Response> {
     let missing = || Error::NotFound(format!("there is no job {id}; it may have finished"));
     match jobs.get(id)?.zip(jobs.explain(id)?) {
         Some((job, reason)) => render(Detail { visit, buttons: buttons(Some(job.state)), job, reason }),
-        // The operator's own action has ended it.
+        // The job is gone because the operator's action just ended it, so show the list instead of an error.
         None if visit.changed().is_some() => Ok(Redirect::to("jobs?changed=1").into_response()),
         None => Err(missing()),
     }
@@ -92,7 +92,8 @@ pub(super) fn act_on_one(visit: &Visit) -> Result<Response> {
     visit.done(1)
 }
 
-/// Acts on the ticked jobs, or on all that match. It asks first unless the action is on ticked jobs and can be undone.
+/// Applies an action to the ticked jobs, or to all that match the filter. It asks for confirmation first, unless the
+/// action is on ticked jobs and can be undone.
 pub(super) fn act_on_many(visit: &Visit) -> Result<Response> {
     let ((_, verb, action), mut jobs) = (button(visit)?, visit.client().jobs());
     let is_all = visit.text("scope") == "all";
@@ -116,7 +117,7 @@ pub(super) fn act_on_many(visit: &Visit) -> Result<Response> {
 }
 
 fn filter(visit: &Visit) -> Result<JobFilter> {
-    // A business key may be a UUID too.
+    // The search text is a job id only if such a job exists, because a business key can be a UUID too.
     let id = match visit.text("key").parse() {
         Ok(id) => visit.client().jobs().get(id)?.map(|job| job.id),
         Err(_) => None,
@@ -134,7 +135,8 @@ fn filter(visit: &Visit) -> Result<JobFilter> {
     })
 }
 
-/// Browsers send no zone, and leave out zero seconds. The pages ask for UTC.
+/// Parses a date and time field as UTC, which the pages ask for. Browsers send no zone, and omit the seconds if they
+/// are zero.
 fn time(visit: &Visit, name: &str) -> Result<Option<DateTime<Utc>>> {
     let read = |text: String| {
         let time = text.parse().or_else(|_| NaiveDateTime::parse_from_str(&text, "%Y-%m-%dT%H:%M"));

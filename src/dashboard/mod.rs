@@ -22,7 +22,7 @@ use crate::{Client, JobType};
 
 type Redact = Box<dyn Fn(&JobType, &str) -> String + Send + Sync>;
 
-/// Pages on which operators watch and steer the jobs of one database. It needs no running engine.
+/// Web pages on which operators view and change the jobs of one database. The dashboard needs no running engine.
 ///
 /// ```
 /// use fusee::{Access, Client, Dashboard};
@@ -43,34 +43,34 @@ pub struct Dashboard {
 }
 
 impl Dashboard {
-    /// A dashboard for those whom `access` lets in.
+    /// Creates a dashboard. `access` decides who may use it.
     pub fn new(client: Client, access: Access) -> Self {
         Self { client, access, hosts: Vec::new(), is_read_only: false, redact: None, routes: Router::new() }
     }
 
-    /// Answers to this host name too, on any port. Otherwise only `localhost` and IP addresses are answered, so that
-    /// no other site can point a name of its own at it.
+    /// Accepts requests for this host name too, on any port. By default only `localhost` and IP addresses are accepted,
+    /// so that another site cannot reach the dashboard by pointing its own name at it (DNS rebinding).
     pub fn host(mut self, name: &str) -> Self {
         self.hosts.push(name.to_owned());
         self
     }
 
-    /// Lets nobody change anything.
+    /// Forbids all changes, whatever the [`Access`] allows.
     pub fn read_only(self) -> Self {
         Self { is_read_only: true, ..self }
     }
 
-    /// Shows what this function makes of each payload, in place of the payload. Errors and metadata stay as they are.
+    /// Shows the result of `redact` in place of each payload. Errors and metadata are not redacted.
     pub fn redact(self, redact: impl Fn(&JobType, &str) -> String + Send + Sync + 'static) -> Self {
         Self { redact: Some(Box::new(redact)), ..self }
     }
 
-    /// Adds a route of the application's behind the same checks, such as `/metrics`.
+    /// Adds one of your own routes, such as `/metrics`, behind the dashboard's host and access checks.
     pub fn route(self, path: &str, handler: MethodRouter) -> Self {
         Self { routes: self.routes.route_service(path, handler), ..self }
     }
 
-    /// The router. Its links are relative, so it works under any path.
+    /// Builds the router. The pages' links are relative, so it can be nested under any path.
     pub fn into_router(mut self) -> Router {
         let asset = |kind, text| get(async move || ([(CONTENT_TYPE, kind)], text));
         let routes = std::mem::take(&mut self.routes)

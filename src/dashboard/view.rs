@@ -7,7 +7,7 @@ use chrono::{DateTime, SecondsFormat, Utc};
 
 use super::visit::Visit;
 
-/// How long ago or ahead, with the exact time beside it for a closer look.
+/// A time shown relative to now, such as "5 min ago", with the exact time as its tooltip.
 #[derive(Template)]
 #[template(
     ext = "html",
@@ -39,7 +39,7 @@ pub(super) fn exact(time: &DateTime<Utc>) -> String {
     time.to_rfc3339_opts(SecondsFormat::Secs, true)
 }
 
-/// In the largest unit of which it has two.
+/// Formats a duration in the largest unit that fits into it at least twice, so 90 seconds is "90 s" and not "1 min".
 pub(super) fn length(length: Duration) -> String {
     let units = [(86_400_000, "days"), (3_600_000, "h"), (60_000, "min"), (1000, "s")];
     let millis = length.as_millis();

@@ -1,4 +1,4 @@
-//! One request, as the pages see it. They are plain functions, which run off the async threads.
+//! The request that a page is given. Pages are blocking functions, so they run on tokio's blocking threads.
 
 use std::fmt::Display;
 use std::str::FromStr;
@@ -17,7 +17,7 @@ use crate::{Client, Error, JobType, Result};
 
 /// The parameter that tells the next page how many things an action changed.
 const CHANGED: &str = "changed";
-/// A browser is slow to lay out more.
+/// A payload is cut to this length for display, because browsers are slow to lay out more.
 const SHOWN_BYTES: usize = 64 << 10;
 
 type Fields = Vec<(String, String)>;
@@ -29,7 +29,7 @@ pub(super) struct Visit {
     query: Fields,
     pub form: Fields,
     pub may_act: bool,
-    /// By the database's clock.
+    /// The time of the request, by the database's clock.
     pub now: DateTime<Utc>,
 }
 
@@ -46,7 +46,7 @@ pub(super) fn show(page: Page) -> MethodRouter<Arc<Dashboard>> {
     })
 }
 
-/// A form is posted to the page that it is on, whose query then still applies.
+/// Routes a POST to `page`. Each form posts to the page that shows it, so that page's query parameters still apply.
 pub(super) fn act(page: Page) -> MethodRouter<Arc<Dashboard>> {
     post(async move |State(dashboard), Extension(permission), uri, Query(query), Form(form)| {
         Visit::new(dashboard, permission, &uri, query, form).serve(page).await
@@ -93,12 +93,13 @@ impl Visit {
         &self.dashboard.client
     }
 
-    /// A field of the form or else of the query, as it was typed. A missing one is empty.
+    /// The raw value of a form field, or else of the query parameter with that name. It is empty if both are missing.
     pub fn text(&self, name: &str) -> &str {
         self.form.iter().chain(&self.query).find(|(key, _)| key == name).map_or("", |(_, value)| value)
     }
 
-    /// Whether the form has it, which no link can bring about.
+    /// Whether the posted form has this field. The query is not checked, so that a crafted link cannot supply a field
+    /// such as a confirmation.
     pub fn has_field(&self, name: &str) -> bool {
         self.form.iter().any(|(key, _)| key == name)
     }
@@ -121,7 +122,7 @@ impl Visit {
         self.with(CHANGED, "")
     }
 
-    /// This page's address with another value for a parameter. An empty one is left out.
+    /// This page's address with one query parameter replaced. Parameters with an empty value are left out.
     pub fn with(&self, name: &str, value: impl ToString) -> String {
         let (others, value) =
             (self.query.iter().filter(|(key, _)| key != name && key != CHANGED), value.to_string());
@@ -130,7 +131,7 @@ impl Visit {
         format!("{}?{}", self.page, serde_urlencoded::to_string(query).expect("strings"))
     }
 
-    /// Goes back to the page, so that reloading it repeats nothing.
+    /// Redirects back to the page after an action, so that reloading does not repeat the action.
     pub fn done(&self, changed: u64) -> Result<Response> {
         Ok(Redirect::to(&self.with(CHANGED, changed)).into_response())
     }

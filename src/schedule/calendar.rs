@@ -13,8 +13,8 @@ const SECOND: i64 = 1_000_000;
 /// An instant, with the wall clock from which days and months are counted.
 pub(super) struct LocalTime {
     pub instant: DbTime,
-    /// The time as it was written. For a time that the zone skips, this is earlier than what the clock shows at
-    /// `instant`. Counting from the instant would move every later occurrence to the end of the gap.
+    /// The time as it was written. If the zone skips that time, this is earlier than the clock's reading at `instant`.
+    /// Counting from `instant` would shift every later occurrence to the time at which the gap ends.
     pub wall_clock: DateTime,
     pub zone: TimeZone,
 }
@@ -52,7 +52,8 @@ impl Period {
         self.months != 0 || self.days != 0
     }
 
-    /// The whole days on the start's wall clock and the elapsed time after them. `None` unless the end is later.
+    /// The period from `start` to `end`: whole days on the start's wall clock, plus the remaining elapsed time. Returns
+    /// `None` unless `end` is later.
     pub fn between(start: &LocalTime, end: DbTime) -> Option<Self> {
         let end_date = start.zone.to_datetime(timestamp(end)?).date();
         let most_days = end_date.duration_since(start.wall_clock.date()).as_hours() / 24;
@@ -63,7 +64,8 @@ impl Period {
         })
     }
 
-    /// Adds a multiple of the period in one step. `None` past the year 9999.
+    /// Adds the period `times` times in one step, so that a short month does not shift the result. Returns `None` past
+    /// the year 9999.
     pub fn add_to(&self, start: &LocalTime, times: u64) -> Option<DbTime> {
         let (times, mut time) = (i64::try_from(times).ok()?, start.instant);
         if self.has_date_part() && times > 0 {
@@ -94,7 +96,8 @@ pub(super) fn timestamp(time: DbTime) -> Option<Timestamp> {
     Timestamp::from_microsecond(time.0).ok()
 }
 
-/// The instant of a wall-clock time. A skipped time is the end of the gap, and a repeated one is the first of the two.
+/// Converts a wall-clock time to an instant. A time that the zone skips becomes the end of the gap, and a time that
+/// occurs twice becomes its first occurrence.
 pub(super) fn resolve(zone: &TimeZone, time: DateTime) -> Option<DbTime> {
     let candidates = zone.to_ambiguous_timestamp(time);
     let earlier = candidates.earlier().ok()?;

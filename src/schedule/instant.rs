@@ -10,8 +10,8 @@ use crate::time::DbTime;
 
 /// Reads an ISO 8601 date and time that has an offset, a `[Zone]` suffix or both.
 ///
-/// An unknown zone is refused, and so is an offset that contradicts the zone. A time that the zone skips is the end of
-/// the gap, and one that it repeats is the first of the two, as in a [`Schedule`](crate::Schedule).
+/// An unknown zone is an error, and so is an offset that contradicts the zone. As in a [`Schedule`](crate::Schedule), a
+/// time that the zone skips means the end of the gap, and a time that occurs twice means its first occurrence.
 ///
 /// ```
 /// let time = fusee::parse_instant("2030-01-01T10:00:00[America/New_York]")?;
@@ -22,8 +22,9 @@ pub fn parse_instant(text: &str) -> Result<DateTime<Utc>> {
     parse(text.trim(), None).map(|time| time.instant.to_utc()).map_err(Error::Invalid)
 }
 
-/// The wall clock is the suffix's zone. Without a suffix it is `default_zone`, unless the text has an offset that this
-/// zone does not have at that instant: then it is that fixed offset.
+/// Parses an instant, and chooses the zone in which days and months are counted from it. That is the `[Zone]` suffix if
+/// there is one, or else `default_zone`. If the text has an offset that `default_zone` does not have at that instant,
+/// it is that fixed offset instead.
 pub(super) fn parse(text: &str, default_zone: Option<&TimeZone>) -> Result<LocalTime, String> {
     let refuse = |cause: &str| format!("the instant {text:?} {cause}");
     let out_of_range = || refuse("is out of range");

@@ -11,11 +11,11 @@ use super::calendar::{self, LocalTime, Period};
 use super::{Passed, SHORTEST_INTERVAL, instant};
 use crate::time::{DbTime, micros};
 
-/// The upper bound of a search for a repetition without a count. Fewer occurrences fit before the year 9999.
+/// The search limit for a repetition without a count. It is more occurrences than can fit before the year 9999.
 const ENDLESS: u64 = 1 << 49;
 
 pub(super) struct Repetition {
-    /// The first occurrence. Without it, that is one period after the timer is set.
+    /// The first occurrence. With `None`, the first occurrence is one period after the timer is set.
     start: Option<LocalTime>,
     period: Period,
     count: Option<u64>,
@@ -58,7 +58,7 @@ impl Repetition {
         candidates.min_by_key(|candidate| candidate.0.abs_diff(time.0))
     }
 
-    /// The first occurrence has the index 0.
+    /// The occurrence with this index, counted from 0.
     fn occurrence(&self, zone: &TimeZone, origin: DbTime, index: u64) -> Option<DbTime> {
         let time = match &self.start {
             Some(start) => self.period.add_to(start, index)?,

@@ -44,16 +44,17 @@ const SHORTEST_INTERVAL: Duration = Duration::from_millis(1);
 /// # Ok::<(), fusee::Error>(())
 /// ```
 #[derive(Clone, Serialize, Deserialize)]
-#[serde(into = "Written", try_from = "Written")]
+#[serde(into = "StoredSchedule", try_from = "StoredSchedule")]
 pub struct Schedule(Form);
 
-/// A delay and an interval are held without an allocation, because an instance may have millions of them in memory.
+/// A schedule's representation. Delays and intervals need no allocation, because an instance may hold millions of them
+/// in memory.
 #[derive(Clone)]
 enum Form {
     After(Duration),
     Every(Duration),
     Parsed(Arc<Parsed>),
-    /// A stored schedule that is refused here. It has no occurrences, and is written back as it was read.
+    /// A stored schedule that this instance cannot parse. It has no occurrences, and is written back unchanged.
     Faulty(Arc<Faulty>),
 }
 
@@ -64,13 +65,13 @@ struct Parsed {
 }
 
 struct Faulty {
-    written: Written,
+    written: StoredSchedule,
     cause: String,
 }
 
-/// A schedule as it is serialized.
+/// The serialized form of a schedule.
 #[derive(Serialize, Deserialize)]
-struct Written {
+struct StoredSchedule {
     expression: String,
     zone: String,
 }
@@ -83,17 +84,18 @@ pub(crate) struct Passed {
 }
 
 impl Schedule {
-    /// Once, after this long. The limit is 1000 years.
+    /// Fires once, after this delay. The limit is 1000 years.
     pub fn after(delay: Duration) -> Self {
         Self(Form::After(delay.min(LONGEST_DELAY)))
     }
 
-    /// Once, at this time. If that has passed, it fires at once.
+    /// Fires once, at this time. If the time has passed, it fires at once.
     pub fn at(time: DateTime<Utc>) -> Self {
         Self::of(time.to_rfc3339(), TimeZone::UTC, Rule::At(DbTime::at_or_after(time)))
     }
 
-    /// For ever, this far apart, and first after one interval. The least is a millisecond.
+    /// Fires repeatedly at this interval, starting one interval from when the timer is set. The minimum is a
+    /// millisecond.
     pub fn every(interval: Duration) -> Self {
         Self(Form::Every(interval.clamp(SHORTEST_INTERVAL, LONGEST_DELAY)))
     }
@@ -112,7 +114,7 @@ impl Schedule {
         }
     }
 
-    /// The name of its zone.
+    /// The name of the schedule's time zone.
     pub fn zone(&self) -> &str {
         match &self.0 {
             Form::Parsed(parsed) => parsed.zone.iana_name().unwrap_or("UTC"),
@@ -134,7 +136,7 @@ impl Schedule {
         })
     }
 
-    /// Why a stored schedule is refused here, if it is.
+    /// The reason why this instance cannot parse the stored schedule, or `None` if it is valid.
     pub(crate) fn fault(&self) -> Option<&str> {
         match &self.0 {
             Form::Faulty(faulty) => Some(&faulty.cause),
@@ -142,7 +144,7 @@ impl Schedule {
         }
     }
 
-    /// The first firing of a timer that is set now. A single one is due even if its time has passed.
+    /// The first firing of a timer that is set now. A one-off schedule is due even if its time has passed.
     pub(crate) fn first(&self, now: DbTime) -> Option<DbTime> {
         match &self.0 {
             Form::After(delay) | Form::Every(delay) => Some(now + *delay),
@@ -154,8 +156,8 @@ impl Schedule {
 
     /// The first firing of a task that gets this schedule now.
     ///
-    /// A written time that has passed does not count, or an old line of the settings would fire on every new database.
-    /// Only [`Schedule::at`] promises to fire then.
+    /// A time in the past is skipped. Otherwise an old line in the settings would fire on every new database. The
+    /// exception is [`Schedule::at`], which promises to fire however late.
     pub(crate) fn first_of_task(&self, now: DbTime) -> Option<DbTime> {
         self.first(now).filter(|&first| first >= now || self.with_rule(|rule, _| matches!(rule, Rule::At(_))))
     }
@@ -165,13 +167,13 @@ impl Schedule {
         self.with_rule(|rule, zone| rule.next(zone, origin, after))
     }
 
-    /// The occurrence that a stored time stands for. It is another time if the zone's rules, or the way in which the
-    /// expression is read, have changed since that one was computed.
+    /// Maps a stored due time to the schedule's matching occurrence. The two differ if the zone's rules, or the parsing
+    /// of the expression, have changed since the time was stored.
     pub(crate) fn align(&self, origin: DbTime, stored: DbTime) -> DbTime {
         self.with_rule(|rule, zone| rule.align(zone, origin, stored)).unwrap_or(stored)
     }
 
-    /// The occurrences from `first`, which is one, up to and including `until`.
+    /// The occurrences from `first` up to and including `until`. `first` must itself be an occurrence.
     pub(crate) fn passed(&self, origin: DbTime, first: DbTime, until: DbTime) -> Passed {
         self.with_rule(|rule, zone| rule.passed(zone, origin, first, until))
     }
@@ -181,10 +183,10 @@ impl Schedule {
         self.with_rule(|rule, zone| rule.remaining(zone, origin, after))
     }
 
-    /// Deserializes a stored schedule, and keeps one that is refused as faulty. An error would fail every listing that
-    /// meets the row, and leave no way to repair it.
+    /// Deserializes a stored schedule, and marks it as faulty if it cannot be parsed. Returning an error would break
+    /// every listing that includes the row, and leave no way to repair it.
     pub(crate) fn deserialize_stored<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let written = Written::deserialize(deserializer)?;
+        let written = StoredSchedule::deserialize(deserializer)?;
         let read = written.read();
         Ok(read
             .unwrap_or_else(|error| Self(Form::Faulty(Faulty { written, cause: error.to_string() }.into()))))
@@ -256,21 +258,21 @@ impl PartialEq for Schedule {
     }
 }
 
-impl From<Schedule> for Written {
+impl From<Schedule> for StoredSchedule {
     fn from(schedule: Schedule) -> Self {
         Self { expression: schedule.to_string(), zone: schedule.zone().to_owned() }
     }
 }
 
-impl TryFrom<Written> for Schedule {
+impl TryFrom<StoredSchedule> for Schedule {
     type Error = Error;
 
-    fn try_from(written: Written) -> Result<Self> {
+    fn try_from(written: StoredSchedule) -> Result<Self> {
         written.read()
     }
 }
 
-impl Written {
+impl StoredSchedule {
     fn read(&self) -> Result<Schedule> {
         Schedule::parse(&self.expression, find_zone(&self.zone)?)
     }

@@ -1,4 +1,4 @@
-//! Tells the forms of a schedule's text apart, and gives them one set of operations.
+//! Detects which form a schedule's text has, and gives all forms the same operations.
 
 use jiff::tz::TimeZone;
 
@@ -62,7 +62,7 @@ impl Rule {
 
     pub fn align(&self, zone: &TimeZone, origin: DbTime, stored: DbTime) -> Option<DbTime> {
         match self {
-            // The occurrence before the stored time has most likely fired, so cron only moves forwards.
+            // Cron aligns only forwards, because the occurrence before the stored time has most likely fired already.
             Self::Cron(crons) => crons.next(zone, DbTime(stored.0.saturating_sub(1))),
             Self::Repetition(repetition) => repetition.nearest(zone, origin, stored),
             Self::Delay(_) | Self::At(_) | Self::Never => None,

@@ -50,10 +50,10 @@ pub struct Options {
     /// Replace the job that has the unique key, unless it is running
     #[arg(long, requires = "unique")]
     replace: bool,
-    /// A name to find it by, such as an order number
+    /// A key to search for the job by, such as an order number
     #[arg(long, value_name = "KEY")]
     business_key: Option<String>,
-    /// An entry for its metadata, which a program gets in FUSEE_METADATA
+    /// A metadata entry for the job, which a program gets in FUSEE_METADATA
     #[arg(long, value_name = "NAME=VALUE", value_parser = parse_entry)]
     metadata: Vec<(String, String)>,
     /// Start once these jobs have finished

@@ -5,7 +5,7 @@ use clap_complete::Shell;
 
 use crate::output::Output;
 
-/// Each shows under its own subcommand.
+/// Example command lines. Each is shown in the help of the subcommand that it calls.
 const EXAMPLES: &str = r#"
 run --until-idle
 run --listen 127.0.0.1:8080 --set fusee.handler.greet.command=cat

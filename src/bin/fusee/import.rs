@@ -12,7 +12,7 @@ use crate::enqueue::Options;
 use crate::json_lines;
 use crate::output::{self, Output};
 
-/// The most that `--from` keeps in memory of its payloads, and of their ids. The rest goes to temporary files.
+/// How many bytes of payloads, and of ids, `--from` keeps in memory. The rest goes to temporary files.
 const SPOOL_BYTES: usize = 8 << 20;
 /// A batch of jobs is inserted once it has this many jobs, or this many bytes of payload.
 const BATCH_JOBS: usize = 10_000;
@@ -67,7 +67,8 @@ impl Import<'_> {
     /// Stores all of the jobs or none, and returns their ids as they are to be printed.
     fn run<C: DatabaseConnection>(mut self) -> anyhow::Result<SpoolReader> {
         let (client, first) = (self.client.clone(), self.next_batch()?);
-        // A single batch needs no transaction around it, and so keeps the data source's limit on the time of a call.
+        // A single batch is atomic by itself. Enqueueing it without a transaction keeps the data source's timeout on
+        // the call.
         if self.payloads.fill_buf()?.is_empty() {
             return self.store(first, |jobs| client.enqueue_many(jobs));
         }

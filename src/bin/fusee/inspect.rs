@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use fusee::{Client, Counts, Settings, Status};
 
-use crate::output::{Output, row, table};
+use crate::output::{Output, listing, row, table, time};
 
 pub fn status(settings: &Settings, output: Output) -> anyhow::Result<()> {
     let status = Client::connect(settings)?.status()?;
@@ -12,7 +12,7 @@ pub fn status(settings: &Settings, output: Output) -> anyhow::Result<()> {
         let mut sections = vec![queues(&status), instances(&status)];
         if !status.unhandled.is_empty() {
             let types = status.unhandled.iter().map(|(job_type, jobs)| row![job_type, jobs]);
-            sections.push(table([row!["TYPE WITH NO RUNNING HANDLER", "READY"]].into_iter().chain(types)));
+            sections.push(listing(row!["TYPE WITH NO RUNNING HANDLER", "READY"], types));
         }
         sections.join("\n")
     })
@@ -36,16 +36,16 @@ fn instances(status: &Status) -> String {
     }
     let rows = status.instances.iter().map(|instance| {
         let job_types: Vec<_> = instance.job_types.iter().map(|job_type| job_type.as_str()).collect();
-        let started_at = crate::timers::time(Some(instance.started_at));
+        let started_at = time(Some(instance.started_at));
         let fusee::Load { threads, queued, .. } = instance.load;
         row![instance.name, instance.id, started_at, threads, queued, job_types.join(", ")]
     });
-    table([row!["INSTANCE", "ID", "STARTED", "THREADS", "QUEUED", "TYPES"]].into_iter().chain(rows))
+    listing(row!["INSTANCE", "ID", "STARTED", "THREADS", "QUEUED", "TYPES"], rows)
 }
 
 pub fn config(settings: &Settings, output: Output) -> anyhow::Result<()> {
     let in_force = settings.in_force();
     let values: BTreeMap<_, _> = in_force.iter().map(|setting| (&setting.key, &setting.value)).collect();
     let rows = in_force.iter().map(|setting| row![setting.key, setting.value, setting.origin]);
-    output.show(&values, || table([row!["KEY", "VALUE", "FROM"]].into_iter().chain(rows)))
+    output.show(&values, || listing(row!["KEY", "VALUE", "FROM"], rows))
 }

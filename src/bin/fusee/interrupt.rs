@@ -10,35 +10,35 @@ use signal_hook::flag;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
-/// Whether SIGTERM, SIGINT or SIGHUP has come. A second SIGTERM or SIGINT ends the process at once.
+/// Records whether SIGTERM, SIGINT or SIGHUP has arrived. A second SIGTERM or SIGINT ends the process at once.
 #[derive(Clone)]
 pub struct Interrupt(Arc<AtomicBool>);
 
 impl Interrupt {
     pub fn watch() -> io::Result<Self> {
-        let (has_come, next_ends_process) = (Arc::<AtomicBool>::default(), Arc::<AtomicBool>::default());
+        let (is_requested, next_ends_process) = (Arc::<AtomicBool>::default(), Arc::<AtomicBool>::default());
         for signal in [SIGTERM, SIGINT] {
             flag::register_conditional_shutdown(signal, 1, next_ends_process.clone())?;
             flag::register(signal, next_ends_process.clone())?;
-            flag::register(signal, has_come.clone())?;
+            flag::register(signal, is_requested.clone())?;
         }
-        // systemd may send SIGHUP together with SIGTERM, so SIGHUP never counts as one of two signals. Under `nohup`
-        // it stays ignored.
+        // SIGHUP never counts towards the second signal that ends the process, because systemd may send it together
+        // with SIGTERM. If SIGHUP is ignored, as under `nohup`, it stays ignored.
         if !is_ignored(SIGHUP) {
-            flag::register(SIGHUP, has_come.clone())?;
+            flag::register(SIGHUP, is_requested.clone())?;
         }
-        // With a handler, a write beyond the file size limit fails as on a full disk, instead of killing the process.
+        // Handle SIGXFSZ, so that a write beyond the file size limit returns an error instead of killing the process.
         flag::register(SIGXFSZ, Arc::default())?;
-        Ok(Self(has_come))
+        Ok(Self(is_requested))
     }
 
     pub fn wait_or(&self, mut is_over: impl FnMut() -> bool) {
-        while !(self.has_come() || is_over()) {
+        while !(self.is_requested() || is_over()) {
             std::thread::sleep(CHECK_INTERVAL);
         }
     }
 
-    pub fn has_come(&self) -> bool {
+    pub fn is_requested(&self) -> bool {
         self.0.load(Ordering::SeqCst)
     }
 }

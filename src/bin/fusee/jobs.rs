@@ -12,10 +12,9 @@ use fusee::{
 use serde_json::json;
 
 use crate::BadInput;
-use crate::output::{Output, row, table};
-use crate::timers::time;
+use crate::output::{Output, listing, row, table, time};
 
-pub const PAGE: u32 = 100;
+const PAGE: u32 = 100;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -48,15 +47,15 @@ pub enum Command {
         target: Target,
     },
     /// End unfinished jobs, and tell running handlers to stop
-    Cancel(Doomed),
+    Cancel(ConfirmedTarget),
     /// Hold back jobs that have not started
     Suspend(Target),
-    /// Let suspended jobs go on
+    /// Let suspended jobs run again
     Resume(Target),
     /// Run dead letters again
     Revive(Target),
     /// Throw away dead letters or history
-    Delete(Doomed),
+    Delete(ConfirmedTarget),
     /// Group the dead letters by their errors, largest group first
     Dead {
         /// The most groups to list
@@ -69,15 +68,35 @@ pub enum Command {
 pub struct Search {
     #[command(flatten)]
     conditions: Conditions,
-    /// Go on from where the page before ended
+    #[command(flatten)]
+    paging: Paging,
+}
+
+#[derive(Args, Default)]
+pub struct Paging {
+    /// Continue after this bookmark, which the previous page printed
     #[arg(long, value_name = "BOOKMARK")]
-    after: Option<Bookmark>,
+    pub after: Option<Bookmark>,
     /// The most to list [default: 100]
     #[arg(long)]
     limit: Option<u32>,
 }
 
-/// An id, conditions or `--all`, so that a forgotten argument does not act on every job.
+impl Paging {
+    pub fn limit(&self) -> u32 {
+        self.limit.unwrap_or(PAGE)
+    }
+
+    /// Logs how to get the next page, if this one is full.
+    pub fn mention_next(&self, page: impl Iterator<Item = Bookmark>) {
+        if let Some(last) = page.skip((self.limit() as usize).saturating_sub(1)).last() {
+            log::info!("there may be more; go on with --after {last}");
+        }
+    }
+}
+
+/// The jobs that an action applies to. An id, a condition or `--all` is required, so that a forgotten argument cannot
+/// select every job.
 #[derive(Args)]
 pub struct Target {
     /// One job
@@ -90,9 +109,9 @@ pub struct Target {
     all: bool,
 }
 
-/// The target of an action that cannot be undone.
+/// The jobs for an action that cannot be undone, which asks for confirmation before it acts on several.
 #[derive(Args)]
-pub struct Doomed {
+pub struct ConfirmedTarget {
     #[command(flatten)]
     target: Target,
     /// Do not count the jobs and ask first
@@ -137,9 +156,9 @@ pub fn jobs(settings: &Settings, command: Option<Command>, output: Output) -> an
     let client = Client::connect(settings)?;
     let mut jobs = client.jobs();
     let (target, action) = match command.unwrap_or(Command::List(Search::default())) {
-        Command::List(Search { conditions, after, limit }) => {
-            let found = jobs.find(&conditions.into(), after, limit.unwrap_or(PAGE))?;
-            mention_next_page(found.iter().map(|job| job.bookmark), limit);
+        Command::List(Search { conditions, paging }) => {
+            let found = jobs.find(&conditions.into(), paging.after, paging.limit())?;
+            paging.mention_next(found.iter().map(|job| job.bookmark));
             return output.show(&found, || list(&found));
         }
         Command::Show { id } => {
@@ -157,18 +176,17 @@ pub fn jobs(settings: &Settings, command: Option<Command>, output: Output) -> an
             let rows = groups
                 .iter()
                 .map(|group| row![group.count, group.job_type, time(Some(group.latest_at)), group.cause]);
-            return output
-                .show(&groups, || table([row!["JOBS", "TYPE", "LATEST", "CAUSE"]].into_iter().chain(rows)));
+            return output.show(&groups, || listing(row!["JOBS", "TYPE", "LATEST", "CAUSE"], rows));
         }
         Command::RunNow(target) => (target, Action::RunNow),
         Command::Reschedule { at, target } => (target, Action::Reschedule(at)),
         Command::SetPriority { to, target } => (target, Action::SetPriority(to)),
         Command::SetAttempts { to, target } => (target, Action::SetAttempts(to)),
-        Command::Cancel(doomed) => confirm(&mut jobs, doomed, Action::Cancel, "cancel")?,
+        Command::Cancel(target) => confirm(&mut jobs, target, Action::Cancel, "cancel")?,
         Command::Suspend(target) => (target, Action::Suspend),
         Command::Resume(target) => (target, Action::Resume),
         Command::Revive(target) => (target, Action::Revive),
-        Command::Delete(doomed) => confirm(&mut jobs, doomed, Action::Delete, "delete")?,
+        Command::Delete(target) => confirm(&mut jobs, target, Action::Delete, "delete")?,
     };
     let changed = match target.id {
         Some(id) => jobs.apply(id, action).map(|()| 1),
@@ -179,7 +197,7 @@ pub fn jobs(settings: &Settings, command: Option<Command>, output: Output) -> an
 
 fn confirm(
     jobs: &mut Jobs<'_>,
-    Doomed { target, yes }: Doomed,
+    ConfirmedTarget { target, yes }: ConfirmedTarget,
     action: Action,
     verb: &str,
 ) -> anyhow::Result<(Target, Action)> {
@@ -197,18 +215,12 @@ fn confirm(
     Ok((target, action))
 }
 
-pub fn mention_next_page(page: impl Iterator<Item = Bookmark>, limit: Option<u32>) {
-    if let Some(last) = page.skip((limit.unwrap_or(PAGE) as usize).saturating_sub(1)).last() {
-        log::info!("there may be more; go on with --after {last}");
-    }
-}
-
 fn list(jobs: &[JobInfo]) -> String {
     let rows = jobs.iter().map(|job| {
         let business_key = job.business_key.as_ref().map_or("", JobKey::as_str);
         row![job.id, job.job_type, job.queue, job.state, time(Some(job.due_at)), job.attempts, business_key]
     });
-    table([row!["ID", "TYPE", "QUEUE", "STATE", "DUE", "FAILED", "BUSINESS KEY"]].into_iter().chain(rows))
+    listing(row!["ID", "TYPE", "QUEUE", "STATE", "DUE", "FAILED", "BUSINESS KEY"], rows)
 }
 
 #[derive(serde::Serialize)]

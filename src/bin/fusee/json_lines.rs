@@ -10,7 +10,8 @@ use serde::de::IgnoredAny;
 
 use crate::BadInput;
 
-/// Enough for the library to see that a line is over its limit of 8 MiB, without reading all of it.
+/// Reading stops at this length. It exceeds the payload limit of 8 MiB, so the library rejects a longer line without
+/// all of it being in memory.
 const LONGEST_LINE: u64 = 9 << 20;
 
 /// Calls `take` with each line that is not blank. The path `-` is standard input.

@@ -1,6 +1,6 @@
 //! The `fusee` command. Each subcommand is a thin call of the library's public API.
 
-// These macros panic when the stream is full or broken.
+// `println!` and `eprintln!` panic when the stream is full or broken, so output goes through `output` instead.
 #![deny(clippy::print_stdout, clippy::print_stderr)]
 
 mod connection;
@@ -51,7 +51,7 @@ struct Sources {
     /// Override one setting
     #[arg(long, global = true, value_name = "KEY=VALUE")]
     set: Vec<String>,
-    /// The starts of keys to leave out.
+    /// Settings whose keys start with any of these prefixes are left out.
     #[arg(skip)]
     ignore: Vec<String>,
 }
@@ -79,7 +79,7 @@ enum Command {
         #[command(subcommand)]
         command: Option<jobs::Command>,
     },
-    /// List and steer listener ports
+    /// List, stop and start listener ports
     Ports {
         #[command(subcommand)]
         command: Option<ports::PortsCommand>,
@@ -91,12 +91,12 @@ enum Command {
         #[command(subcommand)]
         command: Option<ports::SubscriptionsCommand>,
     },
-    /// Advise on sizes, and check the settings against them and the server
+    /// Suggest pool and port sizes, and check the settings against the server's limits
     Tune(ports::Cluster),
     /// Work with schedule expressions
     #[command(subcommand)]
     Schedule(timers::ScheduleCommand),
-    /// List and steer scheduled tasks
+    /// List and change scheduled tasks
     Tasks {
         #[command(subcommand)]
         command: Option<timers::TasksCommand>,
@@ -128,7 +128,7 @@ impl Sources {
             builder = builder.file(file);
         }
         for pair in &self.set {
-            // The text is not repeated, because it may be a password.
+            // The error does not quote the argument, because it may contain a password.
             let (key, value) = pair.split_once('=').ok_or(BadInput("--set takes KEY=VALUE".to_owned()))?;
             builder = builder.set(key, value);
         }
@@ -140,7 +140,7 @@ fn main() -> ExitCode {
     let result = match help::with_examples(Cli::command()).try_get_matches() {
         Ok(matches) => start(Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())),
         Err(usage) if usage.use_stderr() => usage.exit(),
-        // Help and the version are results, and clap's own exit would hide a failure to write them.
+        // Print the help or the version here, because clap's own exit would hide a failure to write it.
         Err(help) => output::written(help.print()),
     };
     match result {
@@ -165,7 +165,8 @@ fn start(mut cli: Cli) -> anyhow::Result<()> {
     execute(cli)
 }
 
-/// The values of every `--set`. Given a global option on both sides of the subcommand, clap keeps only the later ones.
+/// Collects the values of every `--set`. If a global option appears both before and after the subcommand, clap keeps
+/// only the values after it.
 fn every_set() -> Vec<String> {
     let mut arguments = std::env::args_os().skip(1).map(|argument| argument.to_string_lossy().into_owned());
     let mut pairs = Vec::new();
@@ -201,6 +202,6 @@ fn execute(Cli { sources, json, command }: Cli) -> anyhow::Result<()> {
         Command::Tasks { command } => timers::tasks(&sources.load()?, command, output),
         Command::Timers { command } => timers::timers(&sources.load()?, command, output),
         Command::LoadTest(options) => load_test::run(&sources, &options, output),
-        Command::LoadTestInstance => load_test::instance::serve(),
+        Command::LoadTestInstance => load_test::run_instance(),
     }
 }

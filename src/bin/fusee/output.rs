@@ -3,10 +3,11 @@
 use std::io::{self, Read, Write};
 
 use anyhow::Context;
+use chrono::{DateTime, SecondsFormat, Utc};
 use serde::Serialize;
 use unicode_width::UnicodeWidthStr;
 
-/// A wider cell does not widen its column. Otherwise one long value would be repeated as padding in every row.
+/// A cell wider than this does not widen its column. Otherwise one long value would add padding to every row.
 const WIDEST_ALIGNED: usize = 100;
 
 #[derive(Clone, Copy)]
@@ -14,7 +15,7 @@ pub struct Output {
     pub json: bool,
 }
 
-/// The reader of standard output has gone, as `head` does. That is no failure.
+/// The reader has closed standard output, as `head` does. The command does not count that as a failure.
 #[derive(Debug, thiserror::Error)]
 #[error("standard output is closed")]
 struct Closed;
@@ -44,7 +45,7 @@ pub fn is_closed(error: &anyhow::Error) -> bool {
     error.is::<Closed>()
 }
 
-/// Spells out control characters, so that stored text cannot steer the terminal.
+/// Escapes control characters, so that stored text cannot send commands to the terminal.
 pub fn printable(text: &str) -> String {
     text.chars().map(|c| if c.is_control() { c.escape_debug().to_string() } else { c.to_string() }).collect()
 }
@@ -72,6 +73,15 @@ pub fn table(rows: impl IntoIterator<Item = Vec<String>>) -> String {
         padded.collect::<String>().trim_end().to_owned() + "\n"
     };
     rows.iter().map(line).collect()
+}
+
+/// A [`table`] of `rows` under `header`.
+pub fn listing(header: Vec<String>, rows: impl Iterator<Item = Vec<String>>) -> String {
+    table([header].into_iter().chain(rows))
+}
+
+pub fn time(time: Option<DateTime<Utc>>) -> String {
+    time.map_or("-".to_owned(), |time| time.to_rfc3339_opts(SecondsFormat::Secs, true))
 }
 
 /// One row of a [`table`].

@@ -5,7 +5,7 @@ use clap::{Args, Subcommand, value_parser};
 use fusee::{Advice, Client, NewJob, PortInfo, Settings};
 use serde_json::json;
 
-use crate::output::{Output, printable, row, table};
+use crate::output::{Output, listing, printable, row, table};
 
 #[derive(Subcommand)]
 pub enum PortsCommand {
@@ -13,9 +13,9 @@ pub enum PortsCommand {
     List,
     /// Show one port
     Show { name: String },
-    /// Have a port admit no more jobs
+    /// Stop a port from admitting jobs
     Stop { name: String },
-    /// Have a port admit jobs again
+    /// Let a port admit jobs again
     Start { name: String },
     /// Set a port's statistics to zero
     Reset { name: String },
@@ -27,7 +27,7 @@ pub enum PortsCommand {
 pub enum SubscriptionsCommand {
     /// List the subscriptions (the default)
     List,
-    /// End a subscription. Its jobs stay
+    /// Remove a subscription. The jobs that it has already enqueued stay
     Remove { name: String },
 }
 
@@ -45,10 +45,10 @@ pub struct Cluster {
     /// The most instances that will run
     #[arg(long, default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
     instances: u32,
-    /// Threads in each [default: asyncJobExecutor.maxPoolSize]
+    /// The threads in each instance [default: asyncJobExecutor.maxPoolSize]
     #[arg(long, value_parser = value_parser!(u32).range(1..))]
     threads: Option<u32>,
-    /// Listener ports [default: those in the settings]
+    /// The number of listener ports [default: as many as the settings declare]
     #[arg(long)]
     listeners: Option<u32>,
 }
@@ -85,7 +85,7 @@ fn show_ports(ports: &[PortInfo], output: Output) -> anyhow::Result<()> {
         ]
     });
     let header = row!["PORT", "QUEUE", "STATE", "IN FLIGHT", "MOST", "TOTAL", "ERRORS", "TIMES BLOCKED"];
-    output.show(&ports, || table([header].into_iter().chain(rows)))
+    output.show(&ports, || listing(header, rows))
 }
 
 pub fn publish(
@@ -93,7 +93,7 @@ pub fn publish(
     Message { topic, payload }: Message,
     output: Output,
 ) -> anyhow::Result<()> {
-    // Each subscription gives its job a type of its own.
+    // The type "message" is a placeholder. Each subscription replaces it with its own job type.
     let ids = Client::connect(settings)?.topics().publish(&topic, NewJob::from_json("message", payload))?;
     output.show(&json!({ "ids": ids }), || ids.iter().map(|id| format!("{id}\n")).collect())
 }
@@ -110,7 +110,7 @@ pub fn subscriptions(
     }
     let all = client.topics().subscriptions()?;
     let rows = all.iter().map(|one| row![one.name, one.topic, one.queue, one.job_type]);
-    output.show(&all, || table([row!["SUBSCRIPTION", "TOPIC", "QUEUE", "TYPE"]].into_iter().chain(rows)))
+    output.show(&all, || listing(row!["SUBSCRIPTION", "TOPIC", "QUEUE", "TYPE"], rows))
 }
 
 pub fn tune(settings: &Settings, cluster: &Cluster, output: Output) -> anyhow::Result<()> {

@@ -21,8 +21,9 @@ pub fn render(record: impl FnOnce()) -> String {
     recorder.0.handle().render()
 }
 
-/// Doubles the backslashes in label values. The exporter takes a backslash before a quote or another backslash for an
-/// escape, so the queues `a\b` and `a\\b` would become one series twice, which Prometheus refuses.
+/// A recorder that doubles the backslashes in label values. The exporter treats a backslash before a quote or another
+/// backslash as an escape. Without this, the queues `a\b` and `a\\b` would get the same label, and Prometheus rejects a
+/// duplicate series.
 struct Escaping(PrometheusRecorder);
 
 fn escaped(key: &Key) -> Key {

@@ -12,9 +12,10 @@ use crate::interrupt::Interrupt;
 use crate::output::Output;
 use crate::serve::{self, Server};
 
-/// How often the log repeats that the check for idleness fails.
+/// While the check for idleness keeps failing, its error is logged this often.
 const REMINDER_INTERVAL: Duration = Duration::from_secs(60);
-/// A database that refuses the check for this long, while it answers other queries, has no outage to wait out.
+/// `--until-idle` gives up if the check fails for this long while other queries succeed. That is not an outage, so
+/// waiting would not help.
 const REFUSAL_LIMIT: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]

@@ -18,20 +18,22 @@ use crate::interrupt::Interrupt;
 use crate::{BadInput, prometheus};
 
 const DEFAULT_ADDRESS: &str = "127.0.0.1:8080";
-/// A probe has given up long before the data source's own timeout.
+/// How long `/health` waits for the database. The data source's own timeout is longer than a health probe waits.
 const HEALTH_LIMIT: Duration = Duration::from_secs(3);
-/// Samples pile up in memory until they are sorted into their buckets.
+/// How often histogram samples are sorted into their buckets. Without that, they would accumulate in memory between
+/// scrapes.
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Serve the dashboard, /metrics and /health here. Beyond loopback, that takes fusee.dashboard.password
+    /// Serve the dashboard, /metrics and /health on this address. Any but a loopback address needs
+    /// fusee.dashboard.password
     #[arg(long, value_name = "ADDR", value_parser = parse_address)]
     pub listen: Option<SocketAddr>,
-    /// A name that the dashboard answers to, besides localhost and IP addresses. It takes a password too
+    /// A host name that the dashboard accepts, besides localhost and IP addresses. It needs fusee.dashboard.password
     #[arg(long, value_name = "NAME")]
     host: Vec<String>,
-    /// Let nobody change anything in the dashboard
+    /// Forbid all changes through the dashboard
     #[arg(long)]
     read_only: bool,
     /// Show no payloads in the dashboard
@@ -39,8 +41,8 @@ pub struct Options {
     hide_payloads: bool,
 }
 
-/// A bound address that is not served yet. It is made before the engine opens, because the engine's metrics need the
-/// recorder, and because no job should start if the address is taken.
+/// A server that has bound its address but is not serving yet. It is created before the engine opens, because the
+/// engine's metrics need the recorder, and because no job should start if the address is in use.
 pub struct Server<'a> {
     options: &'a Options,
     listener: TcpListener,
@@ -75,7 +77,7 @@ impl<'a> Server<'a> {
         Ok(Self { options, listener, access, metrics })
     }
 
-    /// It serves for as long as the runtime lives.
+    /// Starts serving. The server stops when the returned runtime is dropped.
     pub fn start(self, client: Client, engine: Arc<RwLock<Option<Engine>>>) -> anyhow::Result<Runtime> {
         let Self { options, listener, access, metrics } = self;
         let scrape = {
@@ -138,7 +140,8 @@ async fn health(client: Client, is_working: bool) -> (StatusCode, &'static str) 
     }
 }
 
-/// The cluster's gauges get a fresh recorder, so that a queue which has emptied leaves no old value behind.
+/// Renders `/metrics`. The cluster's gauges use a new recorder for each scrape, so that a queue that has emptied does
+/// not keep reporting its last value.
 async fn scrape(client: Client, process: PrometheusHandle) -> impl axum::response::IntoResponse {
     let render = move || {
         let status =

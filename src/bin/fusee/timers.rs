@@ -1,13 +1,13 @@
 //! `fusee schedule`, `fusee tasks` and `fusee timers`.
 
 use anyhow::Context;
-use chrono::{DateTime, SecondsFormat, Utc};
+use chrono::{DateTime, Utc};
 use clap::{Args, Subcommand};
-use fusee::{Bookmark, Client, JobId, JobType, Schedule, Settings, TaskInfo, TimerInfo, parse_instant};
+use fusee::{Client, JobId, JobType, Schedule, Settings, TaskInfo, TimerInfo, parse_instant};
 use serde_json::json;
 
-use crate::jobs::{PAGE, mention_next_page};
-use crate::output::{Output, row, table};
+use crate::jobs::Paging;
+use crate::output::{Output, listing, row, table, time};
 
 #[derive(Subcommand)]
 pub enum ScheduleCommand {
@@ -40,7 +40,7 @@ pub enum TasksCommand {
     List,
     /// Show one task
     Show { name: String },
-    /// Put another schedule over the declared one
+    /// Override a task's declared schedule
     Schedule {
         name: String,
         #[command(flatten)]
@@ -52,13 +52,13 @@ pub enum TasksCommand {
     Enable { name: String },
     /// Fire a task once more, now
     Run { name: String },
-    /// Go back to a task's declaration
+    /// Undo all changes to a task, and return to its declaration
     Reset { name: String },
     /// Remove a task that nothing declares any more
     Remove {
         #[arg(required_unless_present = "leftovers")]
         name: Option<String>,
-        /// Remove all such tasks
+        /// Remove every task that is no longer declared
         #[arg(long, conflicts_with = "name")]
         leftovers: bool,
     },
@@ -68,7 +68,7 @@ pub enum TasksCommand {
 pub enum TimersCommand {
     /// List persistent timers, soonest first (the default)
     List(TimerSearch),
-    /// Show one with its payload
+    /// Show a persistent timer with its payload
     Show { id: JobId },
     /// Give a persistent timer another schedule, which starts now
     Schedule {
@@ -85,12 +85,8 @@ pub struct TimerSearch {
     /// Only timers of this type
     #[arg(long = "type", value_name = "TYPE")]
     job_type: Option<JobType>,
-    /// Go on from where the page before ended
-    #[arg(long, value_name = "BOOKMARK")]
-    after: Option<Bookmark>,
-    /// The most to list [default: 100]
-    #[arg(long)]
-    limit: Option<u32>,
+    #[command(flatten)]
+    paging: Paging,
 }
 
 impl Expression {
@@ -158,9 +154,7 @@ fn show_tasks(tasks: &[TaskInfo], output: Output) -> anyhow::Result<()> {
             last_run.unwrap_or_default()
         ]
     });
-    output.show(&tasks, || {
-        table([row!["TASK", "SCHEDULE", "ZONE", "NEXT", "NOTES", "LAST RUN"]].into_iter().chain(rows))
-    })
+    output.show(&tasks, || listing(row!["TASK", "SCHEDULE", "ZONE", "NEXT", "NOTES", "LAST RUN"], rows))
 }
 
 pub fn timers(settings: &Settings, command: Option<TimersCommand>, output: Output) -> anyhow::Result<()> {
@@ -180,9 +174,9 @@ pub fn timers(settings: &Settings, command: Option<TimersCommand>, output: Outpu
             log::info!("the timer {id} was cancelled");
             output.show(&json!({ "cancelled": id }), String::new)
         }
-        TimersCommand::List(TimerSearch { job_type, after, limit }) => {
-            let timers = client.timers().find(job_type.as_ref(), after, limit.unwrap_or(PAGE))?;
-            mention_next_page(timers.iter().map(|timer| timer.bookmark), limit);
+        TimersCommand::List(TimerSearch { job_type, paging }) => {
+            let timers = client.timers().find(job_type.as_ref(), paging.after, paging.limit())?;
+            paging.mention_next(timers.iter().map(|timer| timer.bookmark));
             let rows = timers.iter().map(|timer| {
                 row![
                     timer.id,
@@ -195,11 +189,7 @@ pub fn timers(settings: &Settings, command: Option<TimersCommand>, output: Outpu
                 ]
             });
             output.show(&timers, || {
-                table(
-                    [row!["ID", "TYPE", "SCHEDULER", "SCHEDULE", "ZONE", "NEXT", "NOTES"]]
-                        .into_iter()
-                        .chain(rows),
-                )
+                listing(row!["ID", "TYPE", "SCHEDULER", "SCHEDULE", "ZONE", "NEXT", "NOTES"], rows)
             })
         }
     }
@@ -223,8 +213,4 @@ fn show_timer(timer: &TimerInfo, output: Output) -> anyhow::Result<()> {
 fn note(timer: &TimerInfo) -> Option<String> {
     let fault = timer.fault.as_ref().map(|cause| format!("faulty: {cause}"));
     fault.or(timer.retry_of.map(|firing| format!("retry of {}", time(Some(firing)))))
-}
-
-pub fn time(time: Option<DateTime<Utc>>) -> String {
-    time.map_or("-".to_owned(), |time| time.to_rfc3339_opts(SecondsFormat::Secs, true))
 }

@@ -14,13 +14,13 @@ impl Secret {
         Self(text)
     }
 
-    /// The text, for a driver's connection string and for nothing else.
+    /// Returns the secret text. Use it only to build a driver's connection string.
     pub fn expose(&self) -> &str {
         &self.0
     }
 }
 
-/// What follows `://`, in three parts that are not decoded yet.
+/// The text after `://`, split into three parts that are still percent-encoded.
 pub(super) struct Parts<'a> {
     pub user: &'a str,
     pub password: Option<&'a str>,
@@ -28,7 +28,8 @@ pub(super) struct Parts<'a> {
     pub location: &'a str,
 }
 
-/// The credentials end at the last `@` before the parameters, so a password may hold `@`, `/`, `?` and `:`.
+/// Splits the text after `://`. The credentials end at the last `@` before the parameters, so that a password may
+/// contain `@`, `/`, `?` and `:`.
 pub(super) fn split(rest: &str) -> Result<Parts<'_>> {
     let Some(at) = rest[..start_of_parameters(rest)].rfind('@') else {
         return Ok(Parts { user: "", password: None, location: rest });
@@ -45,7 +46,8 @@ pub(super) fn split(rest: &str) -> Result<Parts<'_>> {
     Ok(Parts { user, password, location })
 }
 
-/// A `?` alone proves nothing, because a password may hold one. A known name and `=` after it do.
+/// Finds the `?` that starts the parameters. A password may contain `?` too, so only one that is followed by a known
+/// name and `=` counts.
 fn start_of_parameters(rest: &str) -> usize {
     let Some(first) = rest.find('?') else { return rest.len() };
     let starts_a_parameter = |&at: &usize| {
@@ -64,7 +66,8 @@ fn could_end_in_a_parameter(credentials: &str) -> bool {
     query.contains('=') && host.split_once(':').is_none_or(|(_, port)| port.parse::<u16>().is_ok())
 }
 
-/// Undoes percent-encoding. Text such as `100%de`, which is no valid encoding, was pasted in and stays as it is.
+/// Decodes percent-encoding. Text that is not validly encoded, such as `100%de`, is taken to be an unescaped password
+/// and is returned unchanged.
 pub(super) fn decode(text: &str) -> String {
     let decoded = percent_decode_str(text).decode_utf8().ok().filter(|decoded| !decoded.contains('\0'));
     decoded.map_or_else(|| text.to_owned(), String::from)

@@ -3,9 +3,9 @@
 use super::DatabaseUrl;
 use crate::config::placeholder::suggests_secret;
 
-/// Puts `***` for the password of each URL in `text`, and for the value of each `password=` and its like.
+/// Replaces the password of each URL in `text` with `***`, and likewise the value after `password=` or a similar name.
 ///
-/// Where it cannot tell where a password ends, it hides more.
+/// If the end of a password is unclear, this hides too much rather than too little.
 pub(crate) fn without_passwords(text: &str) -> String {
     if let Ok(DatabaseUrl::Server(url)) = text.parse() {
         return url.to_string();
@@ -22,7 +22,7 @@ pub(crate) fn without_passwords(text: &str) -> String {
     format!("{}://{url}{tail}", without_secret_values(before))
 }
 
-/// Outside a URL, a value ends at its closing quote or else at the next space.
+/// Masks secret values in text that is not a URL. A value ends at its closing quote, or else at the next space.
 fn without_secret_values(mut text: &str) -> String {
     let mut shown = String::new();
     while let Some(start) = secret_value_start(text) {
@@ -37,7 +37,7 @@ fn without_secret_values(mut text: &str) -> String {
     shown + text
 }
 
-/// The place after the first `=` whose name suggests a secret.
+/// The index after the first `=` whose name suggests a secret.
 fn secret_value_start(text: &str) -> Option<usize> {
     let name_before = |at: usize| text[..at].rsplit(['?', '&', ';', ' ', '=']).next().unwrap_or_default();
     text.match_indices('=').find(|&(at, _)| suggests_secret(name_before(at))).map(|(at, _)| at + 1)

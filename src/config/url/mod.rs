@@ -105,7 +105,8 @@ fn sqlite_file(path: &str) -> Result<PathBuf> {
     }
 }
 
-/// A refusal never quotes a value from the URL, because in a URL that is wrong any part may belong to the password.
+/// Returns the error for a bad URL. `cause` must not quote the URL, because any part of a malformed URL may belong to
+/// the password.
 fn refuse<T>(cause: impl Into<String>) -> Result<T> {
     Err(Error::Invalid(cause.into()))
 }

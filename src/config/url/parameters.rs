@@ -1,4 +1,4 @@
-//! A URL's parameters. Each takes effect or is refused, because an ignored one may have been the request for TLS.
+//! A URL's parameters. Each is applied or rejected, because ignoring one could drop a request for TLS.
 //!
 //! Tools spell one parameter in many ways, so names match in any letter case, with or without `-` and `_`.
 
@@ -28,16 +28,16 @@ enum Parameter {
     Ports,
     Addresses,
     TlsMode,
-    /// `true` asks for this mode, and `false` asks for nothing.
+    /// A boolean parameter. `true` requests this TLS mode, and `false` has no effect.
     TlsSwitch(TlsMode),
     TlsAuthority,
     TlsCertificate,
     TlsKey,
     Schema,
     Pooler,
-    /// It goes to the driver under this name.
+    /// The parameter is passed to the driver under this name.
     Driver(&'static str),
-    /// It belongs to another tool. The text says what to do instead.
+    /// The parameter belongs to another tool, and is rejected. The text says what to do instead.
     Foreign(&'static str),
 }
 
@@ -99,7 +99,7 @@ fn folded(name: &str) -> String {
     name.to_ascii_lowercase().replace(['-', '_'], "")
 }
 
-/// Applies the text after the `?`, and returns that part of the URL as it may be shown.
+/// Applies the text after the `?`, and returns that text for display, with secrets masked.
 pub(super) fn apply(url: &mut ServerUrl, query: &str) -> Result<String> {
     let (mut shown, mut follows_a_secret) = (String::new(), false);
     for (place, pair) in query.split('&').filter(|pair| !pair.is_empty()).enumerate() {

@@ -13,19 +13,20 @@ pub(crate) struct ServerUrl {
     pub kind: DatabaseKind,
     pub user: Option<String>,
     pub password: Option<Secret>,
-    /// Never empty. Only PostgreSQL takes more than one.
+    /// The hosts to try. There is at least one, and only PostgreSQL allows more.
     pub hosts: Vec<Host>,
     pub database: Option<String>,
     pub tls: Tls,
-    /// Whether the URL says that a pooler stands before the server.
+    /// Whether the URL declares a connection pooler, such as PgBouncer.
     pub is_pooled: bool,
-    /// The remaining parameters, under the driver's names. Some of libpq's are passwords.
+    /// The remaining parameters, under the driver's names. All are kept as secrets, because some of libpq's are
+    /// passwords.
     pub options: BTreeMap<&'static str, Secret>,
     /// The hosts, database and parameters as they were written, with `***` for each secret.
     shown_location: String,
 }
 
-/// One place where the server may be. What is `None` is left to the driver's default.
+/// One address of the server. The driver's default applies to each field that is `None`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Host {
     /// A host name, an IP address, or the folder of PostgreSQL's socket.

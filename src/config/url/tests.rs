@@ -1,4 +1,4 @@
-//! URLs as people and other tools write them.
+//! Tests of parsing URLs in the forms that people and other tools write.
 
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use proptest::prelude::*;
@@ -92,9 +92,10 @@ fn what_cannot_take_effect_is_refused_by_name() {
     }
 }
 
-/// Pieces that occur nowhere else in a URL or a message, joined by the characters that URLs give a meaning.
+/// Generates passwords from URL punctuation and from letters that no URL or message has, so that any leaked part can be
+/// recognised.
 fn any_password() -> impl Strategy<Value = String> {
-    "([0-9]{0,4}[ -/:-@\\[-`]{0,2}[QZÉ]{2}){1,5}[ -/:-@]{0,2}"
+    "([0-9]{0,4}[ -/:-@\\[-`]{0,2}[XZÉ]{2}){1,5}[ -/:-@]{0,2}"
 }
 
 const SHAPES: [&str; 9] = [
@@ -125,7 +126,7 @@ proptest! {
             other => format!("{:?}", other.err().expect("a server's URL")),
         };
         for shown in [used, without_passwords(&text), without_passwords(&format!("dump {text} --all"))] {
-            prop_assert!(!shown.contains(['Q', 'Z', 'É']), "{} shows as {}", text, shown);
+            prop_assert!(!shown.contains(['X', 'Z', 'É']), "{} shows as {}", text, shown);
         }
     }
 

@@ -1,4 +1,4 @@
-//! What a URL asks of TLS, in whichever tool's words it does so.
+//! The TLS options of a URL, which may be spelled as in any of several tools.
 
 use super::refuse;
 use crate::error::Result;
@@ -20,7 +20,7 @@ pub(crate) enum TlsMode {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Tls {
-    /// `None` leaves it to the driver.
+    /// The requested mode. With `None`, the driver's default applies.
     pub mode: Option<TlsMode>,
     /// The file of the authority that signed the server's certificate.
     pub authority: Option<String>,
@@ -30,7 +30,7 @@ pub(crate) struct Tls {
 }
 
 impl TlsMode {
-    /// Takes a word in lower case, without `-` or `_`.
+    /// Parses the name of a mode. `word` must be in lower case, without `-` or `_`.
     pub(super) fn named(word: &str) -> Option<Self> {
         Some(match word {
             "disable" | "disabled" | "false" | "0" => Self::Disabled,
@@ -49,7 +49,8 @@ impl Tls {
         self.mode >= Some(TlsMode::Required)
     }
 
-    /// Of several parameters that all require TLS, the strictest holds. False if this one contradicts an earlier one.
+    /// Records a requested mode. If several parameters require TLS, the strictest applies. Returns false if this mode
+    /// contradicts an earlier one.
     pub(super) fn ask_for(&mut self, mode: TlsMode) -> bool {
         let agrees =
             self.mode.is_none_or(|earlier| earlier == mode || earlier.min(mode) >= TlsMode::Required);
@@ -57,11 +58,13 @@ impl Tls {
         agrees
     }
 
-    /// Naming a certificate file requires TLS, and naming an authority requires verification. By themselves the drivers
-    /// would fall back to plain text, or skip the verification when the file is missing.
+    /// Raises the mode to what the certificate options imply: a client certificate requires TLS, and an authority
+    /// requires verification. Otherwise the drivers would fall back to plain text, or skip the verification when the
+    /// file is missing.
     pub(super) fn settle(&mut self) -> Result<()> {
         let implied = match self.authority.as_deref() {
-            // libpq's word for the system's authorities, which sign for anybody's host.
+            // To libpq, "system" means the system's authorities. They sign certificates for anyone, so the host name
+            // must be verified too.
             Some("system") => TlsMode::VerifyHost,
             Some(_) => TlsMode::VerifyAuthority,
             None if self.certificate.is_some() || self.key.is_some() => TlsMode::Required,

@@ -58,7 +58,7 @@ impl Field {
         let rewritten = match (self, ends, step) {
             // croner counts a step of years from the year 0, and not from the field's first value.
             (Self::Year, _, Some(step @ 2..)) if matches!(range, "*" | "") => format!("{first}/{step}"),
-            // croner takes years from 1 on, so it would read a year of two digits as one in antiquity.
+            // Check the year's range here. croner accepts years from 1, so it would read `27` as the year 27.
             (Self::Year, None, _) if range != "*" && self.value(range, dialect).is_none() => {
                 return Err(out_of_range);
             }
@@ -68,7 +68,7 @@ impl Field {
             }
             _ => item.to_owned(),
         };
-        // croner's errors do not say which field is wrong, so it is given this one alone.
+        // Parse this field alone, with `*` in all the others, because croner's errors do not say which field is wrong.
         let mut alone = ["*"; Self::ALL.len()];
         alone[self as usize] = &rewritten;
         match dialect.parser().parse(&alone.join(" ")) {

@@ -15,9 +15,10 @@ pub(super) use self::parse::{Dialect, parse};
 use super::{Passed, calendar};
 use crate::time::DbTime;
 
-/// Counting missed firings takes one search for each. Without a limit, a long downtime would stall the timer thread.
+/// The limit on counting missed firings. Each takes one search, so without a limit a long downtime would stall the
+/// timer thread.
 const MOST_MISSED_COUNTED: usize = 1_000_000;
-/// The remaining firings are counted anew at every firing, so this limit is much lower.
+/// The limit on counting remaining firings. It is much lower, because they are counted again at every firing.
 const MOST_REMAINING_COUNTED: usize = 1000;
 
 /// The union of some patterns.
@@ -28,7 +29,8 @@ struct Pattern {
     /// Restricts a pattern for February to leap years or to common years, in which `L-n` is a different day.
     in_leap_years: Option<bool>,
     has_year_field: bool,
-    /// With `*` in the minute or hour, it fires whenever the clock matches. Otherwise each matching time fires once.
+    /// True if the minute or hour field has `*`. The pattern then fires whenever the clock matches, even in a repeated
+    /// hour. Otherwise each matching time fires once.
     follows_elapsed_time: bool,
 }
 
@@ -47,7 +49,7 @@ impl Crons {
         Passed { count: count as u64, last }
     }
 
-    /// `None` if the firings have no end, or are too many to count.
+    /// Counts the firings after `after`. Returns `None` if they have no end, or are too many to count.
     pub fn remaining(&self, zone: &TimeZone, after: DbTime) -> Option<u64> {
         let can_end = self.0.iter().all(|pattern| pattern.has_year_field);
         let count =
@@ -78,8 +80,8 @@ impl Pattern {
             let found = self.search(zone, &after.to_zoned_datetime(zone.clone()))?;
             return Some(DbTime(found.timestamp().as_microsecond()));
         }
-        // Fixed times are searched on a clock that never changes, and then resolved as every other schedule's are.
-        // croner's own rule for gaps drops the firing when a zone skips a whole day.
+        // Search for fixed times on a clock without daylight saving, and then convert them to the zone as for every
+        // other schedule. croner's own handling of gaps drops the firing when a zone skips a whole day.
         let mut wall_clock =
             TimeZone::UTC.to_timestamp(zone.to_datetime(after)).ok()?.to_zoned_datetime(TimeZone::UTC);
         loop {

@@ -32,7 +32,8 @@ impl Dialect {
     }
 }
 
-/// Reads expressions that are joined by `|`. Those with five fields and no prefix are read in `five_fields`.
+/// Parses expressions that are joined by `|`. `five_fields` is the dialect for an expression with five fields and no
+/// prefix.
 pub(in crate::schedule) fn parse(text: &str, five_fields: Dialect) -> Result<Crons, String> {
     let text = text.to_uppercase();
     let mut patterns = Vec::new();
@@ -89,7 +90,8 @@ fn parse_one(text: &str, dialect: Dialect) -> Result<Vec<Pattern>, String> {
     if !plain_days.is_empty() {
         patterns.push(pattern(&plain_days.join(","), month, weekdays, None)?);
     }
-    // croner has no `L-n`. Among the months of one length, it is a fixed day.
+    // croner does not support `L-n`. That is a fixed day among months of the same length, so add one pattern for each
+    // length.
     let offsets: BTreeSet<_> = day_of_month.split(',').filter_map(days_before_last).collect();
     if !offsets.is_empty() {
         let wanted = pattern("*", month, "*", None)?.cron.pattern;

@@ -1,4 +1,4 @@
-//! Known answers and refusals.
+//! Tests of schedules against known times, and of the errors for invalid expressions.
 
 mod reference;
 

@@ -11,7 +11,8 @@ use crate::time::DbTime;
 const MINUTE: SignedDuration = SignedDuration::from_mins(1);
 const QUARTER: SignedDuration = SignedDuration::from_mins(15);
 
-/// Half-hour and two-hour changes, changes at midnight, the southern summer, and a day that never was.
+/// Zones with unusual clock changes: by half an hour or two hours, at midnight, in the southern summer, and by a whole
+/// day.
 const ZONES: [&str; 12] = [
     "America/New_York",
     "America/Havana",
@@ -29,7 +30,7 @@ const ZONES: [&str; 12] = [
 
 /// A field's text with the values that it means.
 fn field(first: i8, last: i8) -> impl Strategy<Value = (String, Vec<i8>)> {
-    // Low values are where clocks change.
+    // Favour low values, because clocks change in the first hours of the day.
     let value = move || prop_oneof![first..=(first + 3).min(last), first..=last];
     let all = move || first..=last;
     prop_oneof![

@@ -1,4 +1,5 @@
-//! One process of a load test. It takes orders on standard input and reports on standard output, as lines of JSON.
+//! One child process of a load test. It reads its instructions from standard input and reports its progress on standard
+//! output, as lines of JSON.
 
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
@@ -10,18 +11,19 @@ use fusee::{Client, Engine, EngineBuilder, ListenerPort};
 use rustix::time::ClockId;
 use serde::{Deserialize, Serialize};
 
-use super::shape::{RUNS, Runs, Shape, clock, unix_millis};
-use super::workloads::STOPPED_QUEUE;
-use super::{Workload, bank, chaos};
 use crate::Sources;
+use crate::load_test::jobs::shape::{RUNS, Runs, Shape, clock, unix_millis};
+use crate::load_test::jobs::{STOPPED_QUEUE, bank, transfer_port};
+use crate::load_test::options::Workload;
 
 const REPORT_INTERVAL: Duration = Duration::from_millis(5);
-/// Lets the instances go idle before anything is timed.
+/// The producer waits this long, so that the instances are idle before anything is timed.
 const SETTLING_TIME: Duration = Duration::from_millis(1500);
 
-/// The first line of input. The second is the signal to start, and its end the signal to stop.
+/// What an instance is to do, sent as the first line of its input. A second line tells it to start, and the end of the
+/// input tells it to stop.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Orders {
+pub struct InstanceSpec {
     pub sources: Sources,
     pub workload: Workload,
     pub prefix: String,
@@ -31,9 +33,10 @@ pub(super) struct Orders {
     pub has_blocked_jobs: bool,
 }
 
-/// The first says that the instance is ready. The runs are those since the last; the rest are totals.
+/// A message from an instance to the parent. The first one means that the instance is ready. `runs` holds the runs
+/// since the previous message, and the other fields are totals.
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct Bulletin {
+pub struct Progress {
     pub runs: Runs,
     pub finished: u64,
     pub conflicts: u64,
@@ -41,26 +44,27 @@ pub(super) struct Bulletin {
     pub peak_rss_mb: Option<f64>,
 }
 
-pub fn serve() -> anyhow::Result<()> {
+pub fn run() -> anyhow::Result<()> {
     let mut input = io::stdin().lines();
-    let mut orders: Orders = serde_json::from_str(&input.next().context("no orders")??)?;
-    orders.sources.set.push("jobExecutorStarter.startOnSystemStartup=false".to_owned());
-    let settings = orders.sources.load()?;
-    let bank = bank::open(Client::connect(&settings)?, &orders.prefix);
-    let handlers = match orders.workload {
+    let mut spec: InstanceSpec =
+        serde_json::from_str(&input.next().context("the parent sent no specification")??)?;
+    spec.sources.set.push("jobExecutorStarter.startOnSystemStartup=false".to_owned());
+    let settings = spec.sources.load()?;
+    let bank = bank::open(Client::connect(&settings)?, &spec.prefix);
+    let handlers = match spec.workload {
         Workload::Chaos => vec![bank.handler()],
-        workload => orders.shape.handlers(&*bank, matches!(workload, Workload::Serial | Workload::Join)),
+        workload => spec.shape.handlers(&*bank, matches!(workload, Workload::Serial | Workload::Join)),
     };
     drop(bank);
     let mut builder = handlers.into_iter().fold(Engine::builder(&settings), EngineBuilder::handler);
-    if orders.workload == Workload::Chaos {
-        builder = builder.port(chaos::port());
+    if spec.workload == Workload::Chaos {
+        builder = builder.port(transfer_port());
     }
-    if orders.has_blocked_jobs {
+    if spec.has_blocked_jobs {
         builder = builder.port(ListenerPort::new(STOPPED_QUEUE, STOPPED_QUEUE).initially_stopped());
     }
     let engine = builder.open()?;
-    publish(&Bulletin::default())?;
+    publish(&Progress::default())?;
     input.next().context("no signal to start")??;
     drop(input);
 
@@ -72,32 +76,33 @@ pub fn serve() -> anyhow::Result<()> {
         input_ended.send(io::copy(&mut io::stdin(), &mut io::sink()).map(drop).map_err(Into::into))
     });
     std::thread::spawn(move || {
-        produce(&client, orders.workload, &orders.shape, orders.produce)
-            .map_err(|error| failure.send(Err(error)))
+        produce(&client, spec.workload, &spec.shape, spec.produce).map_err(|error| failure.send(Err(error)))
     });
-    let bulletin = |engine: &Engine| {
+    let progress = |engine: &Engine| {
         let stats = engine.stats();
         let (runs, cpu_s) = (std::mem::take(&mut *RUNS.lock()), cpu_seconds() - cpu_before);
-        Bulletin { runs, finished: stats.finished, conflicts: stats.conflicts, cpu_s, peak_rss_mb: None }
+        Progress { runs, finished: stats.finished, conflicts: stats.conflicts, cpu_s, peak_rss_mb: None }
     };
-    let mut told = 0;
+    let mut last_reported = 0;
     loop {
         match end.recv_timeout(REPORT_INTERVAL) {
             Err(RecvTimeoutError::Timeout) => {}
             ending => break ending??,
         }
-        let news = bulletin(&engine);
-        if std::mem::replace(&mut told, news.finished) != news.finished || !news.runs.numbers.is_empty() {
-            publish(&news)?;
+        let update = progress(&engine);
+        if std::mem::replace(&mut last_reported, update.finished) != update.finished
+            || !update.runs.numbers.is_empty()
+        {
+            publish(&update)?;
         }
     }
-    let mut last = Bulletin { peak_rss_mb: memory_mb(std::process::id(), "VmHWM:"), ..bulletin(&engine) };
+    let mut last = Progress { peak_rss_mb: memory_mb(std::process::id(), "VmHWM:"), ..progress(&engine) };
     engine.shutdown();
     last.runs.append(std::mem::take(&mut RUNS.lock()));
     publish(&last)
 }
 
-pub(super) fn produce(client: &Client, workload: Workload, shape: &Shape, jobs: u64) -> anyhow::Result<()> {
+pub fn produce(client: &Client, workload: Workload, shape: &Shape, jobs: u64) -> anyhow::Result<()> {
     std::thread::sleep(SETTLING_TIME);
     if workload == Workload::Latency {
         let start = Instant::now();
@@ -117,16 +122,16 @@ pub(super) fn produce(client: &Client, workload: Workload, shape: &Shape, jobs: 
     Ok(())
 }
 
-fn publish(bulletin: &Bulletin) -> anyhow::Result<()> {
-    Ok(io::stdout().write_all((serde_json::to_string(bulletin)? + "\n").as_bytes())?)
+fn publish(progress: &Progress) -> anyhow::Result<()> {
+    Ok(io::stdout().write_all((serde_json::to_string(progress)? + "\n").as_bytes())?)
 }
 
 fn cpu_seconds() -> f64 {
     clock(ClockId::ProcessCPUTime).as_secs_f64()
 }
 
-/// Only Linux tells.
-pub(super) fn memory_mb(process: u32, field: &str) -> Option<f64> {
+/// Reads a memory figure from `/proc`. Returns `None` on systems other than Linux.
+pub fn memory_mb(process: u32, field: &str) -> Option<f64> {
     let status = std::fs::read_to_string(format!("/proc/{process}/status")).ok()?;
     Some(status.split_once(field)?.1.split_whitespace().next()?.parse::<f64>().ok()? / 1024.0)
 }

@@ -9,12 +9,11 @@ use indicatif::HumanCount;
 use serde::Serialize;
 
 use super::ledger::Account;
-use super::steady::Stage;
-use super::{Bench, Workload};
+use crate::load_test::options::{Bench, Workload};
 use crate::output::{row, table};
 
 #[derive(Default, Serialize)]
-pub(super) struct Report {
+pub struct Report {
     peer: &'static str,
     version: &'static str,
     workload: String,
@@ -26,7 +25,7 @@ pub(super) struct Report {
     p50_ms: Option<f64>,
     p99_ms: Option<f64>,
     min_ms: Option<f64>,
-    /// Of the largest instance.
+    /// The peak memory of the instance that used the most.
     pub peak_rss_mb: Option<f64>,
     pub worker_cpu_s: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -47,25 +46,38 @@ pub(super) struct Report {
     pub stages: Vec<Stage>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub median_ms: BTreeMap<String, f64>,
-    /// The same transactions with a bare INSERT in place of the enqueue.
+    /// The baseline for `enqueue-within`: the rate of the same transactions with a plain INSERT in place of the
+    /// enqueue.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bare_per_s: Option<f64>,
-    /// Those that differ from the defaults.
+    /// The settings that were given explicitly.
     settings: BTreeMap<String, String>,
 }
 
 #[derive(Default, Serialize)]
-pub(super) struct ChaosReport {
+pub struct ChaosReport {
     pub seed: u64,
     pub kills: u32,
     pub freezes: u32,
     pub rolled_back: u64,
-    /// Jobs that five faults in a row made look like process killers. The test revives them, as an operator would.
+    /// Jobs that became dead letters because five faults in a row hit them. The test revives them, as an operator
+    /// would.
     pub dead_letters: u64,
     pub wrong_balances: u64,
-    /// How often the locks were looked at, and how many looks showed a key held twice or the port over its limit.
+    /// How many times the locks were sampled. `breaches` counts the samples that showed a key held twice or the port
+    /// over its limit.
     pub samples: u64,
     pub breaches: u64,
+}
+
+/// The measurements for one tenth of a `steady` run.
+#[derive(Serialize)]
+pub struct Stage {
+    pub jobs_per_s: f64,
+    /// The backlog at the end of the stage. The two sizes below are taken at the same time.
+    pub backlog: u64,
+    pub rss_mb: Option<f64>,
+    pub table_mb: f64,
 }
 
 impl Report {
@@ -167,6 +179,6 @@ impl Report {
     }
 }
 
-pub(super) fn rounded(value: f64) -> f64 {
+pub fn rounded(value: f64) -> f64 {
     (value * 1000.0).round() / 1000.0
 }

@@ -1,4 +1,4 @@
-//! Times what an operator waits for, on a table with jobs in every state.
+//! The `pages` workload: times the status and each dashboard page, on a table with jobs in every state.
 
 use std::time::{Duration, Instant};
 
@@ -13,15 +13,15 @@ use serde::{Deserialize, Serialize};
 use tokio::runtime::Runtime;
 use tower::ServiceExt;
 
-use super::Bench;
-use super::report::{Report, rounded};
+use crate::load_test::audit::report::{Report, rounded};
+use crate::load_test::options::Bench;
 
 const JOBS_PER_CALL: u64 = 5000;
 const TYPES: [&str; 3] = ["charge-card", "send-receipt", "ship"];
 const TIMERS: u64 = 200;
 const REPEATS: usize = 9;
 
-pub(super) struct Pages(Router, Runtime);
+pub struct Pages(Router, Runtime);
 
 impl Pages {
     pub fn new(bench: &Bench<'_>) -> anyhow::Result<Self> {
@@ -37,7 +37,7 @@ impl Pages {
     }
 }
 
-pub(super) fn run(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> {
+pub fn run(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> {
     store(bench)?;
     let (pages, client) = (Pages::new(bench)?, &bench.client);
     let mut time = |name: &str, call: &dyn Fn() -> anyhow::Result<()>| {
@@ -50,7 +50,7 @@ pub(super) fn run(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> 
     let by_key = JobFilter { business_key: Some("order-0".parse()?), ..JobFilter::default() };
     time("status", &|| Ok(client.status().map(drop)?))?;
     time("look-up by key", &|| Ok(client.jobs().find(&by_key, None, 50).map(drop)?))?;
-    // The last in line has the most jobs ahead of it to count.
+    // The newest job is the slowest to explain, because it has the most jobs ahead of it to count.
     let last = client.enqueue(NewJob::from_json(TYPES[0], "{}"))?;
     let _engine = busy_engine(bench)?;
     time("job", &|| pages.load(&format!("job?id={last}")))?;
@@ -62,7 +62,8 @@ pub(super) fn run(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> 
         .try_for_each(|page| time(page, &|| pages.load(page)))
 }
 
-/// Of each ten calls, four store ready jobs, two scheduled ones, two history, one dead letters and one a line on a key.
+/// Fills the table. Of every ten batches, four are ready jobs, two are scheduled, two are history, one is dead letters
+/// and one waits on an exclusive key.
 fn store(bench: &Bench<'_>) -> anyhow::Result<()> {
     let (bar, bank) = (bench.progress_bar("loading"), bench.bank());
     for (call, first) in (0..).zip((0..bench.jobs).step_by(JOBS_PER_CALL as usize)) {
@@ -81,7 +82,7 @@ fn store(bench: &Bench<'_>) -> anyhow::Result<()> {
         bar.inc(
             bench.client.enqueue_many((first..bench.jobs.min(first + JOBS_PER_CALL)).map(job))?.len() as u64
         );
-        // Running them to their ends would take far longer than storing them.
+        // Set the final state with SQL, because running the jobs would take far longer than storing them.
         let end = ["state = 4, cause = 'timed out after #'", "state = 8"][usize::from(call % 10 > 7)];
         if call % 10 > 6 {
             bank.execute(&format!(
@@ -101,7 +102,8 @@ fn store(bench: &Bench<'_>) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// A live instance with handlers for the jobs, whose one thread is taken for as long as it lives.
+/// Opens an engine that handles the stored types but whose only thread is blocked. The pages then show a live instance,
+/// and the backlog stays.
 fn busy_engine(bench: &Bench<'_>) -> anyhow::Result<Engine> {
     let mut sources = bench.sources.clone();
     let one_thread =

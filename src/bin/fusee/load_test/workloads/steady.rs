@@ -1,31 +1,20 @@
-//! A producer and the instances together, for minutes on end.
+//! The `steady` workload: a producer and the instances run together for a long time.
 
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use serde::Serialize;
-
-use super::fleet::Fleet;
-use super::ledger::Ledger;
-use super::report::{Report, rounded};
-use super::{Bench, company, workloads};
+use super::{background, timed};
+use crate::load_test::audit::ledger::Ledger;
+use crate::load_test::audit::report::{Report, Stage, rounded};
+use crate::load_test::options::Bench;
+use crate::load_test::process::fleet::Fleet;
 
 const STAGES: u32 = 10;
-/// With no rate to keep, the producer stays this far ahead at most.
+/// Without `--rate`, the producer stays at most this many jobs ahead of the instances.
 const LEAD: u64 = 50_000;
 const JOBS_PER_CALL: u64 = 1000;
 
-/// How things stood in a tenth of the run.
-#[derive(Serialize)]
-pub(super) struct Stage {
-    pub jobs_per_s: f64,
-    /// At its end, as are the sizes.
-    pub backlog: u64,
-    pub rss_mb: Option<f64>,
-    pub table_mb: f64,
-}
-
-pub(super) fn run(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> {
+pub fn run(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> {
     let mut fleet = Fleet::launch(bench, bench.sources.clone(), 0)?;
     let (produced, finished, mut ledger) = (AtomicU64::new(0), AtomicU64::new(0), Ledger::default());
     fleet.start();
@@ -34,7 +23,7 @@ pub(super) fn run(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> 
         for number in stages {
             let before = fleet.finished();
             while began.elapsed() < stage * (number + 1) {
-                fleet.listen(Duration::from_millis(20));
+                fleet.receive(Duration::from_millis(20));
                 fleet.check_alive()?;
                 ledger.see(fleet.runs.numbers.drain(..));
                 finished.store(fleet.finished(), SeqCst);
@@ -50,17 +39,17 @@ pub(super) fn run(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> 
     };
     std::thread::scope(|scope| {
         let producer = scope.spawn(|| produce(bench, began, &produced, &finished));
-        // The last stages show the recovery.
-        company::beside(bench, || watch(0..STAGES - 2, report))?;
+        // The background activity ends two stages early, so that the report shows the recovery from it.
+        background::during(bench, || watch(0..STAGES - 2, report))?;
         watch(STAGES - 2..STAGES, report)?;
         producer.join().expect("the producer does not panic")
     })?;
 
     report.jobs = produced.into_inner();
-    workloads::await_end(bench, &mut fleet, report.jobs)?;
+    timed::await_end(bench, &mut fleet, report.jobs)?;
     report.record_time(began.elapsed());
     ledger.see(fleet.finish(report).numbers);
-    report.record_account(ledger.sightings, &ledger.account(0..report.jobs));
+    report.record_account(ledger.runs, &ledger.account(0..report.jobs));
     Ok(())
 }
 

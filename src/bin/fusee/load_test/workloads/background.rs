@@ -1,4 +1,4 @@
-//! What else may go on while a workload is timed: a transaction that stays open, and a dashboard.
+//! The background activity of `--open-transaction` and `--dashboard`, which runs while a workload is timed.
 
 use std::time::{Duration, Instant};
 
@@ -6,14 +6,15 @@ use crossbeam_channel::RecvTimeoutError::Timeout;
 use fusee::Client;
 
 use super::pages::Pages;
-use super::{Bench, bank};
+use crate::load_test::jobs::bank;
+use crate::load_test::options::Bench;
 
-/// As the dashboard's own script.
+/// These two match the refresh timing of the dashboard's `live.js`, so that the load is that of a real browser.
 const SHORTEST_PAUSE: Duration = Duration::from_secs(2);
 const PAUSE_PER_WORK: u32 = 50;
 
-pub(super) fn beside<T>(bench: &Bench<'_>, work: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
-    // Nothing is ever sent on these: the end of a sender is the signal.
+pub fn during<T>(bench: &Bench<'_>, work: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
+    // No message is sent on these channels. Dropping the sender is the signal.
     let ((running, ended), (preparing, prepared)) =
         (crossbeam_channel::bounded::<()>(0), crossbeam_channel::bounded::<()>(0));
     let ended = &ended;
@@ -23,8 +24,8 @@ pub(super) fn beside<T>(bench: &Bench<'_>, work: impl FnOnce() -> anyhow::Result
                 return Ok(());
             }
             let mut preparing = Some(preparing);
-            let outsider = bank::open(Client::connect(&bench.sources.load()?)?, &bench.prefix);
-            anyhow::Ok(outsider.hold_snapshot(&mut || {
+            let other_client = bank::open(Client::connect(&bench.sources.load()?)?, &bench.prefix);
+            anyhow::Ok(other_client.hold_snapshot(&mut || {
                 preparing.take();
                 let _ = ended.recv();
             })?)

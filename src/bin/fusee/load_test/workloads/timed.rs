@@ -1,32 +1,37 @@
-//! The timed workloads.
+//! The workloads that time a fixed number of jobs: draining, enqueueing and latency.
 
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
-use fusee::{DatabaseKind, JobFilter, NewJob};
+use fusee::{DatabaseKind, JobFilter, JobState, NewJob};
 use indicatif::ProgressBar;
 use tokio::task::JoinSet;
 
-use super::fleet::Fleet;
-use super::report::{Report, rounded};
-use super::shape::Probe;
-use super::{Bench, Options, Workload, company, instance, ledger, serial, tuned};
+use super::background;
+use crate::load_test::audit::report::{Report, rounded};
+use crate::load_test::audit::{ledger, serial};
+use crate::load_test::jobs::STOPPED_QUEUE;
+use crate::load_test::jobs::shape::Probe;
+use crate::load_test::options::{Bench, Options, Workload, tuned};
+use crate::load_test::process::fleet::Fleet;
+use crate::load_test::process::instance;
 
-pub(super) const STOPPED_QUEUE: &str = "stopped";
 const JOBS_PER_CALL: u64 = 1000;
 const BYTES_PER_CALL: u64 = 16 << 20;
 const LOG_POSITION: &str = "SELECT (pg_current_wal_insert_lsn() - '0/0')::bigint AS n";
 const SINGLE_CALLERS: u64 = 8;
-/// Longer than any workload waits for its first job.
-const QUIET_SPELL: Duration = Duration::from_secs(5);
-/// Longer than the default lock time.
-const PATIENCE: Duration = Duration::from_secs(120);
+/// After this long without progress, the database is asked whether any job is left. Every workload starts its first job
+/// sooner.
+const QUIET_PERIOD: Duration = Duration::from_secs(5);
+/// The test fails after this long without progress. It exceeds the default lock time, so that expired locks can be
+/// taken over first.
+const STALL_LIMIT: Duration = Duration::from_secs(120);
 
-pub(super) fn drain(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> {
+pub fn drain(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> {
     enqueue_in_bulk(bench, &bench.progress_bar("loading"))?;
     let database = bench.bank();
     if bench.options.workload == Workload::Recovery {
-        // No instance would hoard this many jobs, so the locks of the dead are written by hand.
+        // Write the expired locks with SQL, because no real instance would lock this many jobs before it died.
         database.execute(&format!("UPDATE {}jobs SET locked_until = due_at, version = 1", bench.prefix))?;
     }
     let fleet = Fleet::launch(bench, bench.sources.clone(), 0)?;
@@ -37,14 +42,14 @@ pub(super) fn drain(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()
         _ => Ok(None),
     };
     let before = log_position()?;
-    let elapsed = company::beside(bench, || work_off(bench, fleet, report))?;
+    let elapsed = background::during(bench, || run_jobs(bench, fleet, report))?;
     report.record_time(elapsed);
     report.wal_bytes_per_job =
         before.zip(log_position()?).map(|(before, after)| (after - before) / bench.jobs);
     Ok(())
 }
 
-pub(super) fn enqueue(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> {
+pub fn enqueue(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> {
     let bar = bench.progress_bar("enqueueing");
     let runtime = tokio::runtime::Runtime::new()?;
     if bench.options.workload == Workload::EnqueueWithin {
@@ -60,26 +65,26 @@ pub(super) fn enqueue(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<
     }
     report.record_time(began.elapsed());
     // Running the jobs is not timed. It shows that each one was stored.
-    work_off(bench, Fleet::launch(bench, tuned(&bench.sources), 0)?, report).map(drop)
+    run_jobs(bench, Fleet::launch(bench, tuned(&bench.sources), 0)?, report).map(drop)
 }
 
-pub(super) fn lateness(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> {
+pub fn lateness(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> {
     let Options { remote, workload, ref shape, .. } = *bench.options;
-    let (here, there) = if remote { (bench.jobs, 0) } else { (0, bench.jobs) };
-    let fleet = Fleet::launch(bench, bench.sources.clone(), there)?;
+    let (in_parent, in_instance) = if remote { (bench.jobs, 0) } else { (0, bench.jobs) };
+    let fleet = Fleet::launch(bench, bench.sources.clone(), in_instance)?;
     std::thread::scope(|scope| {
-        let producer = scope.spawn(|| instance::produce(&bench.client, workload, shape, here));
-        work_off(bench, fleet, report).and(producer.join().expect("the producer does not panic"))
+        let producer = scope.spawn(|| instance::produce(&bench.client, workload, shape, in_parent));
+        run_jobs(bench, fleet, report).and(producer.join().expect("the producer does not panic"))
     })
 }
 
-/// Stores the jobs that the workload is to leave alone.
-pub(super) fn store_bystanders(bench: &Bench<'_>) -> anyhow::Result<()> {
+/// Stores the jobs of `--future-timers` and `--blocked`, which fill the table and must never run.
+pub fn store_unrunnable_jobs(bench: &Bench<'_>) -> anyhow::Result<()> {
     let probe = || NewJob::new(&Probe { n: u64::MAX, ..Probe::default() });
     let unknown = || NewJob::from_json("unknown", "{}");
     let timers =
         (0..bench.options.future_timers).map(|n| probe().after(Duration::from_secs(365 * 86_400 + n)));
-    // The first of them takes the key, and no instance has its handler.
+    // The first blocked job takes the key and never releases it, because no instance has its handler.
     let blocked = (0..bench.options.blocked).map(|n| match n % 3 {
         _ if n == 0 => unknown().exclusive("held"),
         0 => probe().exclusive("held"),
@@ -137,7 +142,8 @@ async fn enqueue_singly(bench: &Bench<'_>, bar: &ProgressBar) -> anyhow::Result<
             (bench.client.clone(), bench.interrupt.clone(), bar.clone(), bench.jobs);
         let shape = bench.options.shape.clone();
         callers.spawn(async move {
-            for n in (caller..jobs).step_by(SINGLE_CALLERS as usize).take_while(|_| !interrupt.has_come()) {
+            for n in (caller..jobs).step_by(SINGLE_CALLERS as usize).take_while(|_| !interrupt.is_requested())
+            {
                 client.enqueue_async(shape.job(n, 0.0)).await?;
                 bar.inc(1);
             }
@@ -150,7 +156,7 @@ async fn enqueue_singly(bench: &Bench<'_>, bar: &ProgressBar) -> anyhow::Result<
 }
 
 /// Starts the instances, and returns the time until the database shows no unfinished job.
-fn work_off(bench: &Bench<'_>, mut fleet: Fleet<'_>, report: &mut Report) -> anyhow::Result<Duration> {
+fn run_jobs(bench: &Bench<'_>, mut fleet: Fleet<'_>, report: &mut Report) -> anyhow::Result<Duration> {
     let began = Instant::now();
     fleet.start();
     await_end(bench, &mut fleet, bench.jobs)?;
@@ -167,31 +173,41 @@ fn work_off(bench: &Bench<'_>, mut fleet: Fleet<'_>, report: &mut Report) -> any
     Ok(elapsed)
 }
 
-pub(super) fn await_end(bench: &Bench<'_>, fleet: &mut Fleet<'_>, jobs: u64) -> anyhow::Result<()> {
-    let (bar, mut heard_at) = (bench.progress_bar("running"), Instant::now());
+pub fn await_end(bench: &Bench<'_>, fleet: &mut Fleet<'_>, jobs: u64) -> anyhow::Result<()> {
+    let (bar, mut last_progress) = (bench.progress_bar("running"), Instant::now());
     loop {
-        if fleet.listen(Duration::from_millis(100)) {
-            heard_at = Instant::now();
+        if fleet.receive(Duration::from_millis(100)) {
+            last_progress = Instant::now();
         }
         fleet.check_alive()?;
         bar.set_position(fleet.finished());
         // The database is asked only when the end seems to have come, so that asking adds no load.
-        let seems_over = fleet.finished() >= jobs || heard_at.elapsed() >= QUIET_SPELL;
-        if seems_over && is_drained(bench)? {
+        let all_reported = fleet.finished() >= jobs;
+        if (all_reported || last_progress.elapsed() >= QUIET_PERIOD) && is_drained(bench, all_reported)? {
             break;
         }
-        ensure!(heard_at.elapsed() < PATIENCE, "no job has run for {PATIENCE:?}, and some are left");
+        ensure!(
+            last_progress.elapsed() < STALL_LIMIT,
+            "no job has run for {STALL_LIMIT:?}, and some are left"
+        );
     }
     bar.finish_and_clear();
     Ok(())
 }
 
-/// `Client::status` would count the bystanders too, which takes longer than the drain that is being timed.
-fn is_drained(bench: &Bench<'_>) -> fusee::Result<bool> {
-    let filter = JobFilter {
+/// Whether all of the workload's jobs have ended. `Client::status` would also count the blocked jobs and future timers,
+/// which can take longer than the drain being timed.
+fn is_drained(bench: &Bench<'_>, all_reported: bool) -> fusee::Result<bool> {
+    let filter = |state| JobFilter {
+        state,
         due_from: Some(bench.began),
         due_before: Some(bench.began + Duration::from_secs(86_400)),
         ..JobFilter::default()
     };
-    Ok(bench.client.jobs().count(&filter, 1)?.number() == 0)
+    let has_any = |state| bench.client.jobs().count(&filter(state), 1).map(|count| count.number() > 0);
+    if !has_any(None)? {
+        return Ok(true);
+    }
+    // With `fusee.history.keep`, finished jobs stay in the table, so the test would never see it empty.
+    Ok(all_reported && has_any(Some(JobState::Finished))? && !has_any(Some(JobState::Running))?)
 }

@@ -10,14 +10,13 @@ use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
 use super::bank::Bank;
-use super::serial::Span;
 
-pub(super) static RUNS: Mutex<Runs> =
+pub static RUNS: Mutex<Runs> =
     Mutex::new(Runs { numbers: Vec::new(), lateness_ms: Vec::new(), spans: Vec::new() });
 
 #[derive(clap::Args, Clone, Serialize, Deserialize)]
 #[command(next_help_heading = "Varying the jobs")]
-pub(super) struct Shape {
+pub struct Shape {
     /// Deal the jobs over this many queues
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = value_parser!(u64).range(1..=10_000))]
     queues: u64,
@@ -42,15 +41,16 @@ pub(super) struct Shape {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
-pub(super) enum Kind {
+pub enum Kind {
     Blocking,
     Async,
     Transactional,
 }
 
-/// `n` is its identity, and `t` the Unix time in ms to measure from, or 0.
+/// The job of the timed workloads. `n` identifies it. `t` is the Unix time in milliseconds from which its lateness is
+/// measured, or 0 if it is not measured.
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct Probe {
+pub struct Probe {
     pub n: u64,
     pub t: f64,
     #[serde(default, skip_serializing_if = "String::is_empty")]
@@ -61,8 +61,17 @@ impl Job for Probe {
     const TYPE: &str = "noop";
 }
 
+/// One run of a handler, in nanoseconds on the monotonic clock that the machine's processes share.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Span {
+    pub n: u64,
+    pub start: u64,
+    pub end: u64,
+}
+
+/// What the handlers have recorded about their runs.
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct Runs {
+pub struct Runs {
     pub numbers: Vec<u64>,
     pub lateness_ms: Vec<f64>,
     pub spans: Vec<Span>,
@@ -135,10 +144,10 @@ fn record(probe: &Probe, takes_span: bool) -> JobResult {
     Ok(())
 }
 
-pub(super) fn unix_millis() -> f64 {
+pub fn unix_millis() -> f64 {
     Utc::now().timestamp_micros() as f64 / 1e3
 }
 
-pub(super) fn clock(id: ClockId) -> Duration {
+pub fn clock(id: ClockId) -> Duration {
     clock_gettime(id).try_into().unwrap_or_default()
 }

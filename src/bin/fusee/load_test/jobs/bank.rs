@@ -1,6 +1,6 @@
-//! The application beside the jobs: accounts, and transfers between them, in SQL that every database takes.
+//! A small banking application that stands in for the user's own tables, in SQL that every database accepts.
 
-// A build with no database has no bank to open.
+// Without a database feature, `open` creates no `SqlBank`, so the after_insert of this file is unused.
 #![cfg_attr(not(any(feature = "sqlite", feature = "postgres", feature = "mysql")), allow(unused))]
 
 use std::marker::PhantomData;
@@ -16,12 +16,12 @@ use serde::{Deserialize, Serialize};
 
 use super::shape::Probe;
 
-pub(super) const ACCOUNTS: u32 = 10_000;
-/// One attempt in this many fails after its writes.
+pub const ACCOUNTS: u32 = 10_000;
+/// One transfer attempt in this many fails after its writes, to test that they are rolled back.
 const FAILURE_ODDS: u32 = 100;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) struct Transfer {
+pub struct Transfer {
     pub n: u64,
     pub from: u32,
     pub to: u32,
@@ -32,39 +32,39 @@ impl Job for Transfer {
     const TYPE: &str = "transfer";
 }
 
-/// The tables as they stand.
-pub(super) struct Books {
+/// The contents of the bank's tables, for the audit.
+pub struct BankState {
     /// The transfers whose producer's transaction committed.
     pub ordered: Vec<u64>,
     /// One entry for each time that a handler's transaction committed.
     pub effects: Vec<u64>,
-    /// By account. Each began at 0.
+    /// The balance of each account, in the order of their ids. Every balance starts at 0.
     pub balances: Vec<i64>,
 }
 
-type Rest = Box<dyn Fn(&Probe, &Context) -> JobResult + Send + Sync>;
+type AfterInsert = Box<dyn Fn(&Probe, &Context) -> JobResult + Send + Sync>;
 
-pub(super) trait Bank: Sync {
+pub trait Bank: Sync {
     fn create(&self) -> fusee::Result<()>;
     fn remove(&self) -> fusee::Result<()>;
     /// Records and enqueues transfers in one transaction, which it then commits or rolls back.
     fn order(&self, transfers: &[Transfer], commit: bool) -> fusee::Result<()>;
     fn handler(&self) -> Handler;
-    /// Inserts a row for each job, and then runs `rest`.
-    fn probe_handler(&self, rest: Rest) -> Handler;
-    /// A transaction with one job in it, or else one bare row.
+    /// A transactional handler that inserts a row for each job and then calls `after_insert`.
+    fn probe_handler(&self, after_insert: AfterInsert) -> Handler;
+    /// Commits a transaction that enqueues `job`. Without a job it inserts one plain row, as a baseline.
     fn insert_one(&self, n: u64, job: Option<NewJob>) -> fusee::Result<()>;
     /// Keeps a snapshot open while `wait` runs.
     fn hold_snapshot(&self, wait: &mut dyn FnMut()) -> fusee::Result<()>;
     /// The size of the jobs table with its indexes, or on SQLite of the database.
     fn table_bytes(&self) -> fusee::Result<i64>;
-    fn books(&self) -> fusee::Result<Books>;
+    fn state(&self) -> fusee::Result<BankState>;
     fn execute(&self, sql: &str) -> fusee::Result<()>;
     /// The values of a query's one column, named `n`.
     fn numbers(&self, sql: &str) -> fusee::Result<Vec<i64>>;
 }
 
-pub(super) fn open(client: Client, prefix: &str) -> Box<dyn Bank> {
+pub fn open(client: Client, prefix: &str) -> Box<dyn Bank> {
     crate::connection::with_connection_type!(client.database_kind(), C => {
         Box::new(SqlBank::<C> { client, prefix: prefix.to_owned(), connection: PhantomData })
     })
@@ -83,12 +83,13 @@ struct Number {
 }
 
 impl<C: DatabaseConnection> SqlBank<C> {
-    fn define(&self, sql: &str) -> fusee::Result<()> {
-        self.define_then(sql, &mut || {})
+    fn run_ddl(&self, sql: &str) -> fusee::Result<()> {
+        self.run_ddl_then(sql, &mut || {})
     }
 
-    /// For statements that end the transaction around them, as DDL does on MySQL, which then reports that it was lost.
-    fn define_then(&self, sql: &str, then: &mut dyn FnMut()) -> fusee::Result<()> {
+    /// Runs SQL that ends the enclosing transaction, as DDL does on MySQL, and then calls `then`. On MySQL the client
+    /// reports the transaction as lost. That error is expected, and is ignored if the SQL ran.
+    fn run_ddl_then(&self, sql: &str, then: &mut dyn FnMut()) -> fusee::Result<()> {
         let mut has_run = false;
         let result = self.client.transaction(|connection: &mut C| {
             Ok(connection.batch_execute(sql).map(|()| {
@@ -121,10 +122,11 @@ where
     fn create(&self) -> fusee::Result<()> {
         let prefix = &self.prefix;
         let accounts: Vec<_> = (0..ACCOUNTS).map(|id| format!("({id}, 0)")).collect();
-        // `n` is no key of `effects`, so that a second effect would show instead of failing. MySQL may require some key.
+        // `effects.n` is not unique, so that a transfer applied twice shows in the audit instead of failing. MySQL may
+        // require a primary key, so there the table gets a separate one.
         let is_mysql = matches!(C::KIND, DatabaseKind::Mysql | DatabaseKind::Mariadb);
         let key = if is_mysql { ", id BIGINT AUTO_INCREMENT PRIMARY KEY" } else { "" };
-        self.define(&format!(
+        self.run_ddl(&format!(
             "CREATE TABLE {prefix}accounts (id INTEGER PRIMARY KEY, balance BIGINT NOT NULL);
              CREATE TABLE {prefix}orders (n BIGINT PRIMARY KEY);
              CREATE TABLE {prefix}effects (n BIGINT NOT NULL{key})"
@@ -133,7 +135,7 @@ where
     }
 
     fn remove(&self) -> fusee::Result<()> {
-        self.define(
+        self.run_ddl(
             &["accounts", "orders", "effects"]
                 .map(|table| format!("DROP TABLE IF EXISTS {}{table};", self.prefix))
                 .concat(),
@@ -149,7 +151,7 @@ where
                 self.prefix,
                 rows.join(",")
             ))?;
-            self.client.within(connection).enqueue_many(transfers.iter().map(super::chaos::job))?;
+            self.client.within(connection).enqueue_many(transfers.iter().map(super::transfer_job))?;
             is_complete = true;
             if commit { Ok(()) } else { Err(diesel::result::Error::RollbackTransaction.into()) }
         });
@@ -165,11 +167,11 @@ where
         Handler::transactional(handler).retry(RetryPolicy::forever(Duration::from_millis(50)))
     }
 
-    fn probe_handler(&self, rest: Rest) -> Handler {
+    fn probe_handler(&self, after_insert: AfterInsert) -> Handler {
         let prefix = self.prefix.clone();
         Handler::transactional(move |probe: Probe, connection: &mut C, context| {
             connection.batch_execute(&format!("INSERT INTO {prefix}effects (n) VALUES ({})", probe.n))?;
-            rest(&probe, context)
+            after_insert(&probe, context)
         })
     }
 
@@ -186,7 +188,7 @@ where
             DatabaseKind::Postgres => "BEGIN ISOLATION LEVEL REPEATABLE READ",
             _ => "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; START TRANSACTION",
         };
-        self.define_then(&format!("COMMIT; {begin}; SELECT COUNT(*) FROM {}orders", self.prefix), wait)
+        self.run_ddl_then(&format!("COMMIT; {begin}; SELECT COUNT(*) FROM {}orders", self.prefix), wait)
     }
 
     fn table_bytes(&self) -> fusee::Result<i64> {
@@ -204,7 +206,7 @@ where
         Ok(self.numbers(&sql)?.iter().sum())
     }
 
-    fn books(&self) -> fusee::Result<Books> {
+    fn state(&self) -> fusee::Result<BankState> {
         let prefix = &self.prefix;
         let identities = |table| -> fusee::Result<_> {
             Ok(self
@@ -213,7 +215,7 @@ where
                 .map(i64::cast_unsigned)
                 .collect())
         };
-        Ok(Books {
+        Ok(BankState {
             ordered: identities("orders")?,
             effects: identities("effects")?,
             balances: self.numbers(&format!("SELECT balance AS n FROM {prefix}accounts ORDER BY id"))?,
@@ -224,7 +226,7 @@ where
 fn apply(connection: &mut impl DatabaseConnection, prefix: &str, transfer: Transfer) -> QueryResult<()> {
     let amount = i64::from(transfer.amount);
     let mut changes = [(transfer.from, -amount), (transfer.to, amount)];
-    // In the order of the accounts, so that two transfers cannot deadlock.
+    // Update the accounts in the order of their ids, so that two transfers cannot deadlock.
     changes.sort_unstable();
     let updates = changes.map(|(id, change)| {
         format!("UPDATE {prefix}accounts SET balance = balance + {change} WHERE id = {id};")

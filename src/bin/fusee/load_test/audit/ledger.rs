@@ -3,33 +3,33 @@
 use std::collections::HashMap;
 
 #[derive(Debug, Default, PartialEq, Eq)]
-pub(super) struct Account {
-    /// Expected, and never seen.
+pub struct Account {
+    /// Jobs that should have run and did not.
     pub lost: u64,
-    /// Sightings beyond the first.
+    /// Runs of a job after its first.
     pub duplicated: u64,
-    /// Seen, and never expected.
+    /// Jobs that ran and should not have.
     pub unexpected: u64,
 }
 
-/// One bit for each job, so that a long run stays small.
+/// Records which jobs ran. It keeps one bit for each job, so that a long test needs little memory.
 #[derive(Default)]
-pub(super) struct Ledger {
+pub struct Ledger {
     seen: HashMap<u64, u64>,
-    pub sightings: u64,
+    pub runs: u64,
 }
 
 impl Ledger {
     pub fn see(&mut self, jobs: impl IntoIterator<Item = u64>) {
         for job in jobs {
             *self.seen.entry(job / 64).or_default() |= 1 << (job % 64);
-            self.sightings += 1;
+            self.runs += 1;
         }
     }
 
     pub fn account(&self, expected: impl IntoIterator<Item = u64>) -> Account {
         let distinct: u64 = self.seen.values().map(|bits| u64::from(bits.count_ones())).sum();
-        let mut account = Account { lost: 0, duplicated: self.sightings - distinct, unexpected: distinct };
+        let mut account = Account { lost: 0, duplicated: self.runs - distinct, unexpected: distinct };
         for job in expected {
             match self.seen.get(&(job / 64)).is_some_and(|bits| bits >> (job % 64) & 1 == 1) {
                 true => account.unexpected -= 1,
@@ -40,7 +40,7 @@ impl Ledger {
     }
 }
 
-pub(super) fn account(expected: impl IntoIterator<Item = u64>, seen: &[u64]) -> Account {
+pub fn account(expected: impl IntoIterator<Item = u64>, seen: &[u64]) -> Account {
     let mut ledger = Ledger::default();
     ledger.see(seen.iter().copied());
     ledger.account(expected)

@@ -6,18 +6,19 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
-use fusee::{Action, DatabaseKind, JobFilter, JobState, ListenerPort, NewJob};
+use fusee::{Action, DatabaseKind, JobFilter, JobState};
 use parking_lot::Mutex;
 use rustix::process::Signal;
 
-use super::Bench;
-use super::bank::{ACCOUNTS, Bank, Books, Transfer};
-use super::fleet::Fleet;
-use super::ledger::{self, Account};
-use super::report::{ChaosReport, Report};
+use crate::load_test::audit::ledger::{self, Account};
+use crate::load_test::audit::report::{ChaosReport, Report};
+use crate::load_test::jobs::bank::{ACCOUNTS, Bank, BankState, Transfer};
+use crate::load_test::jobs::{PORT_QUEUE, PORT_SESSIONS};
+use crate::load_test::options::Bench;
+use crate::load_test::process::fleet::Fleet;
 
-/// Short locks, so that freezes outlast them and the run does not wait long for the dead.
-pub(super) const SETTINGS: [&str; 2] =
+/// The locks are short, so that a freeze can outlast them and a killed instance's jobs are soon taken over.
+pub const SETTINGS: [&str; 2] =
     ["asyncJobExecutor.asyncJobLockTimeInMillis=1500", "asyncJobExecutor.timerLockTimeInMillis=1500"];
 const FREEZE_MILLIS: Range<u64> = 200..3500;
 const FAULT_GAP_MILLIS: Range<u64> = 100..1500;
@@ -25,32 +26,30 @@ const PRODUCERS: usize = 2;
 const TRANSFERS_PER_ORDER: u64 = 50;
 /// One order in this many is rolled back.
 const ROLLBACK_ODDS: u32 = 10;
-const KEYS: u32 = 200;
-const PORT_QUEUE: &str = "throttled";
-const PORT_SESSIONS: u32 = 8;
 const BACKLOG: u64 = 10_000;
 const TICK: Duration = Duration::from_millis(50);
-const PATIENCE: Duration = Duration::from_secs(120);
+const STALL_LIMIT: Duration = Duration::from_secs(120);
 
-/// What the producers have done, and may do.
+/// The progress and the quota that the producers share.
 #[derive(Default)]
 struct Production {
     next_number: AtomicU64,
-    /// Committed, or in an order that is under way.
-    promised: AtomicU64,
+    /// The number of transfers that have committed or are being ordered.
+    reserved: AtomicU64,
     allowed: AtomicU64,
     is_over: AtomicBool,
-    heard: Mutex<Heard>,
+    known: Mutex<KnownOutcomes>,
 }
 
-/// What the producers were told. An order that ended in an error is in neither list, and may have committed.
+/// The transfers whose outcome the producers know. An order that ended in an error is in neither list, and may have
+/// committed.
 #[derive(Default)]
-struct Heard {
+struct KnownOutcomes {
     committed: Vec<u64>,
     rolled_back: Vec<u64>,
 }
 
-pub(super) fn run(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> {
+pub fn run(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> {
     let bank = &*bench.bank();
     let seed = bench.options.seed;
     let mut chaos = ChaosReport { seed, ..ChaosReport::default() };
@@ -60,22 +59,22 @@ pub(super) fn run(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> 
     fleet.start();
     std::thread::scope(|scope| {
         (0..PRODUCERS).for_each(|_| drop(scope.spawn(|| produce(bank, &production, seed))));
-        let result = torment(bench, bank, &mut fleet, &production, &mut chaos);
+        let result = inject_faults(bench, bank, &mut fleet, &production, &mut chaos);
         production.is_over.store(true, SeqCst);
         result
     })?;
     report.record_time(began.elapsed());
     fleet.finish(report);
 
-    let (books, heard) = (patiently(bench, || bank.books())?, production.heard.into_inner());
-    let (account, wrong_balances) = audit(&books, &heard, seed);
-    report.record_account(books.effects.len() as u64, &account);
-    report.chaos = Some(ChaosReport { rolled_back: heard.rolled_back.len() as u64, wrong_balances, ..chaos });
+    let (state, known) = (retry_during_outage(bench, || bank.state())?, production.known.into_inner());
+    let (account, wrong_balances) = audit(&state, &known, seed);
+    report.record_account(state.effects.len() as u64, &account);
+    report.chaos = Some(ChaosReport { rolled_back: known.rolled_back.len() as u64, wrong_balances, ..chaos });
     Ok(())
 }
 
-/// Harms instances while there is work to order, and returns when all of it is done.
-fn torment(
+/// Kills and freezes instances while transfers remain to be ordered. Returns when every transfer has been applied.
+fn inject_faults(
     bench: &Bench<'_>,
     bank: &dyn Bank,
     fleet: &mut Fleet<'_>,
@@ -86,38 +85,39 @@ fn torment(
     let mut random = fastrand::Rng::with_seed(chaos.seed);
     let mut thaw_at = vec![None; bench.options.instances.into()];
     let mut next_fault = Instant::now() + Duration::from_millis(random.u64(FAULT_GAP_MILLIS));
-    // Those that came while the database was up.
+    // Only faults injected while the database was up count towards `--faults`.
     let mut faults = 0;
     let mut progressed_at = Instant::now();
     loop {
         std::thread::sleep(TICK);
         bench.check_interrupt()?;
-        fleet.listen(Duration::ZERO);
+        fleet.receive(Duration::ZERO);
         fleet.replace_ended()?;
-        let (now, committed) = (Instant::now(), production.heard.lock().committed.len() as u64);
+        let (now, committed) = (Instant::now(), production.known.lock().committed.len() as u64);
         let is_fault_due = now >= next_fault && committed < bench.jobs;
         if is_fault_due {
             next_fault = now + Duration::from_millis(random.u64(FAULT_GAP_MILLIS));
-            let (seat, freeze) =
+            let (slot, freeze) =
                 (random.usize(..thaw_at.len()), Duration::from_millis(random.u64(FREEZE_MILLIS)));
-            if random.bool() && thaw_at[seat].is_none() {
-                fleet.signal(seat, Signal::STOP);
-                thaw_at[seat] = Some(now + freeze);
+            if random.bool() && thaw_at[slot].is_none() {
+                fleet.signal(slot, Signal::STOP);
+                thaw_at[slot] = Some(now + freeze);
                 chaos.freezes += 1;
             } else {
-                fleet.signal(seat, Signal::KILL);
-                thaw_at[seat] = None;
+                fleet.signal(slot, Signal::KILL);
+                thaw_at[slot] = None;
                 chaos.kills += 1;
             }
         }
-        for (seat, thaw_at) in thaw_at.iter_mut().enumerate() {
-            thaw_at.take_if(|at| *at <= now).into_iter().for_each(|_| fleet.signal(seat, Signal::CONT));
+        for (slot, thaw_at) in thaw_at.iter_mut().enumerate() {
+            thaw_at.take_if(|at| *at <= now).into_iter().for_each(|_| fleet.signal(slot, Signal::CONT));
         }
-        ensure!(progressed_at.elapsed() < PATIENCE, "no job has finished for {PATIENCE:?}");
+        ensure!(progressed_at.elapsed() < STALL_LIMIT, "no job has finished for {STALL_LIMIT:?}");
         // The database may be down: that is part of the test.
         let Ok(status) = bench.client.status() else { continue };
         faults += u64::from(is_fault_due);
-        // A process that is frozen inside a write keeps SQLite's lock, and this thread is the one to thaw it.
+        // A process frozen inside a write keeps SQLite's write lock. Only this thread can thaw it, so writing here
+        // would deadlock.
         let may_write =
             bench.client.database_kind() != DatabaseKind::Sqlite || thaw_at.iter().all(Option::is_none);
         if may_write && let Ok(is_breached) = is_breached(bank, &bench.prefix) {
@@ -148,20 +148,8 @@ fn torment(
     }
 }
 
-pub(super) fn port() -> ListenerPort {
-    ListenerPort::new(PORT_QUEUE, PORT_QUEUE).max_sessions(PORT_SESSIONS)
-}
-
-/// One transfer in five has an exclusive key, and one in 32 goes through the port. Some do both.
-pub(super) fn job(transfer: &Transfer) -> NewJob {
-    let mut job = NewJob::new(transfer);
-    if transfer.n.is_multiple_of(5) {
-        job = job.exclusive((transfer.from % KEYS).to_string());
-    }
-    if transfer.n.is_multiple_of(32) { job.queue(PORT_QUEUE) } else { job }
-}
-
-/// Reads the locks from the jobs' own rows, and not from the records that enforce the limits.
+/// Whether a key is held twice or the port is over its limit. This reads the jobs' own rows, so that a bug in the
+/// records that enforce the limits cannot hide a breach.
 fn is_breached(bank: &dyn Bank, prefix: &str) -> fusee::Result<bool> {
     let locked = format!("SELECT COUNT(*) AS n FROM {prefix}jobs WHERE state < 2 AND locked_until >");
     let shared_keys =
@@ -176,9 +164,9 @@ fn is_breached(bank: &dyn Bank, prefix: &str) -> fusee::Result<bool> {
 fn produce(bank: &dyn Bank, production: &Production, seed: u64) {
     while !production.is_over.load(SeqCst) {
         let allowed = production.allowed.load(SeqCst);
-        let size = |promised: u64| allowed.saturating_sub(promised).min(TRANSFERS_PER_ORDER);
+        let size = |reserved: u64| allowed.saturating_sub(reserved).min(TRANSFERS_PER_ORDER);
         let before =
-            production.promised.fetch_update(SeqCst, SeqCst, |promised| Some(promised + size(promised)));
+            production.reserved.fetch_update(SeqCst, SeqCst, |reserved| Some(reserved + size(reserved)));
         let size = before.map_or(0, size);
         if size == 0 {
             std::thread::sleep(TICK);
@@ -189,26 +177,27 @@ fn produce(bank: &dyn Bank, production: &Production, seed: u64) {
         let commit = fastrand::Rng::with_seed(seed ^ !first).u32(..ROLLBACK_ODDS) != 0;
         let result = bank.order(&transfers, commit);
         if result.is_err() || !commit {
-            production.promised.fetch_sub(size, SeqCst);
+            production.reserved.fetch_sub(size, SeqCst);
         }
         match result {
-            Ok(()) if commit => production.heard.lock().committed.extend(first..first + size),
-            Ok(()) => production.heard.lock().rolled_back.extend(first..first + size),
+            Ok(()) if commit => production.known.lock().committed.extend(first..first + size),
+            Ok(()) => production.known.lock().rolled_back.extend(first..first + size),
             Err(_) => std::thread::sleep(TICK),
         }
     }
 }
 
-/// A transfer follows from its number, so the audit needs no record that the engine has touched.
+/// Derives a transfer from its number and the seed, so that the audit relies on no data that the engine has handled.
 fn transfer(n: u64, seed: u64) -> Transfer {
     let mut random = fastrand::Rng::with_seed(seed.rotate_left(32) ^ n);
     Transfer { n, from: random.u32(..ACCOUNTS), to: random.u32(..ACCOUNTS), amount: random.u32(1..1000) }
 }
 
-/// Every committed order must have taken effect once, and no other. Also counts the balances that are wrong.
-fn audit(books: &Books, heard: &Heard, seed: u64) -> (Account, u64) {
-    let mut expected: BTreeSet<_> = books.ordered.iter().chain(&heard.committed).copied().collect();
-    for n in &heard.rolled_back {
+/// Checks that every committed transfer took effect once and that no other did. Also returns the number of wrong
+/// balances.
+fn audit(state: &BankState, known: &KnownOutcomes, seed: u64) -> (Account, u64) {
+    let mut expected: BTreeSet<_> = state.ordered.iter().chain(&known.committed).copied().collect();
+    for n in &known.rolled_back {
         expected.remove(n);
     }
     let mut balances = vec![0; ACCOUNTS as usize];
@@ -217,16 +206,18 @@ fn audit(books: &Books, heard: &Heard, seed: u64) -> (Account, u64) {
         balances[to as usize] += i64::from(amount);
     }
     let wrong =
-        balances.iter().enumerate().filter(|&(id, balance)| books.balances.get(id) != Some(balance)).count();
-    (ledger::account(expected, &books.effects), wrong as u64)
+        balances.iter().enumerate().filter(|&(id, balance)| state.balances.get(id) != Some(balance)).count();
+    (ledger::account(expected, &state.effects), wrong as u64)
 }
 
-/// Waits out a database that is down.
-pub(super) fn patiently<T>(bench: &Bench<'_>, call: impl Fn() -> fusee::Result<T>) -> anyhow::Result<T> {
+/// Repeats `call` until it succeeds, for up to `STALL_LIMIT`, because the database may be down during the test.
+pub fn retry_during_outage<T>(bench: &Bench<'_>, call: impl Fn() -> fusee::Result<T>) -> anyhow::Result<T> {
     let began = Instant::now();
     loop {
         match call() {
-            Err(_) if began.elapsed() < PATIENCE && !bench.interrupt.has_come() => std::thread::sleep(TICK),
+            Err(_) if began.elapsed() < STALL_LIMIT && !bench.interrupt.is_requested() => {
+                std::thread::sleep(TICK)
+            }
             result => return Ok(result?),
         }
     }
@@ -238,7 +229,7 @@ mod tests {
 
     #[test]
     fn the_audit_sees_each_kind_of_violation() {
-        let heard = Heard { committed: vec![0, 1], rolled_back: vec![2] };
+        let known = KnownOutcomes { committed: vec![0, 1], rolled_back: vec![2] };
         let audit_of = |effects: &[u64]| {
             let mut balances = vec![0; ACCOUNTS as usize];
             for transfer in effects.iter().map(|&n| transfer(n, 7)) {
@@ -246,7 +237,7 @@ mod tests {
                 balances[transfer.to as usize] += i64::from(transfer.amount);
             }
             // Order 3 committed although its producer saw an error.
-            audit(&Books { ordered: vec![0, 1, 3], effects: effects.to_vec(), balances }, &heard, 7)
+            audit(&BankState { ordered: vec![0, 1, 3], effects: effects.to_vec(), balances }, &known, 7)
         };
         assert_eq!(audit_of(&[0, 1, 3]), (Account::default(), 0));
         assert_eq!(audit_of(&[0, 1]), (Account { lost: 1, ..Account::default() }, 2));

@@ -1,28 +1,20 @@
-//! Checks that jobs ran in turn: those of an exclusive key one after another, and a join after its members.
+//! Checks the order of runs: jobs with the same exclusive key must not overlap, and a join must follow its members.
 
 use std::collections::HashMap;
 
-use serde::{Deserialize, Serialize};
+use crate::load_test::jobs::shape::Span;
 
 /// Job `n` has the key `n % KEYS`.
-pub(super) const KEYS: u64 = 1000;
-
-/// One run of a handler, in nanoseconds on the monotonic clock that the machine's processes share.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) struct Span {
-    pub n: u64,
-    pub start: u64,
-    pub end: u64,
-}
+pub const KEYS: u64 = 1000;
 
 /// How many jobs started before the one ahead of them had ended.
-pub(super) fn out_of_turn(spans: &[Span]) -> u64 {
+pub fn out_of_turn(spans: &[Span]) -> u64 {
     let ends: HashMap<_, _> = spans.iter().map(|span| (span.n + KEYS, span.end)).collect();
     spans.iter().filter(|span| ends.get(&span.n).is_some_and(|&end| span.start < end)).count() as u64
 }
 
 /// How many other jobs had not ended when the join started.
-pub(super) fn ended_after_start_of(join: u64, spans: &[Span]) -> u64 {
+pub fn ended_after_start_of(join: u64, spans: &[Span]) -> u64 {
     let start = spans.iter().find(|span| span.n == join).map_or(u64::MAX, |span| span.start);
     spans.iter().filter(|span| span.n != join && span.end > start).count() as u64
 }

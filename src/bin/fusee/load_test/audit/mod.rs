@@ -1,0 +1,5 @@
+//! Checks that every job ran once and in the right order, and reports the result.
+
+pub mod ledger;
+pub mod report;
+pub mod serial;

@@ -1,0 +1,7 @@
+//! The workloads. Each stores jobs, starts the instances that it needs and fills in the report.
+
+mod background;
+pub mod chaos;
+pub mod pages;
+pub mod steady;
+pub mod timed;
