@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 
 use super::Game;
 use super::moves::HOUR;
+use super::support::audit;
 use crate::job::{Failure, InstanceId, JobId};
 use crate::model::{Action, Flags, JobFilter, JobState, State};
 use crate::store::Via;
+use crate::store::conn::Conn;
 use crate::store::pool::{Access, Caller};
 use crate::store::rows::{jobs, read};
 use crate::time::{DbTime, micros};
@@ -56,7 +58,7 @@ impl Game {
             assert_eq!(stored.get(id), Some(&expected), "step {}, job {id}: {job:?}", self.expected.step);
         }
         assert_eq!(stored.len(), self.expected.jobs.len(), "the table has jobs that should be gone");
-        if self.expected.step % 25 == 0 {
+        if self.expected.step.is_multiple_of(50) {
             self.compare_visible_states();
             self.audit();
         }
@@ -134,7 +136,14 @@ impl Game {
         }
     }
 
-    fn audit(&self) {}
+    fn audit(&self) {
+        let select = |query: &str| {
+            let query = query.to_owned();
+            let texts = move |conn: &mut Conn<'_>| conn.rows(conn.sql(&query, []), |row| Ok(row.text(0)));
+            self.stores[0].call(Caller::Client, Access::Read, texts).unwrap()
+        };
+        assert_eq!(audit::violations(self.dialect, "fusee_", true, select), [""; 0]);
+    }
 
     /// Removes every job, after which no side table may have a row for any.
     pub(super) fn assert_nothing_is_left_behind(&mut self) {

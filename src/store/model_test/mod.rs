@@ -10,6 +10,7 @@
 #[allow(unused, reason = "the integration tests use the rest")]
 #[path = "../../../tests/integration/support"]
 mod support {
+    pub mod audit;
     pub mod connection;
     pub mod server;
 }
@@ -23,6 +24,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 
 use self::expected::{Expected, PORT_QUEUE, Spec};
+use self::support::audit::Dialect;
 use self::support::server::{Flavor, Server};
 use super::Store;
 use crate::Settings;
@@ -30,12 +32,13 @@ use crate::job::{InstanceId, JobId, ListenerPort};
 use crate::model::LockToken;
 
 const OWNERS: usize = 3;
-const STEPS: usize = 500;
+const STEPS: usize = 2000;
 const PORT_SESSIONS: usize = 3;
 const SCHEDULER_QUEUE: &str = "scheduler:internal";
 
 struct Game {
     stores: [Store; OWNERS],
+    dialect: Dialect,
     expected: Expected,
     /// Every claim ever made, so that stale tokens are used too.
     claims: Vec<Claimed>,
@@ -61,7 +64,7 @@ fn follow_up() -> Spec {
 #[test]
 fn the_store_agrees_with_the_model() {
     let number = |name, usual| std::env::var(name).map_or(usual, |text| text.parse().expect(name));
-    let (first, games): (u64, u64) = (number("FUSEE_MODEL_SEED", 0), number("FUSEE_MODEL_GAMES", 6));
+    let (first, games): (u64, u64) = (number("FUSEE_MODEL_SEED", 0), number("FUSEE_MODEL_GAMES", 2));
     let only = std::env::var("FUSEE_MODEL_DATABASE").ok();
     for flavor in
         Flavor::in_this_run().into_iter().filter(|it| only.as_ref().is_none_or(|name| name == it.name()))
@@ -78,7 +81,7 @@ fn the_store_agrees_with_the_model() {
         }
         println!("{flavor:?} agreed for {} operations: {seen:?}", games as usize * STEPS);
         let wanted = "written lost granted joined doomed replaced successor revoked fired pruned large";
-        assert!(games < 6 || wanted.split(' ').all(|it| seen.contains_key(it)), "the games proved little");
+        assert!(games < 2 || wanted.split(' ').all(|it| seen.contains_key(it)), "the games proved little");
     }
 }
 
@@ -101,7 +104,15 @@ impl Game {
         let (name, queue) = port.check().unwrap().clone();
         stores[0].declare_port(name, queue, port.limits, false).unwrap();
         let (expected, random) = (Expected::default(), Rng::with_seed(seed));
-        Self { stores, expected, claims: Vec::new(), ids: Vec::new(), seen, random }
+        Self {
+            stores,
+            dialect: Dialect::of(url),
+            expected,
+            claims: Vec::new(),
+            ids: Vec::new(),
+            seen,
+            random,
+        }
     }
 
     fn play(mut self) -> BTreeMap<&'static str, usize> {
@@ -109,13 +120,13 @@ impl Game {
             self.expected.step = step;
             let is_crowded = self.expected.jobs.len() > 25;
             match self.random.u8(..100) {
-                0..14 if is_crowded => self.clear_up(),
-                0..12 => self.enqueue(),
-                12..14 => self.start_series(),
-                14..36 => self.poll_and_claim(),
-                36..58 => self.write(),
-                58..62 => self.finish_in_transaction(),
-                62..80 => self.act(),
+                0..10 if is_crowded => self.clear_up(),
+                0..9 => self.enqueue(),
+                9..10 => self.start_series(),
+                10..36 => self.poll_and_claim(),
+                36..62 => self.write(),
+                62..66 => self.finish_in_transaction(),
+                66..80 => self.act(),
                 80..81 => self.end_series(),
                 81..87 => _ = self.resolve(),
                 87..93 => self.resolve_fully(),

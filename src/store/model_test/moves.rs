@@ -64,16 +64,25 @@ impl Game {
         self.random.choice(self.expected.jobs.keys()).copied()
     }
 
+    /// Mostly jobs that are about to run. With members of any kind, nearly every join would die.
+    fn some_members(&mut self) -> BTreeSet<JobId> {
+        let ready = self.expected.jobs.iter().filter(|(_, job)| job.state == State::Async);
+        let count = self.random.usize(1..3);
+        let mut members = BTreeSet::from_iter(self.random.choose_multiple(ready.map(|(&id, _)| id), count));
+        members.extend(self.one_in(5).then(|| self.some_id()).flatten());
+        members
+    }
+
     fn some_spec(&mut self, place: usize) -> Spec {
-        let members = self.one_in(4).then(|| (0..3).filter_map(|_| self.some_id()).collect::<BTreeSet<_>>());
+        let members = self.one_in(4).then(|| self.some_members());
         Spec {
-            job_type: self.pick(["a", "a", "a", "a", "b", "b", "never handled"]),
+            job_type: if self.one_in(20) { "never handled" } else { self.pick(["a", "a", "b"]) },
             queue: self.pick(["p", "p", PORT_QUEUE]).to_owned(),
             priority: self.pick([0, 0, 0, -1]),
             delay: self.one_in(4).then(|| self.random.u32(..3)),
             payload: format!("[{}, {place}]", self.expected.step),
             exclusive: self.one_in(2).then(|| (self.pick(["k", "l", "m"]).to_owned(), self.one_in(3))),
-            unique: self.one_in(3).then(|| (self.pick(["u", "v"]).to_owned(), !self.one_in(4))),
+            unique: self.one_in(3).then(|| (self.pick(["u", "v", "w", "x"]).to_owned(), !self.one_in(4))),
             members: members.map(Vec::from_iter).filter(|members| !members.is_empty()),
             has_follow_up: self.one_in(4),
             ..Spec::default()
@@ -82,6 +91,9 @@ impl Game {
 
     pub(super) fn enqueue(&mut self) {
         let mut specs: Vec<_> = (0..self.random.usize(1..5)).map(|place| self.some_spec(place)).collect();
+        // A replacement that finds its holder locked is rare by chance alone.
+        let locked = self.expected.unique_keys.iter().find(|(_, id)| self.expected.jobs[id].lock.is_some());
+        specs[0].unique = locked.map(|(key, _)| (key.clone(), true)).or(specs[0].unique.take());
         // A successor is stored after the other jobs of its call, so those that may make one go last.
         specs.sort_by_key(|spec| {
             spec.unique.as_ref().is_some_and(|(key, _)| self.expected.unique_keys.contains_key(key))
@@ -373,7 +385,7 @@ impl Game {
             Action::Delete,
         ];
         self.random.shuffle(&mut actions);
-        actions.into_iter().take(4).any(|action| self.apply(id, action, hours));
+        actions.into_iter().take(3).any(|action| self.apply(id, action, hours));
     }
 
     fn apply(&mut self, id: JobId, action: Action, hours: u32) -> bool {

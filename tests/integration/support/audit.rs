@@ -1,0 +1,136 @@
+//! The invariants of the tables, as SQL. The library's model test includes this file too, so it imports nothing.
+//!
+//! Each invariant is one statement, which sees one snapshot, so the audit may run while engines do.
+//!
+//! | Column | Numbers |
+//! |---|---|
+//! | `jobs.state` | 0 async, 1 timer, 2 waiting, 3 suspended, 4 dead, 5 service, 6 spent, 7 joining, 8 finished, 9 cancelled |
+//! | `jobs.flags` | The bit 2 marks a join's member |
+//! | `keys.kind` | 0 unique, 2 member, 3 lost member, 4 predecessor |
+//! | `nudges.kind` | 0 rechecks an exclusive key, and the others recheck a join |
+
+/// Each invariant, with a statement that selects whatever breaks it as a column named `text`.
+///
+/// `{prefix}` stands for the tables' prefix. [`Dialect::expand`] explains the other placeholders.
+pub const INVARIANTS: [(&str, &str); 8] = [
+    (
+        "a job has an owner exactly when it has a lock",
+        "SELECT {id} AS text FROM {prefix}jobs j WHERE (j.owner = {nobody}) <> (j.locked_until <= 0)",
+    ),
+    (
+        "only a runnable job, or a series that was edited during its firing, has an owner",
+        "SELECT {id} AS text FROM {prefix}jobs j
+         WHERE j.owner <> {nobody} AND j.state NOT IN (0, 1, 5)
+           AND NOT (j.series IS NOT NULL AND j.state IN (3, 6))",
+    ),
+    (
+        "a series is in a scheduler's queue, and is never async, a timer job, waiting or joining",
+        "SELECT {id} AS text FROM {prefix}jobs j
+         WHERE j.series IS NOT NULL AND (j.queue NOT LIKE 'scheduler:%' OR j.state IN (0, 1, 2, 7))",
+    ),
+    (
+        "at most one job holds an exclusive key",
+        "SELECT CAST(j.exclusive_key AS {text}) AS text FROM {prefix}jobs j
+         WHERE j.exclusive_key IS NOT NULL AND j.state IN (0, 1, 4)
+         GROUP BY j.exclusive_key HAVING COUNT(*) > 1",
+    ),
+    (
+        "an exclusive key with a waiting job has a holder or a pending recheck",
+        "SELECT CAST(w.name AS {text}) AS text
+         FROM (SELECT DISTINCT exclusive_key AS name FROM {prefix}jobs WHERE state = 2) w
+         WHERE NOT EXISTS (SELECT 1 FROM {prefix}jobs h WHERE h.exclusive_key = w.name AND h.state IN (0, 1, 4))
+           AND NOT EXISTS (SELECT 1 FROM {prefix}nudges n
+               WHERE n.kind = 0 AND {position}(CONCAT('\n', n.names, '\n'), CONCAT('\n', w.name, '\n')) > 0)
+           AND {has_no_due_key}",
+    ),
+    (
+        "a unique key names a job that exists and has not ended or died",
+        "SELECT CAST(k.name AS {text}) AS text FROM {prefix}keys k LEFT JOIN {prefix}jobs j ON j.id = k.job_id
+         WHERE k.kind = 0 AND (j.id IS NULL OR j.state IN (4, 8, 9))",
+    ),
+    (
+        "a join with no pending recheck has members left, which are all flagged and neither dead nor ended",
+        "SELECT {id} AS text FROM {prefix}jobs j
+         WHERE j.state = 7
+           AND NOT EXISTS (SELECT 1 FROM {prefix}nudges n WHERE n.kind <> 0 AND {position}(n.names, {id}) > 0)
+           AND (NOT EXISTS (SELECT 1 FROM {prefix}keys k WHERE k.name = {id} AND k.kind IN (2, 4))
+               OR EXISTS (SELECT 1 FROM {prefix}keys k LEFT JOIN {prefix}jobs m ON m.id = k.job_id
+                   WHERE k.name = {id} AND k.kind IN (2, 3, 4)
+                     AND (m.id IS NULL OR (m.flags & 2) = 0 OR m.state IN (4, 8, 9))))",
+    ),
+    (
+        "a live lock in a port's queue has a slot",
+        "SELECT {id} AS text FROM {prefix}jobs j JOIN {prefix}ports p ON p.queue = j.queue
+         WHERE j.locked_until > {now}
+           AND NOT EXISTS (SELECT 1 FROM {prefix}slots s WHERE s.queue = j.queue AND s.job_id = j.id)",
+    ),
+];
+
+/// How many offenders the audit names for one invariant.
+const MOST_NAMED: usize = 10;
+
+/// What the statements must know about a database.
+#[derive(Clone, Copy)]
+pub struct Dialect {
+    nobody: &'static str,
+    hex_id: &'static str,
+    text: &'static str,
+    position: &'static str,
+    /// The database's time in microseconds.
+    now: &'static str,
+}
+
+impl Dialect {
+    pub fn of(url: &str) -> Self {
+        let nobody = "x'00000000000000000000000000000000'";
+        let (hex_id, position) = ("LOWER(HEX(j.id))", "INSTR");
+        if url.starts_with("sqlite") {
+            Self { nobody, hex_id, text: "TEXT", position, now: "unixepoch('subsec') * 1000000" }
+        } else if url.starts_with("postgres") {
+            Self {
+                nobody: "'00000000-0000-0000-0000-000000000000'",
+                hex_id: "REPLACE(j.id::text, '-', '')",
+                text: "text",
+                position: "strpos",
+                now: "extract(epoch FROM clock_timestamp()) * 1000000",
+            }
+        } else {
+            let now = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))";
+            Self { nobody, hex_id, text: "CHAR", position, now }
+        }
+    }
+
+    /// Fills in a statement. `{id}` is the id of the job `j` as text, and `{has_no_due_key}` says that the table
+    /// `due_keys`, if it exists, has no recheck for the key `w.name`.
+    pub fn expand(&self, statement: &str, prefix: &str, has_due_keys: bool) -> String {
+        let groups = [(1, 8), (9, 4), (13, 4), (17, 4), (21, 12)]
+            .map(|(from, length)| format!("SUBSTR({}, {from}, {length})", self.hex_id));
+        let has_no_due_key = match has_due_keys {
+            true => "NOT EXISTS (SELECT 1 FROM {prefix}due_keys d WHERE d.name = w.name)",
+            false => "TRUE",
+        };
+        statement
+            .replace("{has_no_due_key}", has_no_due_key)
+            .replace("{id}", &format!("CONCAT({})", groups.join(", '-', ")))
+            .replace("{nobody}", self.nobody)
+            .replace("{text}", self.text)
+            .replace("{position}", self.position)
+            .replace("{now}", self.now)
+            .replace("{prefix}", prefix)
+    }
+}
+
+/// Describes each invariant that the tables break. `select` runs a statement, and returns its column `text`.
+pub fn violations(
+    dialect: Dialect,
+    prefix: &str,
+    has_due_keys: bool,
+    mut select: impl FnMut(&str) -> Vec<String>,
+) -> Vec<String> {
+    let check = |(invariant, statement)| {
+        let offenders =
+            select(&format!("{} LIMIT {MOST_NAMED}", dialect.expand(statement, prefix, has_due_keys)));
+        (!offenders.is_empty()).then(|| format!("{invariant}, but not so for {offenders:?}"))
+    };
+    INVARIANTS.into_iter().filter_map(check).collect()
+}
