@@ -17,6 +17,8 @@ mod pool;
 mod rows;
 mod rules;
 mod sql;
+#[cfg(test)]
+mod stored_json_test;
 
 use std::sync::Arc;
 

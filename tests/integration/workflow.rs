@@ -242,7 +242,7 @@ fn a_suspended_join_remembers_a_cancelled_job(db: &Db) {
     jobs.apply(join, Action::Suspend).unwrap();
     jobs.apply(member, Action::Cancel).unwrap();
     let _engine = db.engine(&QUICK);
-    wait_until("the gatekeeper", || db.numbers("SELECT seq AS n FROM {}nudges").is_empty());
+    wait_until("the resolver", || db.numbers("SELECT seq AS n FROM {}nudges").is_empty());
     jobs.apply(join, Action::Resume).unwrap();
     assert_mentions(&db.await_dead(join).failures[0].message, &[&member.to_string(), "cancelled"]);
     jobs.apply(join, Action::Revive).unwrap();
@@ -255,12 +255,12 @@ fn an_open_transaction_on_a_join_or_a_unique_key_holds_up_no_other_outcome(db: &
     let join = db.enqueue(blocking(9, &[]).after_all([ids[0]]));
     let _engine = db.engine(&QUICK);
     db.journal.await_starts(2);
-    wait_until("the gatekeeper", || db.numbers("SELECT seq AS n FROM {}nudges").is_empty());
+    wait_until("the resolver", || db.numbers("SELECT seq AS n FROM {}nudges").is_empty());
     let mut connection = db.connect();
     connection.begin();
     connection.within(db.client()).jobs().apply(join, Action::Cancel).unwrap();
-    assert_eq!(
-        connection.enqueue(db.client(), vec![blocking(9, &[]).unique_replacing("k")]).unwrap(),
+    assert_ne!(
+        connection.enqueue(db.client(), vec![blocking(2, &[]).unique_replacing("k")]).unwrap(),
         [ids[1]]
     );
     db.journal.open_gate();
@@ -268,7 +268,7 @@ fn an_open_transaction_on_a_join_or_a_unique_key_holds_up_no_other_outcome(db: &
     connection.end(true);
     db.await_jobs_left(0);
     wait_until("the keys to go", || db.numbers("SELECT kind AS n FROM {}keys").is_empty());
-    db.journal.assert_each_started_once(0..2);
+    db.journal.assert_each_started_once(0..3);
 }
 
 /// `fusee load-test latency --blocked` measures what the backlog costs.

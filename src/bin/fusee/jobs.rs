@@ -18,7 +18,7 @@ const PAGE: u32 = 100;
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// List jobs by due time (the default)
+    /// List jobs in the order of enqueueing, or by due time with --state (the default)
     List(Search),
     /// Show a job with its payload and errors, and why it has not run
     Show { id: JobId },

@@ -75,8 +75,11 @@ pub(crate) enum Effect {
     NotifyJoins(Fate),
     /// Record that the job did not finish, for joins that are enqueued on it later.
     RememberLoss,
-    /// Delete the job's rows in the keys table.
-    DropKeys(KeySet),
+    /// Free the job's unique key, and let a replacement that follows it start. The fields say what else goes.
+    DropKeys {
+        business_key: bool,
+        memberships: bool,
+    },
     EnqueueFollowUp,
     /// Copy the timer's row to a new dead letter that has spent this many attempts.
     CopyDeadFiring(u32),
@@ -93,16 +96,6 @@ pub(crate) enum Fate {
     Dead,
     /// It was cancelled, or deleted as a dead letter.
     Lost,
-}
-
-/// Which of a job's rows in the keys table go as it ends.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum KeySet {
-    /// A dead letter can still be found by its business key, and is still a member of its joins.
-    OfDeadLetter,
-    /// History can only be found by its business key.
-    OfHistory,
-    All,
 }
 
 /// Why an event does not fit a row.

@@ -220,7 +220,7 @@ impl Step<'_> {
         self.next.change.failure = Some(failure);
         self.next.change.clears_key = row.has_key && !keeps_key;
         self.add_if(row.holds_key() && !keeps_key, Effect::RecheckKey);
-        self.tell_others(Fate::Dead, KeySet::OfDeadLetter);
+        self.tell_others(Fate::Dead);
         let has_follow_up = row.is_linked(|links| links.follow_up.is_some());
         self.add_if(has_follow_up && !row.flags.contains(Flags::FOLLOWED_UP), Effect::EnqueueFollowUp);
     }
@@ -241,29 +241,32 @@ impl Step<'_> {
         self.move_to(state, Some(row.now));
         (self.flags, self.next.change.clears_key) = (Flags::empty(), row.has_key);
         self.next.deletes_row = !row.keeps_history;
-        self.tell_others(fate, if row.keeps_history { KeySet::OfHistory } else { KeySet::All });
+        self.tell_others(fate);
     }
 
     /// Deletes a dead letter, a task or a piece of history.
     fn discard(&mut self) {
         self.next.deletes_row = true;
         if State::ENDED.contains(&self.row.state) {
-            self.add_if(self.row.is_linked(Links::has_keys), Effect::DropKeys(KeySet::All));
+            let drop_keys = Effect::DropKeys { business_key: true, memberships: false };
+            self.add_if(self.row.is_linked(Links::has_keys), drop_keys);
         } else {
-            self.tell_others(Fate::Lost, KeySet::All);
+            self.tell_others(Fate::Lost);
             self.add_if(self.row.has_key, Effect::RecheckKey);
         }
     }
 
-    /// Tells the job's joins how it ended, and drops its keys.
+    /// Tells the job's joins how it ended, and drops its keys. A join that has not marked the job yet finds out later.
     ///
-    /// A lost job tells them even without the member flag. A new join has not marked its members yet, and it takes one
-    /// that has vanished for finished.
-    fn tell_others(&mut self, fate: Fate, keys: KeySet) {
+    /// The job can be found by its business key for as long as its row stays. Only a job that has finished leaves its
+    /// joins, because a join takes a member without a row in the keys table for finished.
+    fn tell_others(&mut self, fate: Fate) {
         let (row, is_lost) = (self.row, fate == Fate::Lost);
-        let may_be_member = is_lost || row.flags.contains(Flags::JOIN_MEMBER);
-        self.add_if(may_be_member, Effect::NotifyJoins(fate));
-        self.add_if(may_be_member || row.is_linked(Links::has_keys), Effect::DropKeys(keys));
+        let is_member = row.flags.contains(Flags::JOIN_MEMBER);
+        let drop_keys =
+            Effect::DropKeys { business_key: self.next.deletes_row, memberships: fate == Fate::Finished };
+        self.add_if(is_member, Effect::NotifyJoins(fate));
+        self.add_if(is_member || row.is_linked(Links::has_keys), drop_keys);
         self.add_if(is_lost, Effect::RememberLoss);
         self.add_if(is_lost && row.is_linked(|links| links.is_join), Effect::ForgetMembers);
     }

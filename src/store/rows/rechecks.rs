@@ -90,10 +90,24 @@ impl Recheck {
 }
 
 /// Deletes the rechecks that these jobs left for their due times.
+///
+/// They are read first, so that the deletion can name their whole keys. Otherwise MySQL would lock the gaps beside them,
+/// and a caller's open transaction would hold up other enqueues.
 pub(crate) fn withdraw(conn: &mut Conn<'_>, jobs: &[JobId]) -> QueryResult<()> {
-    keys::for_jobs(conn, jobs, |conn| {
-        conn.delete_from("{due_keys}", "{by_key}").push("{uncovered} due_at >= 0", [])
-    })
+    for chunk in jobs.chunks(IDS_PER_STATEMENT) {
+        let select =
+            keys::with_jobs(conn.sql("SELECT job_id, due_at FROM {due_keys} {by_key} WHERE TRUE", []), chunk);
+        let rows = conn.rows(select, |row| Ok((JobId(row.id(0)?), row.time(1)?)))?;
+        for some in rows.chunks(100) {
+            let delete = conn.delete_from("{due_keys}", "{by_key}").push_varying("{uncovered} (", []);
+            let sql = some.iter().enumerate().fold(delete, |sql, (index, &(job, due_at))| {
+                sql.push(if index == 0 { "" } else { " OR " }, [])
+                    .push("job_id = ? AND due_at = ?", values![job, due_at])
+            });
+            conn.execute(sql.push(")", []))?;
+        }
+    }
+    Ok(())
 }
 
 /// Reads and deletes the first of those that are due. It runs in the resolver's transaction.

@@ -9,12 +9,12 @@ use std::time::Duration;
 use diesel::QueryResult;
 
 use crate::job::{Due, JobId};
-use crate::model::{Effect, Event, JobRow, KeySet, RecheckKind, Refusal, State, Transition, transition};
+use crate::model::{Effect, Event, JobRow, KeyKind, RecheckKind, Refusal, State, Transition, transition};
 use crate::store::conn::Conn;
 use crate::store::rows::rechecks::Rechecks;
 use crate::store::rows::{changes, keys, rechecks};
 use crate::store::rules::{arrival, exclusive, joins, unique};
-use crate::store::sql::values;
+use crate::store::sql::{list, values};
 
 /// Applies one event to each of these rows, which this transaction must hold. It returns each one's refusal, if any.
 pub(crate) fn events<'a>(
@@ -91,7 +91,13 @@ fn carry_out(conn: &mut Conn<'_>, effect: Effect, rows: &[&JobRow], later: &mut 
             let losses = ids.iter().map(|&id| values![id]);
             conn.insert_rows("{losses} (job_id, lost_at)", "(?, {now})", losses, " {unless_taken}")?;
         }
-        Effect::DropKeys(set) => keys::delete(conn, &ids, kinds_in(set))?,
+        Effect::DropKeys { business_key, memberships } => {
+            let optional =
+                [business_key.then_some(KeyKind::Business), memberships.then_some(KeyKind::Member)];
+            let kinds =
+                [KeyKind::Unique, KeyKind::Predecessor].into_iter().chain(optional.into_iter().flatten());
+            keys::delete(conn, &ids, &format!("kind IN ({})", list(kinds.map(|kind| kind as i64))))?;
+        }
         Effect::EnqueueFollowUp => {
             let follow_up =
                 |row: &&JobRow| Some(row.links.as_ref()?.follow_up.as_deref()?.following(row.token.id));
@@ -108,15 +114,6 @@ fn carry_out(conn: &mut Conn<'_>, effect: Effect, rows: &[&JobRow], later: &mut 
         Effect::Wake => conn.wake_hints.has_released = true,
     }
     Ok(())
-}
-
-/// The rows of lost members always stay, because they are what makes their joins die.
-fn kinds_in(set: KeySet) -> &'static str {
-    match set {
-        KeySet::OfDeadLetter => "kind IN ({KeyKind::Unique}, {KeyKind::Predecessor})",
-        KeySet::OfHistory => "kind IN ({KeyKind::Unique}, {KeyKind::Member}, {KeyKind::Predecessor})",
-        KeySet::All => "kind <> {KeyKind::LostMember}",
-    }
 }
 
 /// The copy keeps the scheduler's queue, because the job pool may not read these tables.

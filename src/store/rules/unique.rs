@@ -17,21 +17,8 @@ pub(crate) fn enqueue(conn: &mut Conn<'_>, jobs: &[ValidJob]) -> QueryResult<Vec
     let key_of = |job: &ValidJob| job.links.as_ref()?.unique.as_ref().map(ToString::to_string);
     // Of two jobs with one key in one call, the first asks for the key.
     let wanted: BTreeMap<_, _> = jobs.iter().rev().filter_map(|job| Some((key_of(job)?, job.id))).collect();
-    let mut holders = take(conn, wanted.clone())?;
-
-    // Two holders must not stand for a new job, which would be lost as they end: one that is cancelled, and the one
-    // whose own handler asks for a successor.
     let parent = jobs.iter().find_map(|job| job.links.as_ref()?.parent);
-    let rivals: Vec<_> =
-        holders.iter().filter(|(key, holder)| wanted[*key] != **holder).map(|(_, &holder)| holder).collect();
-    let mut leaving = jobs::by_ids(conn, &rivals)?;
-    leaving.retain(|row| row.is_cancelled() || Some(row.token.id) == parent);
-    if !leaving.is_empty() {
-        let leaving: Vec<_> = leaving.iter().map(|row| row.token.id).collect();
-        keys::free_unique(conn, &leaving)?;
-        let freed = wanted.into_iter().filter(|(key, _)| leaving.contains(&holders[key])).collect();
-        holders.extend(take(conn, freed)?);
-    }
+    let mut holders = find_holders(conn, wanted, parent)?;
 
     let is_new = |job: &&ValidJob| key_of(job).is_none_or(|key| holders[&key] == job.id);
     arrival::insert(conn, &jobs.iter().filter(is_new).cloned().collect::<Vec<_>>())?;
@@ -44,6 +31,32 @@ pub(crate) fn enqueue(conn: &mut Conn<'_>, jobs: &[ValidJob]) -> QueryResult<Vec
         Ok(*holder)
     };
     jobs.iter().map(stand_in).collect()
+}
+
+/// Asks for keys, and returns the job that stands for each new one.
+///
+/// Two holders must not stand for a new job, which would be lost as they end: one that is cancelled, and the `parent`
+/// whose own handler asks for a successor. Their keys are freed and asked for again. So is the key of a holder that has
+/// ended since the key was read, because it may have ended as cancelled.
+fn find_holders(
+    conn: &mut Conn<'_>,
+    mut wanted: BTreeMap<String, JobId>,
+    parent: Option<JobId>,
+) -> QueryResult<HashMap<String, JobId>> {
+    let (mut holders, mut examined) = (HashMap::new(), HashSet::new());
+    while !wanted.is_empty() {
+        holders.extend(take(conn, wanted.clone())?);
+        // A holder that a caller's old snapshot does not show comes back each time, and then stands.
+        wanted.retain(|key, job| holders[key] != *job && examined.insert(holders[key]));
+        let rivals = jobs::by_ids(conn, &Vec::from_iter(wanted.keys().map(|key| holders[key])))?;
+        let active = rivals.iter().filter(|row| !row.visible_state().has_ended());
+        let (leaving, staying): (Vec<_>, Vec<_>) =
+            active.partition(|row| row.is_cancelled() || Some(row.token.id) == parent);
+        keys::free_unique(conn, &Vec::from_iter(leaving.iter().map(|row| row.token.id)))?;
+        let staying: HashSet<_> = staying.iter().map(|row| row.token.id).collect();
+        wanted.retain(|key, _| !staying.contains(&holders[key]));
+    }
+    Ok(holders)
 }
 
 /// Makes sure that a new job's payload runs, and returns the job that will run it. That is the key's holder if it has
@@ -144,9 +157,11 @@ pub(crate) fn held_by_others<'a>(
 }
 
 fn holders(conn: &mut Conn<'_>, keys: &[&str], locking: &str) -> QueryResult<Vec<(String, JobId)>> {
-    let select = "SELECT name, job_id FROM {keys} {by_key} WHERE {uncovered} kind = ?";
+    // The condition names the whole primary key. Otherwise MySQL would lock the gaps beside each key too, and a
+    // caller's open transaction would hold up the enqueues of other keys.
+    let select = "SELECT name, job_id FROM {keys} {by_key} WHERE {uncovered} kind = ? AND slot = ?";
     let sql = conn
-        .sql(select, values![KeyKind::Unique as i64])
+        .sql(select, values![KeyKind::Unique as i64, JobId::NONE])
         .push_list(" AND name", keys.iter().map(|&key| key.into()));
     conn.rows(sql.push(locking, []), |row| Ok((row.text(0), JobId(row.id(1)?))))
 }
