@@ -275,6 +275,8 @@ fn run_until_idle_behind_a_lock(db: &Db) -> Process {
 
 fn until_idle_gives_up_on_a_check_that_the_database_refuses(db: &Db) {
     let mut process = run_until_idle_behind_a_lock(db);
+    // The job keeps its forged lock, which has no owner.
+    db.skip_audit();
     db.sql("DROP TABLE {}inbox");
     assert_eq!(process.await_exit().code(), Some(1));
     assert_mentions(

@@ -72,12 +72,14 @@ fn a_timer_fires_when_it_is_due_and_never_before(db: &Db) {
 }
 
 fn a_backlog_does_not_hold_up_a_timer(db: &Db) {
-    db.enqueue_many(many(blocking, 1..5000, &[Step::Sleep(20)]));
-    let engine = db.engine(&[(MAX, "2")]);
+    db.enqueue_many(many(blocking, 1..5000, &[Step::Sleep(200)]));
+    let engine = db.engine(&[(MAX, "2"), (QUEUE, "4")]);
     db.journal.await_starts(10);
     engine.client().enqueue(blocking(0, &[]).after(Duration::ZERO)).unwrap();
-    wait_until("the timer", || !db.journal.starts_of(0).is_empty());
-    assert!(db.counts().ready > 4000);
+    let started = db.journal.order().len();
+    let place = wait_for("the timer", || db.journal.order().iter().position(|&n| n == 0));
+    // The four queued jobs may go first, and so may those that are claimed while the timer is being found.
+    assert!(place <= started + 12, "{} jobs went first", place - started);
 }
 
 fn a_retry_keeps_the_id_and_a_dead_letter_keeps_the_errors(db: &Db) {

@@ -2,6 +2,7 @@
 //!
 //! `scripts/test` gets the servers and runs it. Each test is named `database::file::test`, so any part filters.
 
+mod audit;
 mod cli;
 mod dashboard;
 mod embedding;
@@ -47,6 +48,7 @@ macro_rules! tests {
 fn main() {
     process::serve_if_instance();
     let tests = [
+        audit::TESTS,
         jobs::TESTS,
         embedding::TESTS,
         settings::TESTS,

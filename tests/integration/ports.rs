@@ -31,12 +31,6 @@ fn port(db: &Db) -> PortInfo {
     db.client().ports().get("p").unwrap().unwrap()
 }
 
-/// A job of another queue goes through, which shows that the instances have looked for work.
-fn let_instances_look(db: &Db) {
-    let id = db.enqueue(Blank);
-    wait_until("a look for work", || db.client().jobs().get(id).unwrap().is_none());
-}
-
 fn a_port_admits_nothing_between_its_high_and_low_thresholds(db: &Db) {
     let settings = with_port(&[("fusee.listenerPort.p.maxSessions", "8")]);
     let _engines = ["a", "b"].map(|name| db.builder(name, &settings).open().unwrap());
@@ -49,7 +43,7 @@ fn a_port_admits_nothing_between_its_high_and_low_thresholds(db: &Db) {
         db.client().jobs().apply(job.id, Action::Cancel).unwrap();
         if left > 4 {
             wait_until("its place to be free", || port(db).in_flight == left);
-            let_instances_look(db);
+            db.let_instances_look();
         }
     }
     db.journal.await_starts(12);
@@ -64,8 +58,10 @@ fn a_rate_limit_holds_across_instances(db: &Db) {
     let _engines = ["a", "b"].map(|name| db.builder(name, &settings).open().unwrap());
     let began = chrono::Utc::now();
     db.enqueue_many((0..31).map(|n| blocking(n, &[]).queue("q")));
-    for (before, start) in (0..).zip(db.journal.await_starts(31)) {
-        assert!((start.at - began).num_seconds() >= before / 10, "job {before} came too soon");
+    let mut starts = Vec::from_iter(db.journal.await_starts(31).iter().map(|start| start.at - began));
+    starts.sort();
+    for (before, start) in (0..).zip(starts) {
+        assert!(start.num_milliseconds() >= before * 100, "job {before} started after only {start}");
     }
 }
 
@@ -83,7 +79,7 @@ fn a_stopped_port_stays_stopped_until_it_is_started(db: &Db) {
     let command = |action| json_of(fusee(db, &[]).args(["ports", action, "p"]))[0].clone();
     db.enqueue(blocking(0, &[]).queue("q"));
     let engine = db.engine(&with_port(&[("fusee.listenerPort.p.initialState", "stopped")]));
-    let_instances_look(db);
+    db.let_instances_look();
     assert_eq!((port(db).state, db.journal.order()), (PortState::Stopped, vec![]));
     command("start");
     db.await_jobs_left(0);
@@ -91,7 +87,7 @@ fn a_stopped_port_stays_stopped_until_it_is_started(db: &Db) {
     engine.shutdown();
     db.enqueue(blocking(1, &[]).queue("q"));
     let _engine = db.engine(&PORT);
-    let_instances_look(db);
+    db.let_instances_look();
     assert_eq!(db.journal.order(), [0]);
     command("remove");
     db.await_jobs_left(0);
@@ -109,7 +105,7 @@ fn failures_pause_a_port_until_a_trial_succeeds(db: &Db) {
     db.enqueue_many((0..2).map(|n| blocking(n, &[Step::GiveUp]).queue("q")));
     wait_until("the pause", || port(db).state == PortState::Paused);
     db.enqueue_many((2..6).map(|n| blocking(n, &[]).queue("q")));
-    let_instances_look(db);
+    db.let_instances_look();
     assert_eq!((port(db).errors, db.journal.order().len()), (2, 2));
     engine.shutdown();
     let _engine = db.engine(&limits("PT0.1S"));

@@ -5,6 +5,7 @@ use std::time::Duration;
 use fusee::{Action, Error, JobState, NewJob, RetryPolicy};
 use rustix::process::Signal;
 
+use crate::support::journal::Mark;
 use crate::support::process::Process;
 use crate::support::script::*;
 use crate::support::*;
@@ -93,17 +94,17 @@ fn a_long_line_on_a_key_starves_no_other_job(db: &Db) {
     let engine = db.engine(&[(CORE, "1"), (MAX, "1")]);
     db.journal.await_starts(2);
     engine.client().enqueue(blocking(0, &[])).unwrap();
-    wait_until("the other job", || db.journal.order().contains(&0));
-    assert!(db.journal.order().len() < 100);
+    let started = db.journal.order().len();
+    let place = wait_for("the other job", || db.journal.order().iter().position(|&n| n == 0));
+    assert!(place <= started + 4, "{} jobs of the key went first", place - started);
 }
 
 /// A kill may repeat a job, but never one that the next on its key has followed.
 fn keys_stay_in_order_while_instances_are_killed(db: &Db) {
     const KEYS: u32 = 100;
     let endless = RetryPolicy::forever(Duration::from_millis(50));
-    db.enqueue_many(
-        (0..2000).map(|n| blocking(n, &[]).exclusive((n % KEYS).to_string()).retry(endless.clone())),
-    );
+    let job = |n| blocking(n, &[Step::Sleep(2)]).exclusive((n % KEYS).to_string()).retry(endless.clone());
+    db.enqueue_many((0..2000).map(job));
     let settings = [&QUICK[..], &[(BATCH, "100")]].concat();
     let mut instances = ["a", "b", "c", "d"].map(|name| Process::instance(db, name, &settings));
     for (seat, name) in ["e", "f", "g", "h"].into_iter().enumerate() {
@@ -112,11 +113,22 @@ fn keys_stay_in_order_while_instances_are_killed(db: &Db) {
         instances[seat] = Process::instance(db, name, &settings);
     }
     db.await_jobs_left(0);
-    let order = db.journal.order();
+    let (order, events) = (db.journal.order(), db.journal.events());
     for key in 0..KEYS {
         let mut starts: Vec<_> = order.iter().copied().filter(|n| n % KEYS == key).collect();
         starts.dedup();
         assert_eq!(starts, Vec::from_iter((key..2000).step_by(KEYS as usize)));
+        let of_the_key = Vec::from_iter(events.iter().filter(|event| event.n % KEYS == key));
+        for pair in of_the_key.windows(2) {
+            let (last, next) = (pair[0], pair[1]);
+            let is_alone = match (last.mark, next.mark) {
+                (Mark::Started, Mark::Ended) => (last.n, &last.instance) == (next.n, &next.instance),
+                // Only a killed instance leaves a run without an end, and that job then runs again.
+                (Mark::Started, Mark::Started) => last.n == next.n && last.instance.as_str() < "e",
+                (Mark::Ended, mark) => mark == Mark::Started,
+            };
+            assert!(is_alone, "two runs of one key overlap: {pair:?}");
+        }
     }
 }
 

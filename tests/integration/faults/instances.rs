@@ -147,7 +147,7 @@ fn a_job_that_kills_its_process_dies_and_its_neighbours_finish(db: &Db) {
     });
     assert_eq!(db.dead_letters(), [killer]);
     assert_mentions(&db.job(killer).failures[0].message, &["crashed"]);
-    assert!((3..=5).contains(&db.journal.starts_of(0).len()));
+    assert_eq!(db.journal.starts_of(0).len(), 5);
 }
 
 fn a_crash_makes_a_started_at_most_once_job_a_dead_letter(db: &Db) {

@@ -1,14 +1,22 @@
 //! The ways in which job executors fail, each with its right result. `docs/guarantees.md` lists them.
 
+mod cancelling;
 mod connections;
 mod data;
+mod dead_letters;
+mod history;
 mod inbox;
 mod instances;
+mod joins;
+mod listing;
 mod outages;
+mod replacing;
 mod servers;
+mod side_tables;
 mod transactions;
+mod writes;
 
-pub const TESTS: [&[crate::Test]; 7] = [
+pub const TESTS: [&[crate::Test]; 15] = [
     connections::TESTS,
     servers::TESTS,
     inbox::TESTS,
@@ -16,4 +24,12 @@ pub const TESTS: [&[crate::Test]; 7] = [
     outages::TESTS,
     transactions::TESTS,
     data::TESTS,
+    cancelling::TESTS,
+    dead_letters::TESTS,
+    history::TESTS,
+    joins::TESTS,
+    listing::TESTS,
+    replacing::TESTS,
+    side_tables::TESTS,
+    writes::TESTS,
 ];

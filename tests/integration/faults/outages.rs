@@ -199,6 +199,7 @@ fn a_cut_off_instance_stops_its_handlers(db: &Db) {
     db.journal.open_gate();
     proxy.swallow(false);
     db.await_jobs_left(0);
+    assert!((0..2).all(|n| db.journal.starts_of(n).len() >= 2), "a stopped job never ran again");
     assert!(db.journal.events().iter().all(|event| event.attempt == 1));
 }
 

@@ -39,11 +39,20 @@ pub(crate) use with_connection_type;
 pub trait AnyConnection: SimpleConnection + Send {
     /// The values of a query's one column, which is a 64-bit integer named `n`.
     fn numbers(&mut self, sql: &str) -> Vec<i64>;
-    /// The first value of a query's one column, named `text`.
-    fn text(&mut self, sql: &str) -> String;
+    /// The values of a query's one column, which is named `text`.
+    fn texts(&mut self, sql: &str) -> Vec<String>;
     fn within<'a>(&'a mut self, client: &'a Client) -> Within<'a>;
     fn begin(&mut self);
     fn end(&mut self, commit: bool);
+
+    /// The first value of a query's one column, named `text`.
+    fn text(&mut self, sql: &str) -> String {
+        self.texts(sql).remove(0)
+    }
+
+    fn has_table(&mut self, name: &str) -> bool {
+        self.batch_execute(&format!("SELECT 1 FROM {name} WHERE 1 = 0")).is_ok()
+    }
 
     fn enqueue(&mut self, client: &Client, jobs: Vec<NewJob>) -> fusee::Result<Vec<JobId>> {
         self.within(client).enqueue_many(jobs)
@@ -76,8 +85,8 @@ where
         diesel::sql_query(sql).load::<Number>(self).unwrap().iter().map(|row| row.n).collect()
     }
 
-    fn text(&mut self, sql: &str) -> String {
-        diesel::sql_query(sql).load::<Words>(self).unwrap().remove(0).text
+    fn texts(&mut self, sql: &str) -> Vec<String> {
+        diesel::sql_query(sql).load::<Words>(self).unwrap().into_iter().map(|row| row.text).collect()
     }
 
     fn within<'a>(&'a mut self, client: &'a Client) -> Within<'a> {

@@ -1,7 +1,7 @@
 //! One test's tables, and the engines on them.
 
 use std::path::Path;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use fusee::{
@@ -9,6 +9,7 @@ use fusee::{
 };
 use tempfile::TempDir;
 
+use super::audit::{self, Dialect};
 use super::connection::{self, AnyConnection};
 use super::journal::Journal;
 use super::script::{Blank, Stage};
@@ -21,6 +22,7 @@ pub struct Db {
     pub prefix: String,
     pub journal: Journal,
     client: OnceLock<Client>,
+    is_audited: AtomicBool,
     server: Option<Arc<Server>>,
     folder: TempDir,
 }
@@ -49,6 +51,7 @@ impl Db {
             prefix,
             journal: Journal::new(folder.path()),
             client: OnceLock::new(),
+            is_audited: AtomicBool::new(true),
             server,
             folder,
         }
@@ -134,6 +137,12 @@ impl Db {
         });
     }
 
+    /// Sends a job through the default queue, which shows that the instances have looked for work.
+    pub fn let_instances_look(&self) {
+        let id = self.enqueue(Blank);
+        wait_until("a look for work", || self.state(id).is_none());
+    }
+
     pub fn connect(&self) -> Box<dyn AnyConnection> {
         connection::open(&self.url).unwrap()
     }
@@ -165,6 +174,11 @@ impl Db {
         self.client().jobs().get(id).unwrap().expect("the job is gone")
     }
 
+    /// The job's state, or `None` if the job is gone.
+    pub fn state(&self, id: JobId) -> Option<JobState> {
+        self.client().jobs().get(id).unwrap().map(|job| job.state)
+    }
+
     pub fn dead_letters(&self) -> Vec<JobId> {
         let dead = JobFilter { state: Some(JobState::Dead), ..JobFilter::default() };
         self.client().jobs().find(&dead, None, 100).unwrap().iter().map(|job| job.id).collect()
@@ -184,6 +198,32 @@ impl Db {
     #[track_caller]
     pub fn await_instances(&self, instances: usize) {
         wait_until("the instances", || self.client().status().unwrap().instances.len() == instances);
+    }
+
+    /// Describes each invariant that the tables break. Missing tables and a server that is down break none.
+    pub fn violations(&self) -> Vec<String> {
+        let Ok(mut connection) = connection::open(&self.url) else { return Vec::new() };
+        let mut has_table = |name| connection.has_table(&format!("{}{name}", self.prefix));
+        if !["jobs", "keys", "nudges", "ports", "slots"].into_iter().all(&mut has_table) {
+            return Vec::new();
+        }
+        let has_due_keys = has_table("due_keys");
+        audit::violations(Dialect::of(&self.url), &self.prefix, has_due_keys, |sql| connection.texts(sql))
+    }
+
+    /// Turns off the audit at the end of a test that corrupts rows on purpose.
+    pub fn skip_audit(&self) {
+        self.is_audited.store(false, Ordering::Relaxed);
+    }
+}
+
+/// Every test that passes ends with an audit of its tables.
+impl Drop for Db {
+    fn drop(&mut self) {
+        if *self.is_audited.get_mut() && !std::thread::panicking() {
+            let violations = self.violations();
+            assert!(violations.is_empty(), "the tables break their invariants:\n{}", violations.join("\n"));
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! What the tests are built from.
 
+pub mod audit;
 pub mod connection;
 mod db;
 pub mod journal;
@@ -55,10 +56,12 @@ pub const TIMER_LOCK: &str = "asyncJobExecutor.timerLockTimeInMillis";
 pub const URL: &str = "fusee.dataSource.url";
 pub const PREFIX: &str = "fusee.dataSource.tablePrefix";
 pub const RETRY: &str = "fusee.retry";
+pub const HISTORY: &str = "fusee.history.keep";
 pub const SHUTDOWN_WAIT: &str = "fusee.shutdownWait";
 
 pub const LOCK_TIME: Duration = Duration::from_millis(1500);
 pub const SHORT_LOCKS: [Setting<'_>; 4] =
     [(LOCK, "1500"), (TIMER_LOCK, "1500"), (WAIT, "100"), (TIMER_WAIT, "100")];
+pub const QUICK_POLLS: [Setting<'_>; 2] = [(WAIT, "50"), (TIMER_WAIT, "50")];
 /// With these, a job that starts at all was announced.
 pub const NO_POLLING: [Setting<'_>; 2] = [(WAIT, "3600000"), (TIMER_WAIT, "3600000")];

@@ -1,0 +1,77 @@
+//! `unique_replacing` on a job that an instance holds. The last payload always runs.
+
+use fusee::{JobState, NewJob};
+
+use crate::support::journal::Mark;
+use crate::support::script::*;
+use crate::support::*;
+
+crate::tests! {
+    all: [
+        a_locked_job_that_has_not_started_is_replaced_in_place,
+        a_started_job_gets_one_successor_after_it_finishes,
+        a_started_job_gets_one_successor_after_it_dies,
+        a_started_job_gets_one_successor_after_it_is_cancelled,
+    ],
+}
+
+fn replacing(n: u32, steps: &[Step]) -> NewJob {
+    blocking(n, steps).unique_replacing("index")
+}
+
+fn a_locked_job_that_has_not_started_is_replaced_in_place(db: &Db) {
+    let engine = db.engine(&[(CORE, "1"), (MAX, "1"), (BATCH, "10"), (WAIT, "2000")]);
+    db.warm_up();
+    let ids = db.enqueue_many([blocking(0, &[Step::Gate]), replacing(1, &[])]);
+    db.journal.await_starts(1);
+    wait_until("the job to be queued", || engine.stats().queued == 1);
+    assert_eq!([2, 3].map(|n| db.enqueue(replacing(n, &[]))), [ids[1]; 2]);
+    db.journal.open_gate();
+    db.await_jobs_left(0);
+    assert_eq!(db.journal.order(), [0, 3]);
+    assert_eq!(db.journal.starts_of(3)[0].id, ids[1]);
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Ending {
+    Finishes,
+    Dies,
+    IsCancelled,
+}
+
+fn a_started_job_gets_one_successor_after_it_finishes(db: &Db) {
+    replace_a_started_job(db, Ending::Finishes);
+}
+
+fn a_started_job_gets_one_successor_after_it_dies(db: &Db) {
+    replace_a_started_job(db, Ending::Dies);
+}
+
+fn a_started_job_gets_one_successor_after_it_is_cancelled(db: &Db) {
+    replace_a_started_job(db, Ending::IsCancelled);
+}
+
+fn replace_a_started_job(db: &Db, ending: Ending) {
+    let dies = ending == Ending::Dies;
+    let steps = [Step::StubbornGate, Step::GiveUp];
+    let first = db.enqueue(replacing(0, if dies { &steps } else { &steps[..1] }));
+    let _engine = db.engine(&QUICK_POLLS);
+    db.journal.await_starts(1);
+    let successor = db.enqueue(replacing(1, &[]));
+    assert_ne!(successor, first);
+    assert_eq!(db.enqueue(replacing(2, &[])), successor);
+    if ending == Ending::IsCancelled {
+        assert!(db.client().jobs().cancel(first).unwrap());
+    }
+    db.let_instances_look();
+    assert_eq!(db.enqueue(replacing(3, &[])), successor);
+    db.let_instances_look();
+    assert_eq!(db.state(successor), Some(JobState::Waiting));
+
+    db.journal.open_gate();
+    db.await_jobs_left(dies.into());
+    let events = Vec::from_iter(db.journal.events().iter().map(|event| (event.n, event.mark)));
+    assert_eq!(events, [(0, Mark::Started), (0, Mark::Ended), (3, Mark::Started), (3, Mark::Ended)]);
+    assert_eq!(db.journal.starts_of(3)[0].id, successor);
+    assert_eq!(db.state(first), dies.then_some(JobState::Dead));
+}
