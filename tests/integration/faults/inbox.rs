@@ -76,7 +76,7 @@ fn a_row_whose_unique_key_is_held_stops_no_other(db: &Db) {
     insert(db, &Vec::from_iter((0..200).map(|n| format!("('blank', 'null', '{n}')"))).join(","));
     let engine = db.engine(&[]);
     wait_until("the other rows", || engine.stats().finished == 199);
-    assert_eq!((in_inbox(db), engine.health().last_error), (1, None));
+    assert_eq!((in_inbox(db), engine.health().last_error.map(|it| format!("{it:?}"))), (1, None));
     caller.end(false);
     wait_until("the held row", || engine.stats().finished == 200);
 }

@@ -14,7 +14,7 @@ crate::tests! {
         a_join_on_a_cancelled_job_that_still_runs_dies,
         a_join_dies_with_the_last_firing_of_a_timer,
     ],
-    postgres: [a_join_dies_with_a_cancellation_that_commits_after_it],
+    servers: [a_join_dies_with_a_cancellation_that_commits_after_it],
 }
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -70,7 +70,6 @@ fn a_join_on_a_cancelled_job_that_still_runs_dies(db: &Db) {
     assert_runs_once_revived(db, join);
 }
 
-/// On MySQL and MariaDB, the join's enqueue waits for the open cancellation, and so cannot commit first.
 fn a_join_dies_with_a_cancellation_that_commits_after_it(db: &Db) {
     let member = db.enqueue(blocking(0, &[]).after(HOUR));
     let _engine = db.engine(&QUICK_POLLS);

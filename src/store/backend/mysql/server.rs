@@ -137,14 +137,15 @@ pub(super) fn with_code(error: DieselError, driver: &mut dyn Driver, scope: &Sco
 /// It uses the driver directly, because a failure here must not ask for a number in its turn.
 fn last_error_number(driver: &mut dyn Driver, scope: &Scope) -> QueryResult<i64> {
     driver.batch_execute(
-        "GET DIAGNOSTICS @fusee_last = NUMBER; GET DIAGNOSTICS CONDITION @fusee_last @fusee_error = MYSQL_ERRNO",
+        "GET DIAGNOSTICS @fusee_last = NUMBER; GET DIAGNOSTICS CONDITION @fusee_last @fusee_error = MYSQL_ERRNO;
+         GET DIAGNOSTICS CONDITION 1 @fusee_first = MYSQL_ERRNO",
     )?;
     let sql = Sql::new(scope.backend, &scope.prefix, &scope.clock);
     let mut number = 0;
-    driver.each_row(&sql.push_varying("SELECT CAST(@fusee_error AS SIGNED)", []), &mut |row| {
-        row.int(0).map(|read| number = read)
-    })?;
-    driver.batch_execute("SET @fusee_last = NULL, @fusee_error = NULL").map(|()| number)
+    // The error is the last condition, unless MySQL has added its general "error from the storage engine" after it.
+    let select = "SELECT CAST(IF(@fusee_error = 1030, @fusee_first, @fusee_error) AS SIGNED)";
+    driver.each_row(&sql.push_varying(select, []), &mut |row| row.int(0).map(|read| number = read))?;
+    driver.batch_execute("SET @fusee_first = NULL, @fusee_last = NULL, @fusee_error = NULL").map(|()| number)
 }
 
 pub(super) fn mark_session(conn: &mut Conn<'_>) -> QueryResult<SessionMark> {
