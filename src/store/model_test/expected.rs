@@ -429,8 +429,8 @@ impl Expected {
             assert_eq!(job.key().and_then(|key| self.next_on(key)), None, "a free key was not granted");
             let Some(join) = job.join.as_ref().filter(|_| job.state == State::Joining) else { continue };
             let is_active = |id: &JobId| self.jobs.get(id).is_some_and(|job| !job.is_over());
-            let waits_for_members = !join.unfinished.is_empty() && !join.has_lost_member;
-            let has_reason = waits_for_members || join.predecessor.is_some_and(|(id, _)| is_active(&id));
+            let waits = !join.unfinished.is_empty() || join.predecessor.is_some_and(|(id, _)| is_active(&id));
+            let has_reason = waits && !join.has_lost_member;
             assert!(has_reason && join.unfinished.iter().all(is_active), "the join {id} is stuck: {join:?}");
         }
     }

@@ -86,22 +86,24 @@ pub(crate) fn settle(conn: &mut Conn<'_>, id: JobId, news: News, later: &mut Rec
         Some(join) if !State::ENDED.contains(&join.state) => return Ok(()),
         _ => return forget_members(conn, id, later),
     };
-    let mut failure = news.failure;
+    let (mut failure, has_predecessor) = (news.failure, join.is_linked(|links| links.predecessor.is_some()));
     if let (None, Some(from)) = (&failure, news.unmarked_from) {
         failure = mark(conn, id, KeyKind::Member, from, later)?;
-        if join.is_linked(|links| links.predecessor.is_some()) {
+        if has_predecessor {
             mark(conn, id, KeyKind::Predecessor, JobId::NONE, later)?;
         }
     }
     // One statement reads both kinds, so that a member which is being cancelled shows as one or the other.
     let name = id.to_string();
-    let last = "SELECT kind, slot FROM {keys} {by_key} WHERE name = ? AND kind >= {KeyKind::Member}
+    let last = "SELECT kind, slot FROM {keys} {by_key}
+        WHERE name = ? AND kind BETWEEN {KeyKind::Member} AND {KeyKind::LostMember}
         ORDER BY kind DESC, slot DESC LIMIT 1";
     match conn.optional_row(conn.sql(last, values![name.as_str()]), |row| Ok((row.int(0)?, row.id(1)?)))? {
         Some((kind, member)) if kind == KeyKind::LostMember as i64 => {
             failure = Some(format!("the job {member} that it waits for was cancelled or deleted"));
         }
         Some(_) if failure.is_none() => return Ok(()),
+        None if failure.is_none() && has_predecessor && members_left(conn, id, 1)? > 0 => return Ok(()),
         _ => {}
     }
     // If the row has changed since it was read, the join is looked at afresh.
