@@ -56,7 +56,8 @@ pub(crate) struct Slice {
     pub lane: Arc<Lane>,
     pub from: Position,
     pub limit: usize,
-    /// Whether it may start where the lane's shared cursor ends. Not after a small claim, which may have left jobs on that.
+    /// Whether the claim may skip to the end of the lane's shared cursor. That is wrong after a small claim, which
+    /// may have left free jobs before that point.
     pub may_skip: bool,
 }
 
@@ -76,7 +77,7 @@ pub(crate) struct ClaimRequest {
 }
 
 impl ClaimRequest {
-    /// The owner whose rows the claim passes over. Otherwise an id that no instance has.
+    /// The owner whose expired locks the claim leaves alone. If there is none, it is an id that no instance has.
     pub(crate) fn spared_owner(&self, claimant: InstanceId) -> InstanceId {
         if self.spare_own { claimant } else { InstanceId(uuid::Uuid::max()) }
     }
@@ -87,7 +88,8 @@ pub(crate) struct Claim {
     pub jobs: Vec<ClaimedJob>,
     /// Candidates whose version changed between reading and locking.
     pub conflicts: usize,
-    /// How many it was cut down to, as by the queue's port, or how long to leave the queue alone.
+    /// Set if the claim was limited, for example by its queue's port: either how many jobs it was allowed, or how
+    /// long to wait before the next.
     pub allowance: Option<Result<usize, Duration>>,
 }
 

@@ -18,7 +18,7 @@ pub(crate) struct Store {
     pub(super) connections: Connections,
     pub(super) backend: &'static dyn Backend,
     pub(super) kind: DatabaseKind,
-    /// Its name, for people.
+    /// The database's name, for messages.
     pub(super) database: String,
 }
 
@@ -81,7 +81,8 @@ impl Store {
         self.run(via, Access::Read, |conn| conn.now())
     }
 
-    /// False if there is surely no such job, where looking for it with a lock would hold up every enqueue.
+    /// Checks without a lock whether a job may exist. On MySQL, locking a missing row in a caller's transaction locks
+    /// a gap, which would hold up every enqueue.
     pub(super) fn may_exist(&self, via: &mut Via<'_>, id: JobId) -> Result<bool> {
         let look = move |conn: &mut Conn<'_>| {
             conn.row(conn.sql("SELECT COUNT(*) FROM {jobs} WHERE id = ?", [id.into()]), |row| {

@@ -66,7 +66,7 @@ pub(crate) fn count(conn: &mut Conn<'_>, mut status: Status) -> QueryResult<Stat
         );
         count_groups(conn, sql, &mut status)?;
     }
-    // Those in the inbox show as what they are about to be.
+    // Rows in the inbox are counted as the ready or scheduled jobs that they are about to become.
     let sql = conn.sql(
         "SELECT {raw}queue{/raw}, {raw}job_type{/raw},
             CASE WHEN due_at * 1000000 > ? THEN {JobState::Scheduled} ELSE {JobState::Ready} END, COUNT(*), 0

@@ -101,7 +101,7 @@ pub(crate) fn has_due_jobs(
     job_types: &[JobType],
     queues: &QueueFilter,
 ) -> QueryResult<bool> {
-    // Before the jobs, so that no row slips by as it becomes one.
+    // The inbox is read before the jobs. In the other order, a row that became a job in between would be missed.
     if kind != JobKind::Service
         && conn.row(conn.sql("SELECT MIN(seq) FROM {inbox}", []), |row| row.int(0))? > 0
     {

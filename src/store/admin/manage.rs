@@ -28,7 +28,8 @@ impl Store {
         except: Option<JobId>,
     ) -> Result<(u64, Option<Error>)> {
         let (mut changed, mut refusal, mut after) = (0, None, None);
-        // A job that gets a later time, by the action or by failing again, comes round once more.
+        // A job whose due time moves later, by the action or by failing again, shows on a later page too. This set
+        // keeps it from being changed twice.
         let mut moved = HashSet::new();
         loop {
             let look = |via: &mut Via<'_>| {

@@ -74,7 +74,7 @@ impl Backend for SqliteBackend {
 
     fn connect(&self, endpoint: &Endpoint) -> Result<Box<dyn Driver>> {
         let config = &endpoint.config;
-        let DatabaseUrl::Sqlite(path) = &config.url else { unreachable!("the dialect follows the URL") };
+        let DatabaseUrl::Sqlite(path) = &config.url else { unreachable!("the backend follows the URL") };
         if path.is_dir() {
             return Err(endpoint.error("that is a folder; name a file in it"));
         }
@@ -246,7 +246,7 @@ fn with_system_error(error: DieselError, number: i32) -> DieselError {
 /// Calls one of SQLite's functions that only read a number from the connection's handle.
 #[expect(unsafe_code)]
 fn ask_handle(driver: &mut dyn Driver, getter: unsafe extern "C" fn(*mut ffi::sqlite3) -> i32) -> i32 {
-    let connection = (driver as &mut dyn Any).downcast_mut::<SqliteConnection>().expect("this dialect's");
+    let connection = (driver as &mut dyn Any).downcast_mut::<SqliteConnection>().expect("this backend's");
     // SAFETY: the handle is open, and a getter neither keeps it nor changes its state.
     unsafe { connection.with_raw_connection(|handle| getter(handle)) }
 }
@@ -275,7 +275,7 @@ impl Codec for Sqlite {
             Value::Text(text) => out.push_bind_param::<Nullable<Text>, _>(text),
             Value::Id(id) => out.push_bind_param::<Binary, [u8]>(id.as_bytes()),
             #[cfg(feature = "postgres")]
-            Value::Postgres(_) => unreachable!("only PostgreSQL's dialect makes these"),
+            Value::Postgres(_) => unreachable!("only PostgreSQL's backend makes these"),
         }
     }
 

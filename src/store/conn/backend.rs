@@ -16,7 +16,8 @@ use crate::store::sql::Sql;
 use crate::store::sql::driver::Driver;
 use crate::store::sql::syntax::Syntax;
 
-/// Fails in a read-only session, so that a handler is not blamed for one. This table is the quickest to plan for.
+/// A write that changes nothing. It fails in a read-only session before a handler starts, so that the handler does
+/// not spend an attempt on that. The locks table is the quickest to plan for.
 pub(crate) const EMPTY_WRITE: &str = "DELETE FROM {locks} WHERE {no_row}";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -99,7 +100,8 @@ pub(crate) trait Backend: Syntax {
     /// Asks the database whether a transaction is open, whoever began it.
     fn is_in_transaction(&self, conn: &mut Conn<'_>) -> QueryResult<bool>;
 
-    /// `None` where calls are never given up.
+    /// Finds out how another connection can identify this session. It is `None` for a database whose calls are never
+    /// given up.
     fn mark_session(&self, _conn: &mut Conn<'_>, _is_direct: bool) -> QueryResult<Option<SessionMark>> {
         Ok(None)
     }

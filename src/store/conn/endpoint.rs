@@ -25,7 +25,7 @@ impl Endpoint {
 
     /// Tries the URL's hosts in turn, until one gives a connection.
     pub fn connect<T, E: ToString>(&self, open: impl Fn(&ServerUrl, &Host) -> Result<T, E>) -> Result<T> {
-        let url = self.server().expect("only a server's dialect asks for hosts");
+        let url = self.server().expect("only a server's backend asks for hosts");
         let (hosts, mut causes) = (url.hosts.iter().enumerate().cycle(), Vec::new());
         for (place, host) in hosts.skip(self.first_host.load(Relaxed)).take(url.hosts.len()) {
             match open(url, host) {

@@ -26,7 +26,8 @@ pub(crate) struct Scope {
     pub backend: &'static dyn Backend,
     pub prefix: String,
     pub instance: InstanceId,
-    /// Also how long a server lets one of the engine's transactions idle, which frees the rows of a frozen process.
+    /// The shortest lock time. A server also ends an engine's transaction that idles this long, which frees the rows
+    /// of a frozen process.
     pub lock_time: Duration,
     /// Whether the tables kept history when that was last read. It only spares a fast path that would be refused.
     pub seems_to_keep_history: Arc<AtomicBool>,

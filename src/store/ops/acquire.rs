@@ -17,7 +17,8 @@ use crate::store::sql::{Row, Sql, values};
 use crate::time::DbTime;
 
 impl Store {
-    /// On a server, each lane costs a claim as much as dozens of jobs do. SQLite pays by the page, which lanes share.
+    /// The most lanes for one claim. On a server, each further lane costs as much as dozens of jobs do. SQLite's cost
+    /// depends on the pages written, which lanes share.
     pub fn lanes_per_claim(&self) -> usize {
         if self.backend.is_embedded() { usize::MAX } else { 8 }
     }
@@ -150,7 +151,8 @@ impl<'a> Pick<'a> {
         let sql = self
             .among_due_jobs(select, index)
             .push("{is_free} AND ", values![self.request.expired_by, self.request.spared_owner(claimant)]);
-        // A port that was declared since the poll must see every claim.
+        // A port may have been declared since the poll. The claim must then take nothing, or its jobs would run
+        // without slots.
         match &*self.slice.lane {
             Lane { has_port: true, .. } => sql,
             Lane { queue, .. } => sql

@@ -12,7 +12,7 @@ use crate::store::rules::arrival;
 use crate::store::sql::driver::AsConnection;
 use crate::store::sql::fault::Fault;
 
-/// An insert gets the timeout once more for each of these.
+/// An insert's time limit grows by one timeout for each this many bytes.
 const BYTES_PER_TIMEOUT: usize = 16 << 20;
 
 impl Store {
@@ -33,7 +33,8 @@ impl Store {
                     true => arrival::enqueue(conn, &jobs),
                     false => conn.transaction(|conn| arrival::enqueue(conn, &jobs)),
                 });
-                // Those who want one unique key wait for each other, and on MySQL deadlock if the first rolls back.
+                // Enqueues of one unique key wait for each other, and on MySQL deadlock if the first rolls back. So
+                // contention is retried.
                 match result {
                     Err(error) if Fault::of(&error).is_contention() && began.elapsed() < limit / 2 => {}
                     result => return Ok(result?),

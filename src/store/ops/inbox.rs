@@ -19,7 +19,7 @@ use crate::store::sql::{Row, list, values};
 
 const ROWS_PER_ROUND: usize = 900;
 const BYTES_PER_ROUND: i64 = 16 << 20;
-/// The type of a dead letter whose own was not fit to store.
+/// The job type that a refused row gets if its own is not a valid name.
 const NO_TYPE: &str = "invalid";
 
 /// Gives a job the option in one column.
@@ -73,7 +73,8 @@ impl Store {
     }
 }
 
-/// Empty if another instance is at the inbox. They take turns so that the jobs keep their order.
+/// The next rows to take. It is empty while another instance reads the inbox, because two at once would mix up the
+/// jobs' order.
 fn next_batch(conn: &mut Conn<'_>, after: i64, most: usize) -> QueryResult<Vec<i64>> {
     if !locks::try_hold(conn, Lock::Inbox)? {
         return Ok(Vec::new());
@@ -111,7 +112,8 @@ fn take(conn: &mut Conn<'_>, seqs: &[i64]) -> QueryResult<()> {
     Ok(())
 }
 
-/// Nobody is there to hear a refusal, so such a row is kept as a dead letter, with those of its options that are sound.
+/// Reads one row as a job. The program that wrote a bad row cannot be told, so that row becomes a dead letter with
+/// those of its options that are valid, and the error is returned beside it.
 fn read(row: &dyn Row) -> QueryResult<(ValidJob, Option<Error>)> {
     let options: [(usize, Apply); 6] = [
         (2, |job, queue| Ok(job.queue(queue))),

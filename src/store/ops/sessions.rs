@@ -208,7 +208,7 @@ fn apply(
                 None => "INSERT INTO {sessions} (owner, backup, epoch, id) VALUES (?, ?, ?, ?)",
             };
             conn.execute(conn.sql(write, values![owner, backup, after.epoch, id]))?;
-            // Whoever is to take it up is told.
+            // The new owner and backup are told, so that they load the session.
             if let Some(heir) = after
                 .owner
                 .or(after.backup)

@@ -16,7 +16,8 @@ use crate::store::ops::{enqueue, owned};
 use crate::store::sql::driver::{DatabaseConnection, Driver};
 use crate::store::sql::fault::Fault;
 
-/// For code with no timeout of its own. Without any limit, a frozen process would hold its rows for ever.
+/// How long a transaction may idle if its handler has no timeout. Without any limit, a frozen process would hold its
+/// rows for ever.
 const IDLE_LIMIT: Duration = Duration::from_secs(3600);
 
 /// An open transaction. It commits if the code that it was given to returns `Ok`.

@@ -22,7 +22,8 @@ pub(super) struct Canceller {
     source: Arc<dyn Source>,
     /// The time for one round, which includes connecting.
     limit: Duration,
-    /// `None` while no thread is at work. A call that ends by itself drops its checkout, and needs nothing more.
+    /// The calls to cancel, or `None` while no thread is cancelling. The references are weak, because a call that
+    /// ends by itself drops its checkout and needs no cancelling.
     abandoned: Mutex<Option<Vec<Weak<Checkout>>>>,
 }
 
@@ -39,7 +40,8 @@ impl Canceller {
             let thread = std::thread::Builder::new().name("fusee-cancel".to_owned());
             let run = move || while canceller.upgrade().is_some_and(|canceller| canceller.round(&scope)) {};
             if thread.spawn(run).is_err() {
-                // Keeping the share for a call that may never end could stop the engine for good.
+                // The call's share of the connections is freed anyway. The call may never end, and enough such calls
+                // would stop the engine for good.
                 return checkout.release();
             }
         }

@@ -12,7 +12,8 @@ use crate::store::pool::limiter::Permit;
 use crate::store::pool::sources::PooledSlot;
 
 pub(crate) struct Checkout {
-    /// The place in the engine's own pool. It goes back before the permits do, so the next permit finds a place.
+    /// The call's slot in the engine's own pool. It must be returned before the permits are, or the next holder of a
+    /// permit would find the pool empty.
     pub(super) slot: Mutex<Option<PooledSlot>>,
     permits: Mutex<Vec<Permit>>,
     /// How the server knows the call's session, once the call has a connection.

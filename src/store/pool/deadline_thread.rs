@@ -1,7 +1,7 @@
 //! Puts a time limit on calls that have none.
 //!
 //! A driver waits for ever on a connection that has gone silent without closing, and diesel offers no way to
-//! interrupt it. So a call to a server runs on a deadline thread thread, which its caller can walk away from.
+//! interrupt it. So a call to a server runs on a thread of its own, which its caller can abandon.
 
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -52,7 +52,7 @@ impl DeadlineThreads {
 impl DeadlineThread {
     fn start() -> Result<Self> {
         let (calls, inbox) = crossbeam_channel::bounded::<Call>(1);
-        let builder = std::thread::Builder::new().name("fusee-courier".to_owned());
+        let builder = std::thread::Builder::new().name("fusee-call".to_owned());
         let thread =
             builder.spawn(move || inbox.into_iter().for_each(|call| call())).map_err(Error::thread)?;
         Ok(Self { calls, thread })

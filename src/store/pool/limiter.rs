@@ -19,7 +19,7 @@ pub(crate) enum Caller {
     Engine,
     /// One short call of the client's, such as an enqueue.
     Client,
-    /// The application's code, for as long as it likes.
+    /// A transaction that runs the application's code, which may take any length of time.
     Transaction,
 }
 
@@ -75,7 +75,8 @@ pub(super) struct ConnectionLimiter {
 #[derive(Default)]
 struct State {
     held: [usize; 4],
-    /// None of these can be admitted now: each release hands its place straight on.
+    /// The callers that are waiting. None of them can be admitted at present, because each release passes its
+    /// connection straight to the first that can.
     waiting: VecDeque<(Caller, Sender<()>)>,
 }
 

@@ -1,4 +1,4 @@
-//! Lends connections: in turn, within the budget, and with a time limit.
+//! Lends connections in order of urgency, within `maxConnections`, and with a time limit.
 
 mod canceller;
 mod checkout;
@@ -27,7 +27,8 @@ use crate::store::conn::{Conn, Scope};
 use crate::store::sql::fault::Fault;
 
 thread_local! {
-    /// The connections whose one place for a writer this thread holds, for the application's code.
+    /// The embedded database whose write lock this thread holds for the application's code. A second write to it from
+    /// this thread would wait for ever, so it is refused.
     static WRITING_TO: Cell<*const Shared> = const { Cell::new(std::ptr::null()) };
 }
 
@@ -199,7 +200,7 @@ impl Connections {
         }
     }
 
-    /// Listens until `hear` has had enough. It returns at once if no connection can be spared for it.
+    /// Listens until `hear` returns false. It returns at once if no connection can be spared for it.
     pub fn listen(&self, channel: &dyn Channel, hear: Hear<'_>) -> Result<()> {
         if !self.scope.has_sessions {
             log::info!("the database is behind a pooler, so other instances' jobs are found by polling");
@@ -235,7 +236,8 @@ impl Connections {
     }
 }
 
-/// After any other error the connection is closed, because a new one may reach a server that works.
+/// Whether a connection can be used again after this error. If not, it is closed, because a new one may reach a
+/// server that works.
 fn leaves_connection_fit(error: &Error) -> bool {
     matches!(error, Error::Database(error) if Fault::of(error).is_contention())
 }

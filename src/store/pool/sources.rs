@@ -30,7 +30,8 @@ pub(crate) trait Source: Send + Sync {
         work(&mut loan.conn(scope)).map(|()| loan.give_back())
     }
 
-    /// One connection has gone silent, so the idle ones may have too.
+    /// Has every idle connection tested before its next use. One connection has gone silent, so the others may have
+    /// too.
     fn distrust_idle(&self) {}
 }
 
@@ -95,7 +96,8 @@ impl<C: DatabaseConnection> Loan for Borrowed<C> {
 }
 
 impl<C: DatabaseConnection> Drop for Borrowed<C> {
-    /// diesel's manager closes a connection that comes back inside a transaction. It has no other way to be asked.
+    /// Makes the application's pool close this connection, by opening a transaction on it. diesel's manager closes a
+    /// connection that comes back inside one, and offers no other way to ask for that.
     fn drop(&mut self) {
         let driver = (*self.connection).driver().0;
         if !self.is_fit && !driver.is_unfinished() {
@@ -172,7 +174,8 @@ impl Source for OwnPool {
         let distrusted_before = *self.distrusted_before.lock();
         let idle = slot.take().filter(|idle| idle.used_at >= distrusted_before);
         *checkout.slot.lock() = Some(slot);
-        // The test of an idle connection may be what stalls, so the mark comes before it.
+        // The session is noted before the idle connection is tested. The test may be what stalls, and it could not be
+        // cancelled otherwise.
         *checkout.mark.lock() = idle.as_ref().and_then(|idle| idle.mark.clone());
         let alive = idle.and_then(|mut idle| {
             (idle.used_at.elapsed() < TRUSTED_FOR || idle.driver.answers()).then_some(idle)

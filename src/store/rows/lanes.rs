@@ -15,7 +15,7 @@ pub(crate) enum Part {
     /// The index has these in the order of their due times.
     Lane(State, Lane),
     State(State),
-    /// For conditions that bring an index of their own.
+    /// All rows in these states, for a search that has another index to use, such as the id's.
     Any(Vec<State>),
 }
 

@@ -1,4 +1,4 @@
-//! The rows of the locks table, by which instances take turns at a duty.
+//! The locks table. Each row stands for a duty that only one instance may do at a time.
 
 use diesel::QueryResult;
 

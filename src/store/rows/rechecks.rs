@@ -22,7 +22,8 @@ const ROWS_PER_ROUND: usize = 500;
 
 /// When the first recheck is due, or NULL. Kinds from a later release are left for that release.
 pub(crate) const FIRST_DUE: &str = "(SELECT MIN(first_due) FROM (
-    SELECT (SELECT n.due_at FROM {nudges} n WHERE n.kind <= {LAST_RECHECK_KIND} ORDER BY n.due_at LIMIT 1) AS first_due
+    SELECT (SELECT n.due_at FROM {nudges} n WHERE n.kind BETWEEN 0 AND {LAST_RECHECK_KIND}
+        ORDER BY n.due_at LIMIT 1) AS first_due
     UNION ALL SELECT MIN(d.due_at) FROM {due_keys} d) rechecks)";
 
 /// The rechecks that one batch leaves, each once.

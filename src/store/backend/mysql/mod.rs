@@ -352,7 +352,7 @@ macro_rules! codec {
                     Value::Text(text) => out.push_bind_param::<Nullable<Text>, _>(text),
                     Value::Id(id) => out.push_bind_param::<Binary, [u8]>(id.as_bytes()),
                     #[cfg(feature = "postgres")]
-                    Value::Postgres(_) => unreachable!("only PostgreSQL's dialect makes these"),
+                    Value::Postgres(_) => unreachable!("only PostgreSQL's backend makes these"),
                 }
             }
 

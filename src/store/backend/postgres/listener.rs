@@ -52,7 +52,7 @@ impl Channel for Notifications {
         conn.run_script("LISTEN {wake}")?;
         loop {
             let connection =
-                (conn.driver as &mut dyn Any).downcast_mut::<PgConnection>().expect("this dialect's");
+                (conn.driver as &mut dyn Any).downcast_mut::<PgConnection>().expect("this backend's");
             let notification = connection.notifications_iter().next().transpose()?;
             if !hear(notification.as_ref().map(|notification| notification.payload.as_str())) {
                 break;
@@ -63,7 +63,7 @@ impl Channel for Notifications {
         }
         conn.run_script("UNLISTEN {wake}")?;
         let connection =
-            (conn.driver as &mut dyn Any).downcast_mut::<PgConnection>().expect("this dialect's");
+            (conn.driver as &mut dyn Any).downcast_mut::<PgConnection>().expect("this backend's");
         connection.notifications_iter().try_for_each(|unread| unread.map(drop))
     }
 }
