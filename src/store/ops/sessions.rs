@@ -208,7 +208,7 @@ fn apply(
                 None => "INSERT INTO {sessions} (owner, backup, epoch, id) VALUES (?, ?, ?, ?)",
             };
             conn.execute(conn.sql(write, values![owner, backup, after.epoch, id]))?;
-            // The new owner and backup are told, so that they load the session.
+            // The instance that is to take the session over is told, so that it need not wait for its next scan.
             if let Some(heir) = after
                 .owner
                 .or(after.backup)
