@@ -81,9 +81,9 @@ pub use self::executor::{
     Health, LastError, Outcome, Progress, RunningJob, ShutdownReport, Stats, StopReason,
 };
 pub use self::job::{
-    Failure, Firing, InstanceId, Job, JobError, JobId, JobKey, JobResult, JobType, LastRun, ListenerPort,
-    Metadata, Missed, NewJob, NewTimer, PortLimits, PortName, QueueName, Rate, RetryPolicy, ScheduledTask,
-    SessionName, Subscription, SubscriptionInfo, SubscriptionName, TaskName, TopicName,
+    AsJob, Failure, Firing, InstanceId, IntoJob, Job, JobError, JobId, JobKey, JobResult, JobType, LastRun,
+    ListenerPort, Metadata, Missed, NewJob, NewTimer, PortLimits, PortName, QueueName, Rate, RetryPolicy,
+    ScheduledTask, SessionName, Subscription, SubscriptionInfo, SubscriptionName, TaskName, TopicName,
 };
 pub use self::model::{
     Action, Bookmark, Count, Counts, DeadLetterGroup, InstanceInfo, JobDetail, JobFilter, JobInfo, JobState,

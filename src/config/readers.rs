@@ -204,7 +204,7 @@ pub(super) fn queues(value: &str) -> Result<QueueFilter> {
 }
 
 pub(super) fn add_port(config: &mut Config, name: &str, destination: &str) -> Result<()> {
-    let port = ListenerPort::new(name.to_owned(), destination.to_owned());
+    let port = ListenerPort::new(name, destination);
     let (port_name, queue) = port.check()?.clone();
     if let Some(other) = config.port_names.insert(queue, port_name) {
         return Err(Error::Invalid(format!("the port {other} already governs that queue")));

@@ -194,6 +194,6 @@ impl TaskConfig {
                 .missed(self.missed);
         timer = self.retry.clone().into_iter().fold(timer, NewTimer::retry);
         timer = self.scheduler.iter().fold(timer, |timer, scheduler| timer.scheduler(scheduler));
-        Some(ScheduledTask::new(name.to_string(), timer).enabled(!self.is_disabled))
+        Some(ScheduledTask::new(name, timer).enabled(!self.is_disabled))
     }
 }

@@ -1,8 +1,8 @@
 //! When a producer announces new jobs of one kind.
 //!
-//! A `NOTIFY` makes commits take turns, so a busy producer sends few, each after its commit, and always a last one.
-//! A caller's transaction gives no sign of its commit, so unless the message can ride in it, it is repeated at
-//! growing intervals.
+//! PostgreSQL serialises the commits that hold a `NOTIFY`, so a busy producer sends few, each after its commit, and
+//! always a last one. A caller's transaction gives no sign of its commit. So unless the message can be sent inside
+//! it, the message is repeated at growing intervals.
 
 use std::time::{Duration, Instant};
 
@@ -10,7 +10,7 @@ const SPACING: Duration = Duration::from_millis(5);
 /// A producer that has enqueued nothing in its callers' transactions for this long can afford a message in the next.
 const QUIET: Duration = Duration::from_millis(50);
 const FIRST_ECHO: Duration = Duration::from_millis(1);
-/// By then polling has nearly come round.
+/// Repeats stop after this long, because the next poll is then about to find the jobs.
 const LAST_ECHO: Duration = Duration::from_millis(500);
 
 #[derive(Default)]

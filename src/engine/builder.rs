@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::declarations::Declarations;
 use super::local_timers::{self, Local};
-use super::site::Sites;
+use super::table_set::TableSets;
 use super::{Client, Engine, Handler, Hook, assembly, hook, off_the_runtime};
 use crate::config::{Config, HandlerConfig, Settings};
 use crate::error::{Error, Result};
@@ -94,14 +94,14 @@ impl EngineBuilder {
         let config = &self.settings.config;
         let (handlers, declarations) =
             (by_job_type(self.handlers, config)?, self.declarations.under(config)?);
-        let client = Client::new(Sites::open(config, self.pool, None)?, self.hooks.clone());
+        let client = Client::new(TableSets::open(config, self.pool, None)?, self.hooks.clone());
         let options = options_by_lower_case(config);
         let handlers = handlers
             .into_iter()
             .map(|(job_type, handler)| register(job_type, handler, config, &options, &client));
         let handlers: Arc<[_]> = handlers.collect::<Result<_>>()?;
 
-        let (store, job_types) = (client.store(), assembly::job_types(&handlers, &client.sites().main));
+        let (store, job_types) = (client.store(), assembly::job_types(&handlers, &client.table_sets().main));
         let memory =
             (config.in_memory_threads() > 0).then(|| Arc::new(MemoryTimers::new(job_types, store.clone())));
         let replication = self.adoption_hook.map(|hook| {
@@ -131,13 +131,10 @@ impl EngineBuilder {
         };
         declarations.subscribe(&client)?;
         let watchers = self.hooks.into_iter().map(|hook| hook::watcher(hook, client.clone())).collect();
-        let blueprints =
-            assembly::blueprints(client.sites(), &handlers, watchers, local.memory.as_ref(), registration)?;
-        let engine = Engine {
-            client,
-            unstarted: Mutex::new(Some((blueprints, declarations))),
-            executors: OnceLock::new(),
-        };
+        let specs =
+            assembly::specs(client.table_sets(), &handlers, watchers, local.memory.as_ref(), registration)?;
+        let engine =
+            Engine { client, unstarted: Mutex::new(Some((specs, declarations))), started: OnceLock::new() };
         if config.start_on_open {
             engine.start()?;
         }
@@ -193,8 +190,10 @@ fn register(
     in_any_case: &OptionsByLowerCase<'_>,
     client: &Client,
 ) -> Result<Registered> {
-    let sites = client.sites().all()?;
-    if let Some(kind) = handler.database.filter(|&kind| sites.iter().all(|site| site.store.kind() != kind)) {
+    let table_sets = client.table_sets().all()?;
+    if let Some(kind) =
+        handler.database.filter(|&kind| table_sets.iter().all(|tables| tables.store.kind() != kind))
+    {
         client
             .store()
             .check_kind(kind)

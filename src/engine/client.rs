@@ -5,12 +5,12 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::local_timers::Local;
-use super::site::Sites;
+use super::table_set::TableSets;
 use super::{Hook, Jobs, LocalTimers, Ports, Sessions, Tasks, Timers, Topics, enqueuer, off_the_runtime};
 use crate::config::{DatabaseKind, Settings};
 use crate::error::{Error, Result};
-use crate::executor::OwnTransaction;
-use crate::job::{JobId, NewJob, ValidJob};
+use crate::executor::{Attempt, Lease, OwnTransaction};
+use crate::job::{IntoJob, JobId, NewJob, ValidJob};
 use crate::model::{InstanceInfo, Period, Status};
 use crate::store::{AsConnection, DatabaseConnection, Store, Via};
 
@@ -23,11 +23,13 @@ pub struct Client {
     /// Set in the client that a transactional handler gets.
     transaction: Option<OwnTransaction>,
     /// Set in the client that any handler gets.
-    job: Option<JobId>,
+    lease: Option<Arc<Lease>>,
+    /// Set by [`Client::detached`].
+    is_detached: bool,
 }
 
 struct Shared {
-    sites: Sites,
+    table_sets: TableSets,
     local: OnceLock<Local>,
     hooks: Vec<Arc<dyn Hook>>,
 }
@@ -36,44 +38,60 @@ impl Client {
     /// Connects to tables that an engine or [`Tables::migrate`](crate::Tables::migrate) has created. It creates
     /// nothing itself.
     pub fn connect(settings: &Settings) -> Result<Self> {
-        Sites::open(&settings.config, None, Some(false)).map(|sites| Self::new(sites, Vec::new()))
+        TableSets::open(&settings.config, None, Some(false))
+            .map(|table_sets| Self::new(table_sets, Vec::new()))
     }
 
-    pub(super) fn new(sites: Sites, hooks: Vec<Arc<dyn Hook>>) -> Self {
-        Self { shared: Shared { sites, local: OnceLock::new(), hooks }.into(), transaction: None, job: None }
+    pub(super) fn new(table_sets: TableSets, hooks: Vec<Arc<dyn Hook>>) -> Self {
+        Self {
+            shared: Shared { table_sets, local: OnceLock::new(), hooks }.into(),
+            transaction: None,
+            lease: None,
+            is_detached: false,
+        }
     }
 
     /// Stores a job, and returns its id once that has committed. Concurrent calls share commits.
-    pub fn enqueue(&self, job: impl Into<NewJob>) -> Result<JobId> {
+    pub fn enqueue<M>(&self, job: impl IntoJob<M>) -> Result<JobId> {
         Ok(self.enqueue_many([job])?[0])
     }
 
     /// Stores all of the jobs or none, and returns their ids in order.
-    pub fn enqueue_many(&self, jobs: impl IntoIterator<Item: Into<NewJob>>) -> Result<Vec<JobId>> {
+    pub fn enqueue_many<M>(&self, jobs: impl IntoIterator<Item: IntoJob<M>>) -> Result<Vec<JobId>> {
         self.enqueue_via(&mut Via::Engine, self.validate(jobs)?)
     }
 
     /// [`Client::enqueue`] for async code. Once it has been polled, dropping it does not withdraw the job.
-    pub async fn enqueue_async(&self, job: impl Into<NewJob>) -> Result<JobId> {
+    pub async fn enqueue_async<M>(&self, job: impl IntoJob<M>) -> Result<JobId> {
         Ok(self.enqueue_many_async([job]).await?[0])
     }
 
     /// [`Client::enqueue_many`] for async code.
-    pub async fn enqueue_many_async(
+    pub async fn enqueue_many_async<M>(
         &self,
-        jobs: impl IntoIterator<Item: Into<NewJob>>,
+        jobs: impl IntoIterator<Item: IntoJob<M>>,
     ) -> Result<Vec<JobId>> {
+        self.check_write(&Via::Engine)?;
         let jobs = self.validate(jobs)?;
         if enqueuer::must_go_alone(&jobs) {
             let client = self.clone();
             return off_the_runtime(move || client.enqueue_via(&mut Via::Engine, jobs)).await;
         }
-        self.sites().main.enqueuer.enqueue_async(jobs).await
+        self.table_sets().main.enqueuer.enqueue_async(jobs).await
     }
 
     /// Works on the caller's connection to the same database, so that jobs commit or roll back with its transaction.
     pub fn within<'a>(&'a self, connection: &'a mut impl AsConnection) -> Within<'a> {
         Within { client: self, connection }
+    }
+
+    /// A client whose changes commit by themselves, even if the transactional handler that makes them then fails.
+    ///
+    /// Such a handler's own client refuses them, because they are usually a forgotten [`Client::within`]. SQLite has one
+    /// writer, so it refuses them from this client too.
+    #[must_use]
+    pub fn detached(&self) -> Self {
+        Self { is_detached: true, ..self.clone() }
     }
 
     /// Runs `work` in a READ COMMITTED transaction on one of the engine's connections, and commits if it returns `Ok`.
@@ -99,7 +117,7 @@ impl Client {
     /// the counts that [`Counts::estimated`](crate::Counts::estimated) names are estimates.
     pub fn status(&self) -> Result<Status> {
         let status = Status { instances: self.instances()?, ..Status::default() };
-        self.sites().all()?.iter().try_fold(status, |status, site| site.store.count_into(status))
+        self.table_sets().all()?.iter().try_fold(status, |status, tables| tables.store.count_into(status))
     }
 
     /// The running instances, oldest first.
@@ -113,10 +131,10 @@ impl Client {
     pub fn activity(&self, length: Duration, count: usize) -> Result<Vec<Period>> {
         let now = self.store().clock(&mut Via::Engine)?;
         let mut periods = self.store().activity(now, length, count)?;
-        for site in &self.sites().all()?[1..] {
+        for tables in &self.table_sets().all()?[1..] {
             periods
                 .iter_mut()
-                .zip(site.store.activity(now, length, count)?)
+                .zip(tables.store.activity(now, length, count)?)
                 .for_each(|(sum, more)| sum.merge(more));
         }
         Ok(periods)
@@ -162,45 +180,76 @@ impl Client {
         Sessions(self.local().get())
     }
 
-    fn validate(&self, jobs: impl IntoIterator<Item: Into<NewJob>>) -> Result<Vec<ValidJob>> {
+    fn validate<M>(&self, jobs: impl IntoIterator<Item: IntoJob<M>>) -> Result<Vec<ValidJob>> {
         let validate = |job: NewJob| {
             let mut job = job.into_valid()?;
-            job.links.iter_mut().for_each(|links| links.parent = self.job);
+            job.links.iter_mut().for_each(|links| links.parent = self.job());
             self.through_hooks(job)
         };
-        jobs.into_iter().map(Into::into).map(validate).collect()
+        jobs.into_iter().map(IntoJob::into_job).map(validate).collect()
     }
 
-    pub(super) fn through_hooks(&self, job: ValidJob) -> Result<ValidJob> {
+    /// Lets the hooks add to the metadata of a job and of its follow-up. The store enqueues that when the job dies, on
+    /// any instance, so this is the hooks' only chance to see it.
+    pub(super) fn through_hooks(&self, mut job: ValidJob) -> Result<ValidJob> {
+        if let Some(links) = &mut job.links
+            && let Some(follow_up) = links.follow_up.take()
+        {
+            links.follow_up = Some(self.through_hooks(*follow_up)?.into());
+        }
         self.shared.hooks.iter().try_fold(job, |job, hook| {
             job.with_metadata(|job_type, metadata| hook.enqueueing(job_type, metadata))
         })
     }
 
     pub(super) fn enqueue_via(&self, via: &mut Via<'_>, jobs: Vec<ValidJob>) -> Result<Vec<JobId>> {
-        self.check_reach(via)?;
-        self.sites().main.enqueuer.enqueue_via(via, jobs)
+        self.check_reach(via).and(self.check_write(via))?;
+        self.table_sets().main.enqueuer.enqueue_via(via, jobs)
     }
 
-    pub(super) fn sites(&self) -> &Sites {
-        &self.shared.sites
+    pub(super) fn table_sets(&self) -> &TableSets {
+        &self.shared.table_sets
     }
 
     pub(super) fn store(&self) -> &Arc<Store> {
-        &self.sites().main.store
+        &self.table_sets().main.store
     }
 
     pub(super) fn local(&self) -> &OnceLock<Local> {
         &self.shared.local
     }
 
-    pub(super) fn for_handler(&self, job: JobId, transaction: Option<OwnTransaction>) -> Self {
-        Self { shared: self.shared.clone(), transaction, job: Some(job) }
+    pub(super) fn for_handler(&self, Attempt { lease, transaction, .. }: &Attempt) -> Self {
+        Self {
+            shared: self.shared.clone(),
+            transaction: *transaction,
+            lease: Some(lease.clone()),
+            is_detached: false,
+        }
+    }
+
+    fn job(&self) -> Option<JobId> {
+        self.lease.as_ref().map(|lease| lease.token.id)
+    }
+
+    /// Refuses a change that a transactional handler makes beside its open transaction, because it would survive a
+    /// rollback. A handler on another data source has no other way to make one, so it may.
+    pub(super) fn check_write(&self, via: &Via<'_>) -> Result<()> {
+        let could_join = self.transaction.is_some_and(|transaction| !transaction.is_foreign)
+            && self.lease.as_ref().is_some_and(|lease| lease.is_running());
+        if could_join && matches!(via, Via::Engine) && !self.is_detached {
+            return Err(Error::Invalid(
+                "this change would not be part of the handler's transaction; use `Client::within` with its connection \
+                 to commit them together, or on a server `Client::detached` to keep it even if the handler fails"
+                    .to_owned(),
+            ));
+        }
+        Ok(())
     }
 
     /// The job whose handler's transaction this is, if it is one.
     pub(super) fn own_job(&self, via: &Via<'_>) -> Option<JobId> {
-        self.job.filter(|_| self.transaction.is_some() && matches!(via, Via::Caller(_)))
+        self.job().filter(|_| self.transaction.is_some() && matches!(via, Via::Caller(_)))
     }
 
     /// Refuses the connection of a handler whose transaction is on another data source.
@@ -230,12 +279,12 @@ pub struct Within<'a> {
 
 impl Within<'_> {
     /// Stores a job. It can start once the caller's transaction commits.
-    pub fn enqueue(&mut self, job: impl Into<NewJob>) -> Result<JobId> {
+    pub fn enqueue<M>(&mut self, job: impl IntoJob<M>) -> Result<JobId> {
         Ok(self.enqueue_many([job])?[0])
     }
 
     /// Stores all of the jobs or none, and returns their ids in order.
-    pub fn enqueue_many(&mut self, jobs: impl IntoIterator<Item: Into<NewJob>>) -> Result<Vec<JobId>> {
+    pub fn enqueue_many<M>(&mut self, jobs: impl IntoIterator<Item: IntoJob<M>>) -> Result<Vec<JobId>> {
         self.client.enqueue_via(&mut Via::Caller(self.connection), self.client.validate(jobs)?)
     }
 

@@ -7,7 +7,7 @@ use chrono::{DateTime, Utc};
 
 use super::Client;
 use crate::executor::{Attempt, StopReason};
-use crate::job::{Firing, JobId, JobType, Metadata, QueueName, read_metadata};
+use crate::job::{Firing, JobId, JobKey, JobType, Metadata, QueueName, read_metadata};
 
 /// The job that a handler is running, and the way to learn that it should stop.
 #[derive(Clone)]
@@ -18,7 +18,7 @@ pub struct Context {
 
 impl Context {
     pub(super) fn new(attempt: Attempt, client: &Client) -> Self {
-        Self { client: client.for_handler(attempt.lease.token.id, attempt.transaction), attempt }
+        Self { client: client.for_handler(&attempt), attempt }
     }
 
     /// The job's id. It is the same in every attempt, which makes it a good idempotency key.
@@ -29,6 +29,22 @@ impl Context {
     /// The number of this attempt, from 1. Only failures raise it: crashes, snoozes and shutdowns do not.
     pub fn attempt(&self) -> u32 {
         self.attempt.number()
+    }
+
+    /// Whether a failure of this attempt makes the job, or a timer's firing, a dead letter.
+    pub fn is_last_attempt(&self) -> bool {
+        self.attempt.is_last
+    }
+
+    /// What [`NewJob::business_key`](crate::NewJob::business_key) gave the job.
+    ///
+    /// For a job with any key, this reads the database and blocks, so an async handler should use `spawn_blocking`.
+    /// It gives `None` once the job's row is gone, as in [`Hook::after`](crate::Hook::after) for a transactional handler.
+    pub fn business_key(&self) -> crate::Result<Option<JobKey>> {
+        if self.attempt.lease.token.seems_plain {
+            return Ok(None);
+        }
+        Ok(self.client.jobs().get(self.id())?.and_then(|job| job.info.business_key))
     }
 
     /// The job's type.
@@ -61,7 +77,8 @@ impl Context {
         self.attempt.lease.firing()
     }
 
-    /// The engine's client, for enqueueing further jobs.
+    /// The engine's client, for enqueueing further jobs. A transactional handler must choose between
+    /// [`Client::within`] and [`Client::detached`] for each change.
     pub fn client(&self) -> &Client {
         &self.client
     }

@@ -42,13 +42,17 @@ impl Declarations {
     }
 
     pub fn store(&self, client: &Client) -> Result<()> {
-        if let Some(keep) = client.sites().config.executor.history {
-            client.sites().all()?.iter().try_for_each(|site| site.store.declare_history(keep, true))?;
+        if let Some(keep) = client.table_sets().config.executor.history {
+            client
+                .table_sets()
+                .all()?
+                .iter()
+                .try_for_each(|tables| tables.store.declare_history(keep, true))?;
         }
         for port in &self.ports {
             let (name, queue) = port.check()?.clone();
             client.store().declare_port(name, queue, port.limits, port.starts_stopped)?;
         }
-        self.tasks.iter().try_for_each(|task| tasks::declare(client.sites(), task.clone()))
+        self.tasks.iter().try_for_each(|task| tasks::declare(client.table_sets(), task.clone()))
     }
 }

@@ -30,7 +30,7 @@ struct Writer {
     store: Arc<Store>,
     wakeups: Arc<Wakeups>,
     announcers: [Mutex<Announcer>; WakeTopic::ALL.len()],
-    /// Those that wait for their commit.
+    /// How many calls wait for their commit.
     calls: AtomicUsize,
 }
 
@@ -77,7 +77,8 @@ impl Enqueuer {
                 store.check_not_writing()?;
                 let (ids, (reply, answer)) = (ids_of(&jobs), crossbeam_channel::bounded(1));
                 let request = Request::Insert(jobs, Reply::Blocking(reply));
-                // With nobody to share a commit with, the way through the thread would only take longer.
+                // A lone caller writes for itself. It has nobody to share a commit with, so going through the thread
+                // would only take longer.
                 if self.writer.calls.fetch_add(1, SeqCst) > 0 {
                     self.send(request);
                 } else {
@@ -91,7 +92,7 @@ impl Enqueuer {
         }
     }
 
-    /// For jobs that need not go alone.
+    /// Enqueues jobs that may share a commit. See [`must_go_alone`].
     pub async fn enqueue_async(&self, jobs: Vec<ValidJob>) -> Result<Vec<JobId>> {
         let (ids, (reply, answer)) = (ids_of(&jobs), tokio::sync::oneshot::channel());
         self.writer.calls.fetch_add(1, SeqCst);
@@ -144,13 +145,18 @@ impl Writer {
                     // Callers that shared the last commit tend to come straight back. Starting with the first of them would leave
                     // the others waiting for a whole commit, so they get half of that time to arrive.
                     let returning = (1..callers).map_while(|_| inbox.recv_deadline(back_by).ok());
-                    let group: Vec<_> = [first].into_iter().chain(returning).collect();
-                    let began = Instant::now();
-                    callers = self.insert_group(group.into_iter().chain(inbox.try_iter()));
+                    let mut began = Instant::now();
+                    // The requests are taken lazily, so those that do not fit this group stay in the channel.
+                    let waiting = std::iter::once_with(|| {
+                        began = Instant::now();
+                        inbox.try_iter()
+                    });
+                    callers =
+                        self.insert_group([first].into_iter().chain(returning).chain(waiting.flatten()));
                     back_by = Instant::now() + (began.elapsed() / 2).min(LONGEST_GATHERING);
                 }
                 Err(RecvTimeoutError::Timeout) => {}
-                // A short-lived producer must not take its last announcement with it.
+                // Send what is still due, or the last jobs of a short-lived producer would wait for a poll.
                 Err(RecvTimeoutError::Disconnected) => {
                     return self.announce(|announcer| announcer.next_due().is_some());
                 }
@@ -218,7 +224,8 @@ fn kinds_of(jobs: &[ValidJob]) -> Vec<WakeTopic> {
         .into_iter()
         .filter(|&kind| {
             jobs.iter().any(|job| {
-                WakeTopic::of(job) == kind || job.links.as_ref().is_some_and(|links| links.replaces)
+                let replaces = job.links.as_ref().is_some_and(|links| links.replaces);
+                WakeTopic::of(job) == kind || replaces && kind != WakeTopic::Cancellation
             })
         })
         .collect()

@@ -1,6 +1,5 @@
 //! Typed handlers, as applications write them.
 
-use std::borrow::Cow;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -77,8 +76,8 @@ impl Handler {
     }
 
     /// Handles this type in place of its payload's own, as when several subscriptions share a payload.
-    pub fn for_type(self, job_type: impl Into<Cow<'static, str>>) -> Self {
-        Self { job_type: JobType::new(job_type), ..self }
+    pub fn for_type(self, job_type: impl AsRef<str>) -> Self {
+        Self { job_type: job_type.as_ref().parse(), ..self }
     }
 
     /// Replaces `fusee.retry` for this type.

@@ -1,7 +1,7 @@
 //! Finds stored jobs and acts on them.
 
 use super::Client;
-use super::site::Site;
+use super::table_set::TableSet;
 use crate::error::{Error, Result};
 use crate::job::JobId;
 use crate::model::{
@@ -25,20 +25,25 @@ pub struct Jobs<'a> {
 impl Jobs<'_> {
     /// A job with its payload and errors, or `None` if it has finished and no history is kept.
     pub fn get(&mut self, id: JobId) -> Result<Option<JobDetail>> {
-        Ok(self.on_each_site(|site, via| site.store.job(via, id))?.into_iter().flatten().next())
+        Ok(self.on_each_table_set(|tables, via| tables.store.job(via, id))?.into_iter().flatten().next())
     }
 
     /// Why a job has not run, or `None` if there is no such job.
     pub fn explain(&mut self, id: JobId) -> Result<Option<Reason>> {
         let client = self.client;
-        Ok(self.on_each_site(|site, via| explain_on(client, site, via, id))?.into_iter().flatten().next())
+        Ok(self
+            .on_each_table_set(|tables, via| explain_on(client, tables, via, id))?
+            .into_iter()
+            .flatten()
+            .next())
     }
 
     /// Up to `limit` jobs, by due time: the latest first if the filter's state [has ended](crate::JobState::has_ended),
     /// and else the soonest. For the next page, pass the last one's bookmark.
     pub fn find(&mut self, filter: &JobFilter, after: Option<Bookmark>, limit: u32) -> Result<Vec<JobInfo>> {
         let search = Search { filter: filter.clone(), tasks: None, after, limit: limit as usize };
-        let mut jobs = self.on_each_site(|site, via| site.store.find_jobs(via, search.clone()))?.concat();
+        let mut jobs =
+            self.on_each_table_set(|tables, via| tables.store.find_jobs(via, search.clone()))?.concat();
         jobs.sort_by(|a, b| filter.compare(a.bookmark, b.bookmark));
         jobs.truncate(search.limit);
         Ok(jobs)
@@ -47,7 +52,7 @@ impl Jobs<'_> {
     /// Counts the jobs of a filter, and stops at `limit`.
     pub fn count(&mut self, filter: &JobFilter, limit: u32) -> Result<Count> {
         let search = Search { filter: filter.clone(), limit: limit as usize, ..Search::default() };
-        let counts = self.on_each_site(|site, via| site.store.count_jobs(via, search.clone()))?;
+        let counts = self.on_each_table_set(|tables, via| tables.store.count_jobs(via, search.clone()))?;
         Ok(Count::up_to(counts.iter().sum(), search.limit))
     }
 
@@ -60,8 +65,9 @@ impl Jobs<'_> {
     ///
     /// Beyond 300,000 dead letters, the groups are estimated from an even sample of 100,000, which can miss the smallest.
     pub fn largest_dead_letter_groups(&mut self, limit: u32) -> Result<Vec<DeadLetterGroup>> {
-        let per_site = limit.max(FEWEST_GROUPS_READ);
-        let mut groups = self.on_each_site(|site, via| site.store.dead_letters(via, per_site))?.concat();
+        let per_table_set = limit.max(FEWEST_GROUPS_READ);
+        let mut groups =
+            self.on_each_table_set(|tables, via| tables.store.dead_letters(via, per_table_set))?.concat();
         groups.sort_by(|a, b| (&a.job_type, &a.cause).cmp(&(&b.job_type, &b.cause)));
         groups.dedup_by(|other, kept| {
             let is_same = (&other.job_type, &other.cause) == (&kept.job_type, &kept.cause);
@@ -118,13 +124,14 @@ impl Jobs<'_> {
     }
 
     fn apply_where(&mut self, filter: &JobFilter, action: Action) -> Result<(u64, Option<Error>)> {
+        self.client.check_write(&self.via)?;
         let own_job = self.client.own_job(&self.via);
-        let results = self.on_each_site(|site, via| {
-            let result = site.store.apply(via, filter, action, own_job)?;
+        let results = self.on_each_table_set(|tables, via| {
+            let result = tables.store.apply(via, filter, action, own_job)?;
             WakeTopic::ALL
                 .into_iter()
                 .filter(|_| result.0 > 0)
-                .for_each(|kind| site.enqueuer.announce(via, kind));
+                .for_each(|kind| tables.enqueuer.announce(via, kind));
             Ok(result)
         })?;
         let changed = results.iter().map(|(changed, _)| changed).sum();
@@ -134,12 +141,16 @@ impl Jobs<'_> {
         Ok((changed, results.into_iter().find_map(|(_, refusal)| refusal)))
     }
 
-    fn on_each_site<T>(&mut self, act: impl Fn(&Site, &mut Via<'_>) -> Result<T>) -> Result<Vec<T>> {
+    fn on_each_table_set<T>(&mut self, act: impl Fn(&TableSet, &mut Via<'_>) -> Result<T>) -> Result<Vec<T>> {
         let is_callers = matches!(self.via, Via::Caller(_));
         self.client.check_reach(&self.via)?;
-        let sites =
-            self.client.sites().all()?.into_iter().filter(|site| !is_callers || site.data_source.is_none());
-        sites.map(|site| act(&site, &mut self.via)).collect()
+        let table_sets = self
+            .client
+            .table_sets()
+            .all()?
+            .into_iter()
+            .filter(|tables| !is_callers || tables.data_source.is_none());
+        table_sets.map(|tables| act(&tables, &mut self.via)).collect()
     }
 }
 
@@ -147,10 +158,10 @@ impl Jobs<'_> {
 /// that scheduler's tasks all the same, so they are passed along.
 pub(super) fn explain_on(
     client: &Client,
-    site: &Site,
+    tables: &TableSet,
     via: &mut Via<'_>,
     id: JobId,
 ) -> Result<Option<Reason>> {
-    let is_main = std::ptr::eq(site, &*client.sites().main);
-    site.store.explain(via, id, if is_main { Vec::new() } else { client.instances()? })
+    let is_main = std::ptr::eq(tables, &*client.table_sets().main);
+    tables.store.explain(via, id, if is_main { Vec::new() } else { client.instances()? })
 }

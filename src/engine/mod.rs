@@ -12,7 +12,7 @@ mod hook;
 mod jobs;
 mod local_timers;
 mod ports;
-mod site;
+mod table_set;
 mod tables;
 mod tasks;
 #[cfg(feature = "test-kit")]
@@ -45,8 +45,9 @@ pub use self::timers::{TimerInfo, Timers};
 pub use self::tuning::Advice;
 use crate::config::Settings;
 use crate::error::Result;
-use crate::executor::{Blueprint, Executors, Health, Progress, ShutdownReport, Stats};
+use crate::executor::{ExecutorSpec, Executors, Health, Progress, ShutdownReport, Stats};
 use crate::job::InstanceId;
+use crate::timers::SessionWatch;
 
 /// How long a runtime gets to show that it runs tasks while the dropping thread is blocked.
 const PROBE_LIMIT: Duration = Duration::from_secs(1);
@@ -58,8 +59,8 @@ const PROBE_LIMIT: Duration = Duration::from_secs(1);
 pub struct Engine {
     client: Client,
     /// What [`Engine::start`] works from.
-    unstarted: Mutex<Option<(Vec<Blueprint>, Declarations)>>,
-    executors: OnceLock<Executors>,
+    unstarted: Mutex<Option<(Vec<ExecutorSpec>, Declarations)>>,
+    started: OnceLock<Result<Executors>>,
 }
 
 impl Engine {
@@ -79,24 +80,31 @@ impl Engine {
     }
 
     /// Starts running jobs, if `jobExecutorStarter.startOnSystemStartup` or an earlier call has not.
+    ///
+    /// After an error from the database it can be called again. If a thread could not be started, the engine stays
+    /// stopped and every later call gives that error.
     pub fn start(&self) -> Result<()> {
         let mut unstarted = self.unstarted.lock();
         unstarted.iter().try_for_each(|(_, declarations)| declarations.store(&self.client))?;
-        let Some((blueprints, _)) = unstarted.take() else { return Ok(()) };
-        let executors = Executors::start(blueprints)?;
-        let executors = self.executors.get_or_init(|| executors);
-        match self.client.local().get().and_then(|local| local.replication.clone()) {
-            Some(replication) => executors.spawn_service("replication", move |activity, stopping| {
-                replication.watch(activity, stopping)
-            }),
-            None => Ok(()),
+        if let Some((specs, _)) = unstarted.take() {
+            let replication = self.client.local().get().and_then(|local| local.replication.clone());
+            let watch = replication.map(|replication| SessionWatch::new(replication, &specs[0]));
+            self.started.get_or_init(|| Executors::start(specs, watch));
         }
+        self.started
+            .get()
+            .and_then(|started| started.as_ref().err())
+            .map_or(Ok(()), |error| Err(error.clone()))
+    }
+
+    fn executors(&self) -> Option<&Executors> {
+        self.started.get()?.as_ref().ok()
     }
 
     /// Whether no job or persistent timer that this engine could run is due or locked, by any instance. An engine that has not been
     /// started could run none.
     pub fn is_idle(&self) -> Result<bool> {
-        self.executors.get().map_or(Ok(true), Executors::is_idle)
+        self.executors().map_or(Ok(true), Executors::is_idle)
     }
 
     /// Blocks until [`Engine::is_idle`].
@@ -105,7 +113,7 @@ impl Engine {
     /// error if some are already under way on the calling thread's current-thread runtime, where they could not finish.
     pub fn wait_until_idle(&self) -> Result<()> {
         while !self.is_idle()? {
-            self.executors.get().into_iter().try_for_each(Executors::prepare_for_blocking)?;
+            self.executors().into_iter().try_for_each(Executors::prepare_for_blocking)?;
             std::thread::sleep(Duration::from_millis(20));
         }
         Ok(())
@@ -113,12 +121,12 @@ impl Engine {
 
     /// What this engine is doing.
     pub fn stats(&self) -> Stats {
-        self.executors.get().map(Executors::stats).unwrap_or_default()
+        self.executors().map(Executors::stats).unwrap_or_default()
     }
 
     /// Whether this engine is making progress.
     pub fn health(&self) -> Health {
-        self.executors.get().map(Executors::health).unwrap_or(Health {
+        self.executors().map(Executors::health).unwrap_or(Health {
             acquisition: Progress::Stopped,
             renewal: Progress::Stopped,
             completion: Progress::Stopped,
@@ -144,8 +152,10 @@ impl Engine {
     }
 
     fn take_stopper(&mut self) -> impl FnOnce() -> ShutdownReport + Send + use<> {
-        let (executors, memory) =
-            (self.executors.take(), self.client.local().get().and_then(|local| local.memory.clone()));
+        let (executors, memory) = (
+            self.started.take().and_then(Result::ok),
+            self.client.local().get().and_then(|local| local.memory.clone()),
+        );
         move || {
             let report = executors.as_ref().map(stop).unwrap_or_default();
             memory.iter().for_each(|memory| memory.close());
@@ -156,7 +166,7 @@ impl Engine {
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        let (is_running, stop) = (self.executors.get().is_some(), self.take_stopper());
+        let (is_running, stop) = (self.executors().is_some(), self.take_stopper());
         let Some(runtime) = Handle::try_current().ok().filter(|_| is_running) else { return drop(stop()) };
         // `block_in_place` is not used, because it panics in a `LocalSet` and tokio cannot say whether this is one.
         if runs_while_this_thread_blocks(&runtime) { drop(stop()) } else { drop(std::thread::spawn(stop)) }

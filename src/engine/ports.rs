@@ -2,7 +2,9 @@
 
 use super::Client;
 use crate::error::{Error, Result};
-use crate::job::{JobId, NewJob, QueueName, SubscriptionInfo, SubscriptionName, TopicName, ValidJob};
+use crate::job::{
+    IntoJob, JobId, ListenerPort, QueueName, SubscriptionInfo, SubscriptionName, TopicName, ValidJob,
+};
 use crate::model::{PortInfo, WakeTopic};
 use crate::store::{PortRow, Via};
 use crate::time::DbTime;
@@ -19,6 +21,15 @@ impl Ports<'_> {
     /// One port.
     pub fn get(&self, name: &str) -> Result<Option<PortInfo>> {
         Ok(self.list()?.into_iter().find(|port| port.name.as_str() == name))
+    }
+
+    /// Creates a port, or gives the one on its queue this name and these limits. Running instances follow at once or
+    /// within a wait time. It stands until the port is declared again, as it is by an instance that starts with it.
+    pub fn declare(&self, port: ListenerPort) -> Result<()> {
+        let (name, queue) = port.check()?;
+        self.0.store().declare_port(name.clone(), queue.clone(), port.limits, port.starts_stopped)?;
+        self.changed(name.as_str(), "declared");
+        Ok(())
     }
 
     /// Has it admit no more jobs, also after restarts. Those in flight go on.
@@ -55,7 +66,7 @@ impl Ports<'_> {
         log::info!("the port {name} was {action}");
         [WakeTopic::Async, WakeTopic::Timer]
             .into_iter()
-            .for_each(|kind| self.0.sites().main.enqueuer.announce(&Via::Engine, kind));
+            .for_each(|kind| self.0.table_sets().main.enqueuer.announce(&Via::Engine, kind));
     }
 }
 
@@ -70,8 +81,8 @@ impl Topics<'_> {
     /// Enqueues the message once for each of the topic's subscriptions, all in one commit, and returns the jobs' ids.
     ///
     /// Each job gets its subscription's type and queue, and the message's payload, priority and other options.
-    pub fn publish(&mut self, topic: &str, message: impl Into<NewJob>) -> Result<Vec<JobId>> {
-        let (topic, message) = (topic.parse::<TopicName>()?, message.into().into_unnumbered()?);
+    pub fn publish<M>(&mut self, topic: &str, message: impl IntoJob<M>) -> Result<Vec<JobId>> {
+        let (topic, message) = (topic.parse::<TopicName>()?, message.into_job().into_unnumbered()?);
         if message.has_unique_key() {
             return Err(Error::Invalid(
                 "a message cannot have a unique key, because its jobs would share it".to_owned(),

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::site::Sites;
+use super::table_set::TableSets;
 use crate::config::{DataSourceConfig, Settings};
 use crate::error::Result;
 use crate::job::InstanceId;
@@ -20,16 +20,16 @@ impl Tables {
     /// Creates or upgrades them, whatever `fusee.dataSource.createTables` says. Many processes may do so at
     /// once. It also stores the subscriptions in the settings, so that they miss no message.
     pub fn migrate(&self) -> Result<Migration> {
-        let sites = Sites::open(&self.0.config, None, Some(true))?.all()?;
+        let table_sets = TableSets::open(&self.0.config, None, Some(true))?.all()?;
         self.0
             .config
             .subscriptions
             .values()
             .cloned()
-            .try_for_each(|declared| sites[0].store.subscribe(declared))?;
-        Ok(sites
+            .try_for_each(|declared| table_sets[0].store.subscribe(declared))?;
+        Ok(table_sets
             .iter()
-            .map(|site| site.migration)
+            .map(|tables| tables.migration)
             .find(|&done| done != Migration::UpToDate)
             .unwrap_or(Migration::UpToDate))
     }

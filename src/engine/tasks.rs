@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
-use super::site::{Site, Sites};
+use super::table_set::{TableSet, TableSets};
 use super::{Client, TimerInfo};
 use crate::error::{Error, Result};
 use crate::job::{JobId, LastRun, ScheduledTask, Series, TaskName, TaskState};
@@ -96,34 +96,32 @@ impl Tasks<'_> {
                 "the task {name} is still declared; disable it, or remove its declaration first"
             )));
         }
-        self.0
-            .sites()
-            .all()?
-            .iter()
-            .try_for_each(|site| site.store.delete_timer(&mut Via::Engine, task.timer.id, true).map(drop))?;
+        self.0.table_sets().all()?.iter().try_for_each(|tables| {
+            tables.store.delete_timer(&mut Via::Engine, task.timer.id, true).map(drop)
+        })?;
         log::info!("the task {name} was removed");
         Ok(())
     }
 
     /// The tasks that a running instance or this client's settings declare.
     fn declared(&self) -> Result<BTreeSet<JobId>> {
-        let mut names: Vec<_> = self.0.sites().config.tasks.keys().cloned().collect();
-        for site in self.0.sites().all()? {
-            names.extend(site.store.instances()?.into_iter().flat_map(|instance| instance.tasks));
+        let mut names: Vec<_> = self.0.table_sets().config.tasks.keys().cloned().collect();
+        for tables in self.0.table_sets().all()? {
+            names.extend(tables.store.instances()?.into_iter().flat_map(|instance| instance.tasks));
         }
         Ok(names.iter().map(task::id_of).collect())
     }
 
     fn find(&self, search: &Search, declared: &BTreeSet<JobId>) -> Result<Vec<TaskInfo>> {
         let mut tasks = Vec::new();
-        for site in self.0.sites().all()? {
-            let now = site.store.clock(&mut Via::Engine)?.to_utc();
-            for found in site.store.find_timers(&mut Via::Engine, search.clone())? {
+        for tables in self.0.table_sets().all()? {
+            let now = tables.store.clock(&mut Via::Engine)?.to_utc();
+            for found in tables.store.find_timers(&mut Via::Engine, search.clone())? {
                 let Some(state) = found.0.series.task.clone() else { continue };
                 let (enabled, overridden) = (found.0.series.is_enabled(), state.is_overridden());
                 let (TaskState { name, last_run, .. }, timer) = (*state, TimerInfo::new(found));
                 let is_due = timer.next_at.is_some_and(|next_at| next_at <= now);
-                let blocked = if is_due { self.blocked(&site, timer.id)? } else { None };
+                let blocked = if is_due { self.blocked(&tables, timer.id)? } else { None };
                 let leftover = !declared.contains(&timer.id);
                 tasks.push(TaskInfo { name, timer, enabled, overridden, last_run, leftover, blocked });
             }
@@ -131,8 +129,8 @@ impl Tasks<'_> {
         Ok(tasks)
     }
 
-    fn blocked(&self, site: &Site, id: JobId) -> Result<Option<Reason>> {
-        let reason = super::jobs::explain_on(self.0, site, &mut Via::Engine, id)?;
+    fn blocked(&self, tables: &TableSet, id: JobId) -> Result<Option<Reason>> {
+        let reason = super::jobs::explain_on(self.0, tables, &mut Via::Engine, id)?;
         Ok(reason.filter(|reason| matches!(reason, Reason::ThreadsBusy { .. })))
     }
 
@@ -155,11 +153,11 @@ impl Tasks<'_> {
         edit: impl Fn(&mut Series, DbTime) -> Result<()> + Clone + Send + 'static,
     ) -> Result<()> {
         let id = task::id_of(&name.parse()?);
-        for site in self.0.sites().all()? {
+        for tables in self.0.table_sets().all()? {
             let edit = edit.clone();
             let edit_row = move |row: &mut TimerRow, now| edit(&mut row.series, now);
-            if site.store.edit_timer(&mut Via::Engine, id, edit_row)?.is_some() {
-                site.enqueuer.announce(&Via::Engine, WakeTopic::Service);
+            if tables.store.edit_timer(&mut Via::Engine, id, edit_row)?.is_some() {
+                tables.enqueuer.announce(&Via::Engine, WakeTopic::Service);
                 log::info!("the task {name} was {action}");
                 return Ok(());
             }
@@ -169,10 +167,13 @@ impl Tasks<'_> {
 }
 
 /// Creates a task, or updates the one of its name.
-pub(super) fn declare(sites: &Sites, ScheduledTask { name, timer, enabled }: ScheduledTask) -> Result<()> {
+pub(super) fn declare(
+    table_sets: &TableSets,
+    ScheduledTask { name, timer, enabled }: ScheduledTask,
+) -> Result<()> {
     let (name, job) = (name?, timer.job.into_valid()?);
-    let scheduler = sites.scheduler(timer.scheduler.as_deref())?;
-    let (id, queue, home) = (task::id_of(&name), scheduler.queue(), sites.of(scheduler)?);
+    let scheduler = table_sets.scheduler(timer.scheduler.as_deref())?;
+    let (id, queue, home) = (task::id_of(&name), scheduler.queue(), table_sets.of(scheduler)?);
     if enabled && timer.schedule.first_of_task(home.store.local_time()).is_none() {
         log::warn!(
             "the task {name} is declared with the schedule {}, which has no time left",
@@ -194,10 +195,10 @@ pub(super) fn declare(sites: &Sites, ScheduledTask { name, timer, enabled }: Sch
     // is its new row, seen through another name for the same tables, and deleting that would lose the task.
     let former_homes = || -> Result<Vec<_>> {
         let mut found = Vec::new();
-        for site in sites.all()?.into_iter().filter(|site| !std::sync::Arc::ptr_eq(site, &home)) {
+        for tables in table_sets.all()?.into_iter().filter(|tables| !std::sync::Arc::ptr_eq(tables, &home)) {
             let query = Search::series(id, true);
-            let rows = site.store.find_timers(&mut Via::Engine, query)?.into_iter().map(|(row, ..)| row);
-            found.extend(rows.filter(|row| row.queue != scheduler.queue()).map(|row| (site.clone(), row)));
+            let rows = tables.store.find_timers(&mut Via::Engine, query)?.into_iter().map(|(row, ..)| row);
+            found.extend(rows.filter(|row| row.queue != scheduler.queue()).map(|row| (tables.clone(), row)));
         }
         Ok(found)
     };
@@ -211,5 +212,5 @@ pub(super) fn declare(sites: &Sites, ScheduledTask { name, timer, enabled }: Sch
     home.enqueuer.announce(&Via::Engine, WakeTopic::Service);
     former_homes()?
         .iter()
-        .try_for_each(|(site, _)| site.store.delete_timer(&mut Via::Engine, id, true).map(drop))
+        .try_for_each(|(tables, _)| tables.store.delete_timer(&mut Via::Engine, id, true).map(drop))
 }

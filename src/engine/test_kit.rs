@@ -12,7 +12,7 @@ use super::{Client, Context, Engine, EngineBuilder, Hook};
 use crate::config::{Settings, SettingsBuilder};
 use crate::error::Result;
 use crate::executor::{ManualExecutors, Outcome};
-use crate::job::{Job, JobId, JobType, payload};
+use crate::job::{AsJob, Job, JobId, JobType, payload};
 use crate::model::{JobDetail, JobFilter, JobState};
 use crate::time::{Clock, DbTime};
 
@@ -92,10 +92,10 @@ impl TestEngine {
             expect(settings.build_for_tests(&folder.path().join("fusee.db"), Clock::Stopped(micros.clone())));
         let runs = Arc::<Mutex<Vec<_>>>::default();
         let engine = expect(set_up(Engine::builder(&settings)).hook(Recorder(runs.clone())).open());
-        let (blueprints, declarations) =
+        let (specs, declarations) =
             engine.unstarted.lock().take().expect("the settings keep it from starting");
         expect(declarations.store(engine.client()));
-        let executors = ManualExecutors::new(blueprints);
+        let executors = ManualExecutors::new(specs);
         expect(executors.beat());
         Self { executors, engine, micros, runs, _folder: folder }
     }
@@ -150,9 +150,9 @@ impl TestEngine {
 
     /// Asserts that a job with this payload has yet to run, and returns it.
     #[track_caller]
-    pub fn assert_enqueued<J: Job>(&self, job: &J) -> JobDetail {
+    pub fn assert_enqueued<J: Job>(&self, job: impl AsJob<J>) -> JobDetail {
         let as_value = |json: &str| expect(payload::decode::<serde_json::Value>(json));
-        let (wanted, pending) = (as_value(&expect(payload::encode(job))), self.pending::<J>());
+        let (wanted, pending) = (as_value(&expect(payload::encode(job.as_job()))), self.pending::<J>());
         match pending.iter().find(|job| as_value(&job.payload) == wanted) {
             Some(job) => job.clone(),
             None => panic!("no {} job has the payload {wanted}; there are {}", J::TYPE, payloads(&pending)),

@@ -6,7 +6,7 @@ use chrono::{DateTime, Utc};
 use serde::Serialize;
 
 use super::Client;
-use super::site::Site;
+use super::table_set::TableSet;
 use crate::error::{Error, Result};
 use crate::job::{JobId, JobType, Missed, NewTimer, Placement, Series, ValidJob};
 use crate::model::{Bookmark, JobFilter, WakeTopic};
@@ -77,10 +77,10 @@ impl Timers<'_> {
     /// Stores a timer, whose schedule starts now by the database's clock.
     pub fn create(&mut self, timer: NewTimer) -> Result<JobId> {
         let job = timer.job.into_valid()?;
-        let scheduler = self.client.sites().scheduler(timer.scheduler.as_deref())?;
-        let site = self.client.sites().of(scheduler)?;
-        self.check(&site)?;
-        let series = Series::start(timer.schedule, timer.missed, site.store.clock(&mut self.via)?);
+        let scheduler = self.client.table_sets().scheduler(timer.scheduler.as_deref())?;
+        let tables = self.client.table_sets().of(scheduler)?;
+        self.check(&tables).and(check_write(self.client, &tables, &self.via))?;
+        let series = Series::start(timer.schedule, timer.missed, tables.store.clock(&mut self.via)?);
         check_fires(&series)?;
         let row = TimerRow {
             id: job.id,
@@ -90,7 +90,8 @@ impl Timers<'_> {
             retry: job.retry,
             series,
         };
-        site.enqueuer
+        tables
+            .enqueuer
             .enqueue_via(&mut self.via, vec![ValidJob { links: job.links, ..row.into_job() }])
             .map(|_| job.id)
     }
@@ -104,26 +105,33 @@ impl Timers<'_> {
                 Ok(())
             };
             return self
-                .on_timer(id, |site, via| site.store.edit_timer(via, id, end))
+                .on_timer(id, |tables, via| tables.store.edit_timer(via, id, end))
                 .map(|found| found.is_some());
         }
-        self.on_timer(id, |site, via| Ok(site.store.delete_timer(via, id, false)?.then_some(())))
-            .map(|found| found.is_some())
+        let client = self.client;
+        let cancelled = self.on_timer(id, |tables, via| {
+            check_write(client, tables, via)?;
+            let is_deleted = tables.store.delete_timer(via, id, false)?;
+            Ok(is_deleted.then(|| tables.enqueuer.announce(via, WakeTopic::Cancellation)))
+        });
+        cancelled.map(|found| found.is_some())
     }
 
     /// Gives a timer a new schedule, which starts now. A firing that an instance has taken still runs.
     /// False if there is no such timer.
     pub fn reschedule(&mut self, id: JobId, schedule: Schedule) -> Result<bool> {
-        let edited = self.on_timer(id, |site, via| {
+        let client = self.client;
+        let edited = self.on_timer(id, |tables, via| {
+            check_write(client, tables, via)?;
             let schedule = schedule.clone();
-            let edited = site.store.edit_timer(via, id, move |row, now| {
+            let edited = tables.store.edit_timer(via, id, move |row, now| {
                 if row.series.task.is_some() {
                     return Err(Error::Invalid(format!("{id} is a task, which is changed by its name")));
                 }
                 row.series.restart(schedule.clone(), now);
                 check_fires(&row.series)
             })?;
-            site.enqueuer.announce(via, WakeTopic::Service);
+            tables.enqueuer.announce(via, WakeTopic::Service);
             Ok(edited)
         });
         edited.map(|found| found.is_some())
@@ -131,8 +139,8 @@ impl Timers<'_> {
 
     /// A timer with its next time, or `None` once it has ended.
     pub fn get(&mut self, id: JobId) -> Result<Option<TimerInfo>> {
-        self.on_timer(id, |site, via| {
-            Ok(site.store.find_timers(via, Search::series(id, false))?.pop().map(TimerInfo::new))
+        self.on_timer(id, |tables, via| {
+            Ok(tables.store.find_timers(via, Search::series(id, false))?.pop().map(TimerInfo::new))
         })
     }
 
@@ -146,9 +154,9 @@ impl Timers<'_> {
         let filter = JobFilter { job_type: job_type.cloned(), ..JobFilter::default() };
         let (search, mut timers) =
             (Search { filter, tasks: Some(false), after, limit: limit as usize }, Vec::new());
-        for site in self.client.sites().all()? {
-            let via = if site.data_source.is_none() { &mut self.via } else { &mut Via::Engine };
-            timers.extend(site.store.find_timers(via, search.clone())?.into_iter().map(TimerInfo::new));
+        for tables in self.client.table_sets().all()? {
+            let via = if tables.data_source.is_none() { &mut self.via } else { &mut Via::Engine };
+            timers.extend(tables.store.find_timers(via, search.clone())?.into_iter().map(TimerInfo::new));
         }
         timers.sort_by_key(|timer| timer.bookmark);
         timers.truncate(search.limit);
@@ -159,18 +167,18 @@ impl Timers<'_> {
     fn on_timer<T>(
         &mut self,
         id: JobId,
-        act: impl Fn(&Site, &mut Via<'_>) -> Result<Option<T>>,
+        act: impl Fn(&TableSet, &mut Via<'_>) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
-        for site in self.client.sites().all()? {
-            match self.check(&site) {
+        for tables in self.client.table_sets().all()? {
+            match self.check(&tables) {
                 Ok(()) => {
-                    if let Some(found) = act(&site, &mut self.via)? {
+                    if let Some(found) = act(&tables, &mut self.via)? {
                         return Ok(Some(found));
                     }
                 }
                 Err(refusal)
                     if self.client.check_reach(&self.via).is_err()
-                        || !site
+                        || !tables
                             .store
                             .find_timers(&mut Via::Engine, Search::series(id, false))?
                             .is_empty() =>
@@ -183,12 +191,17 @@ impl Timers<'_> {
         Ok(None)
     }
 
-    fn check(&self, site: &Arc<Site>) -> Result<()> {
+    fn check(&self, tables: &Arc<TableSet>) -> Result<()> {
         match self.via {
             Via::Engine => Ok(()),
-            Via::Caller(_) => self.client.check_reach(&self.via).and(site.check_reachable_by_caller()),
+            Via::Caller(_) => self.client.check_reach(&self.via).and(tables.check_reachable_by_caller()),
         }
     }
+}
+
+/// A handler's transaction cannot reach a scheduler on another data source, so a change there may commit by itself.
+fn check_write(client: &Client, tables: &TableSet, via: &Via<'_>) -> Result<()> {
+    if tables.data_source.is_none() { client.check_write(via) } else { Ok(()) }
 }
 
 fn check_fires(series: &Series) -> Result<()> {

@@ -23,7 +23,7 @@ pub use names::{
     TopicName,
 };
 pub(crate) use new_job::{Due, ValidJob, read_metadata};
-pub use new_job::{Metadata, NewJob};
+pub use new_job::{IntoJob, Metadata, NewJob};
 pub use new_timer::{NewTimer, ScheduledTask};
 pub(crate) use outcome::ErrorKind;
 pub use outcome::{JobError, JobResult};
@@ -51,4 +51,23 @@ pub(crate) use throttle::{Tally, Throttle};
 pub trait Job: serde::Serialize + serde::de::DeserializeOwned + Send + 'static {
     /// The name stored with each job. Keep it when you rename the Rust type.
     const TYPE: &'static str;
+}
+
+/// A payload of the type `J`, by value or by reference.
+#[diagnostic::on_unimplemented(message = "`{Self}` is not a job", note = "implement `fusee::Job` for it")]
+pub trait AsJob<J> {
+    /// The payload.
+    fn as_job(&self) -> &J;
+}
+
+impl<J: Job> AsJob<J> for J {
+    fn as_job(&self) -> &J {
+        self
+    }
+}
+
+impl<J: Job> AsJob<J> for &J {
+    fn as_job(&self) -> &J {
+        self
+    }
 }

@@ -1,12 +1,11 @@
 //! A job on its way into the database.
 
-use std::borrow::Cow;
 use std::time::Duration;
 
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 
-use super::{Job, JobId, JobKey, JobType, Links, QueueName, RetryPolicy, payload};
+use super::{AsJob, Job, JobId, JobKey, JobType, Links, QueueName, RetryPolicy, payload};
 use crate::error::{Error, Result};
 use crate::time::LONGEST_DELAY;
 
@@ -103,18 +102,18 @@ pub(crate) enum Due {
 
 impl NewJob {
     /// A job of `J`'s type with this payload.
-    pub fn new<J: Job>(job: &J) -> Self {
-        Self::with_payload(J::TYPE.into(), payload::encode(job))
+    pub fn new<J: Job>(job: impl AsJob<J>) -> Self {
+        Self::with_payload(JobType::new(J::TYPE), payload::encode(job.as_job()))
     }
 
     /// A job whose type has no Rust type here, such as one that a program handles.
-    pub fn from_json(job_type: impl Into<Cow<'static, str>>, json: impl Into<String>) -> Self {
+    pub fn from_json(job_type: impl AsRef<str>, json: impl Into<String>) -> Self {
         let json = json.into();
-        Self::with_payload(job_type.into(), payload::check(&json).map(|()| json))
+        Self::with_payload(job_type.as_ref().parse(), payload::check(&json).map(|()| json))
     }
 
-    fn with_payload(job_type: Cow<'static, str>, payload: Result<String>) -> Self {
-        Self(JobType::new(job_type).and_then(|job_type| {
+    fn with_payload(job_type: Result<JobType>, payload: Result<String>) -> Self {
+        Self(job_type.and_then(|job_type| {
             Ok(ValidJob {
                 id: JobId::NONE,
                 job_type,
@@ -149,8 +148,8 @@ impl NewJob {
     }
 
     /// Puts it in a queue other than `default`. Queues take turns, so one's backlog starves no other.
-    pub fn queue(self, queue: impl Into<Cow<'static, str>>) -> Self {
-        match QueueName::new(queue) {
+    pub fn queue(self, queue: impl AsRef<str>) -> Self {
+        match queue.as_ref().parse::<QueueName>() {
             Ok(queue) if queue.scheduler().is_some() => {
                 Self(Err(Error::Invalid(format!("the queue name {queue} is kept for a scheduler"))))
             }
@@ -175,30 +174,30 @@ impl NewJob {
 
     /// Jobs with one key never run at the same time, and due ones start by priority and then in the order enqueued.
     /// A job that waits for its retry, or is dead, lets the next go.
-    pub fn exclusive(self, key: impl Into<Cow<'static, str>>) -> Self {
-        self.link(JobKey::new(key), |links, key| links.exclusive = Some(key))
+    pub fn exclusive(self, key: impl AsRef<str>) -> Self {
+        self.link(key.as_ref().parse::<JobKey>(), |links, key| links.exclusive = Some(key))
     }
 
     /// As [`NewJob::exclusive`], but once started, this job keeps the key through its retries and as a dead letter.
-    pub fn exclusive_in_strict_order(self, key: impl Into<Cow<'static, str>>) -> Self {
+    pub fn exclusive_in_strict_order(self, key: impl AsRef<str>) -> Self {
         self.exclusive(key).link(Ok(()), |links, ()| links.is_strict = true)
     }
 
     /// While a job with this key is unfinished and not dead, enqueueing returns that job's id and stores nothing.
     /// Only that job's own handler can enqueue a successor, which takes the key over.
-    pub fn unique(self, key: impl Into<Cow<'static, str>>) -> Self {
-        self.link(JobKey::new(key), |links, key| links.unique = Some(key))
+    pub fn unique(self, key: impl AsRef<str>) -> Self {
+        self.link(key.as_ref().parse::<JobKey>(), |links, key| links.unique = Some(key))
     }
 
     /// As [`NewJob::unique`], but unless that job is running, it gets this one's type, queue, payload, metadata,
     /// priority, retry policy and due time, and starts its attempts afresh. Its keys, join and follow-up stay.
-    pub fn unique_replacing(self, key: impl Into<Cow<'static, str>>) -> Self {
+    pub fn unique_replacing(self, key: impl AsRef<str>) -> Self {
         self.unique(key).link(Ok(()), |links, ()| links.replaces = true)
     }
 
     /// A name to find it by, such as an order number.
-    pub fn business_key(self, key: impl Into<Cow<'static, str>>) -> Self {
-        self.link(JobKey::new(key), |links, key| links.business = Some(key))
+    pub fn business_key(self, key: impl AsRef<str>) -> Self {
+        self.link(key.as_ref().parse::<JobKey>(), |links, key| links.business = Some(key))
     }
 
     /// Makes it a join: it starts once all of these jobs, up to 100,000, have finished. If one of them becomes a dead
@@ -215,8 +214,8 @@ impl NewJob {
 
     /// Enqueues another job in the commit that makes this one a dead letter. That one can have no unique key or join,
     /// and gets this one's id in its metadata as `dead_job`.
-    pub fn on_dead(self, follow_up: impl Into<NewJob>) -> Self {
-        let follow_up = follow_up.into().0.and_then(|job| match &job.links {
+    pub fn on_dead<M>(self, follow_up: impl IntoJob<M>) -> Self {
+        let follow_up = follow_up.into_job().0.and_then(|job| match &job.links {
             Some(links) if links.unique.is_some() || links.is_join => {
                 Err(Error::Invalid("a follow-up can have no unique key and no join".to_owned()))
             }
@@ -264,6 +263,33 @@ impl NewJob {
 
 impl<J: Job> From<J> for NewJob {
     fn from(job: J) -> Self {
-        Self::new(&job)
+        Self::new(job)
+    }
+}
+
+/// What can be enqueued: a [`Job`] or a [`NewJob`], by value or by reference.
+///
+/// The compiler infers `M`. It only keeps the implementations for values and references from overlapping.
+#[diagnostic::on_unimplemented(message = "`{Self}` is not a job", note = "implement `fusee::Job` for it")]
+pub trait IntoJob<M> {
+    /// The job, with default options unless it has its own.
+    fn into_job(self) -> NewJob;
+}
+
+impl<T: Into<NewJob>> IntoJob<()> for T {
+    fn into_job(self) -> NewJob {
+        self.into()
+    }
+}
+
+impl<J: Job> IntoJob<(J,)> for &J {
+    fn into_job(self) -> NewJob {
+        NewJob::new::<J>(self)
+    }
+}
+
+impl IntoJob<NewJob> for &NewJob {
+    fn into_job(self) -> NewJob {
+        self.clone()
     }
 }

@@ -1,8 +1,6 @@
 //! Timers and tasks on their way to a scheduler.
 
-use std::borrow::Cow;
-
-use super::{Job, Missed, NewJob, RetryPolicy, TaskName};
+use super::{AsJob, Job, Missed, NewJob, RetryPolicy, TaskName};
 use crate::error::Result;
 use crate::schedule::Schedule;
 
@@ -21,16 +19,12 @@ pub struct NewTimer {
 
 impl NewTimer {
     /// A timer that fires `J`'s handler with this payload.
-    pub fn new<J: Job>(job: &J, schedule: Schedule) -> Self {
+    pub fn new<J: Job>(job: impl AsJob<J>, schedule: Schedule) -> Self {
         Self::of(NewJob::new(job), schedule)
     }
 
     /// A timer whose type has no Rust type here, such as one that a program handles.
-    pub fn from_json(
-        job_type: impl Into<Cow<'static, str>>,
-        json: impl Into<String>,
-        schedule: Schedule,
-    ) -> Self {
+    pub fn from_json(job_type: impl AsRef<str>, json: impl Into<String>, schedule: Schedule) -> Self {
         Self::of(NewJob::from_json(job_type, json), schedule)
     }
 
@@ -49,13 +43,13 @@ impl NewTimer {
     }
 
     /// A name to find or cancel a persistent timer by, with [`Jobs`](crate::Jobs).
-    pub fn business_key(self, key: impl Into<Cow<'static, str>>) -> Self {
+    pub fn business_key(self, key: impl AsRef<str>) -> Self {
         Self { job: self.job.business_key(key), ..self }
     }
 
     /// Gives a persistent timer to a scheduler other than `fusee.timerService.scheduler`.
-    pub fn scheduler(self, name: &str) -> Self {
-        Self { scheduler: Some(name.to_lowercase().into()), ..self }
+    pub fn scheduler(self, name: impl AsRef<str>) -> Self {
+        Self { scheduler: Some(name.as_ref().to_lowercase().into()), ..self }
     }
 }
 
@@ -73,8 +67,8 @@ pub struct ScheduledTask {
 
 impl ScheduledTask {
     /// The name is its identity, in any letter case.
-    pub fn new(name: impl Into<Cow<'static, str>>, timer: NewTimer) -> Self {
-        Self { name: TaskName::new(name), timer, enabled: true }
+    pub fn new(name: impl AsRef<str>, timer: NewTimer) -> Self {
+        Self { name: name.as_ref().parse(), timer, enabled: true }
     }
 
     /// With `false`, it does not fire until an operator enables it.

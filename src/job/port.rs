@@ -1,6 +1,5 @@
 //! Listener ports as they are declared.
 
-use std::borrow::Cow;
 use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
@@ -88,7 +87,7 @@ impl fmt::Display for Rate {
 
 impl ListenerPort {
     /// A port for a queue, with no limits yet.
-    pub fn new(name: impl Into<Cow<'static, str>>, destination: impl Into<Cow<'static, str>>) -> Self {
+    pub fn new(name: impl AsRef<str>, destination: impl AsRef<str>) -> Self {
         let limits = PortLimits {
             max_sessions: None,
             low_threshold: None,
@@ -97,7 +96,7 @@ impl ListenerPort {
             trial_interval: Duration::from_secs(30),
         };
         Self {
-            names: PortName::new(name).and_then(|name| Ok((name, QueueName::new(destination)?))),
+            names: name.as_ref().parse().and_then(|name| Ok((name, destination.as_ref().parse()?))),
             limits,
             starts_stopped: false,
         }

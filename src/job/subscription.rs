@@ -28,25 +28,25 @@ pub struct SubscriptionInfo {
 
 impl Subscription {
     /// Its jobs have its name as their queue and their type, unless it is given others.
-    pub fn new(name: &str, topic: &str) -> Self {
+    pub fn new(name: impl AsRef<str>, topic: impl AsRef<str>) -> Self {
         let checked = || {
             Ok(SubscriptionInfo {
-                name: name.parse()?,
-                topic: topic.parse()?,
-                queue: name.parse()?,
-                job_type: name.parse()?,
+                name: name.as_ref().parse()?,
+                topic: topic.as_ref().parse()?,
+                queue: name.as_ref().parse()?,
+                job_type: name.as_ref().parse()?,
             })
         };
         Self(checked())
     }
 
     /// Puts its jobs in this queue.
-    pub fn queue(self, queue: &str) -> Self {
-        Self(self.0.and_then(|info| Ok(SubscriptionInfo { queue: queue.parse()?, ..info })))
+    pub fn queue(self, queue: impl AsRef<str>) -> Self {
+        Self(self.0.and_then(|info| Ok(SubscriptionInfo { queue: queue.as_ref().parse()?, ..info })))
     }
 
     /// Gives its jobs this type.
-    pub fn job_type(self, job_type: &str) -> Self {
-        Self(self.0.and_then(|info| Ok(SubscriptionInfo { job_type: job_type.parse()?, ..info })))
+    pub fn job_type(self, job_type: impl AsRef<str>) -> Self {
+        Self(self.0.and_then(|info| Ok(SubscriptionInfo { job_type: job_type.as_ref().parse()?, ..info })))
     }
 }

@@ -7,4 +7,4 @@ pub(crate) mod task;
 
 pub(crate) use self::memory::MemoryTimers;
 pub use self::ownership::Ownership;
-pub(crate) use self::replication::{AdoptionHook, Replication};
+pub(crate) use self::replication::{AdoptionHook, Replication, SessionWatch};

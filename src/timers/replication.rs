@@ -11,7 +11,7 @@ use parking_lot::{Mutex, RwLock};
 use super::memory::{MemoryTimers, ReplicaOf, first_due};
 use super::ownership::{Ownership, handed_to, in_touch, is_live, mended, with_backup};
 use crate::error::{Error, Result};
-use crate::executor::{Activity, Latch};
+use crate::executor::{ExecutorSpec, Latch, Next, Service, ServiceHealth};
 use crate::job::{InstanceId, JobId, JobResult, JobType, Series, SessionName};
 use crate::store::{Peer, Replica, SessionChange, SessionRecord, Store};
 
@@ -28,7 +28,8 @@ pub(crate) struct Replication {
     instance_timeout: Duration,
     /// The epoch of each session whose state and timers are here.
     loaded: Mutex<HashMap<SessionName, i64>>,
-    /// Written while the database is compared with memory, and read by calls that change both.
+    /// Write-locked while the database is compared with memory, and read-locked by calls that change both. Without
+    /// it, a reconciliation could drop a timer that has just been armed.
     in_step: RwLock<()>,
     /// When the registry was last read, and until when the deaths that it shows are in doubt.
     outlook: Mutex<(Instant, Instant)>,
@@ -77,7 +78,8 @@ impl Replication {
                     )));
                 }
                 Some(current) if is_live(current.backup, peers) => (handed_to(Some(me), current), false),
-                // Its timers went with its instances.
+                // The session is new, or its owner and backup are both gone. Its old timers are dropped, because
+                // their state is lost.
                 _ => (new.clone(), true),
             };
             Ok(SessionChange { record: Some(with_backup(record, peers)), forget_timers, add_timer: None })
@@ -139,44 +141,12 @@ impl Replication {
         self.memory.arm_replica(job_type, payload, series, Some(ReplicaOf { id, session, epoch }))
     }
 
-    /// Its timers here are dropped at the next reconciliation, or when they come due and find that they are not owned.
+    /// Marks a session as no longer loaded. Its timers here are dropped at the next reconciliation, or when they come
+    /// due and find that they are not owned.
     fn forget(&self, ownership: &Ownership) {
         let mut loaded = self.loaded.lock();
         if loaded.get(&ownership.0.id) == Some(&ownership.0.epoch) {
             loaded.remove(&ownership.0.id);
-        }
-    }
-
-    /// Reads the registry once a tick, and the sessions only when that shows a change.
-    pub fn watch(&self, activity: &Activity, stopping: &Latch) {
-        let (me, patience) = (self.store.instance(), self.instance_timeout / 2);
-        let (mut settled, mut orphans) = (None, Vec::new());
-        let mut swept_at = Instant::now();
-        while !stopping.wait(LONGEST_TICK.min(self.instance_timeout / 6)) {
-            let _ = activity.attempt(|| {
-                let peers = self.store.peers()?;
-                let own = in_touch(me, &peers, patience);
-                // What kept this instance from the database may have kept the others too, and they may well be alive.
-                if own.is_none() || self.outlook.lock().0.elapsed() > patience {
-                    self.outlook.lock().1 = Instant::now() + patience;
-                    settled = None;
-                }
-                let result = self.memory.save_progress().and_then(|()| {
-                    let view = Some((
-                        own.map(|own| own.changes_seen),
-                        peers.iter().map(|peer| peer.id).collect::<Vec<_>>(),
-                    ));
-                    if !self.is_wary() && view != settled && self.reconcile(&peers, stopping)? {
-                        settled = view;
-                    }
-                    if !self.is_wary() && swept_at.elapsed() > self.instance_timeout * TIMEOUTS_PER_SWEEP {
-                        (orphans, swept_at) = (self.sweep(&orphans)?, Instant::now());
-                    }
-                    Ok(())
-                });
-                self.outlook.lock().0 = Instant::now();
-                result
-            });
         }
     }
 
@@ -185,7 +155,8 @@ impl Replication {
         looked_at.elapsed() > self.instance_timeout / 2 || Instant::now() < wary_until
     }
 
-    /// False if something is left for the next tick.
+    /// Brings the sessions in memory in line with the database. It returns false if some work is left for the next
+    /// tick.
     fn reconcile(&self, peers: &[Peer], stopping: &Latch) -> Result<bool> {
         let me = Some(self.store.instance());
         let records = {
@@ -222,7 +193,7 @@ impl Replication {
     /// Has the application load a session's state, and then arms its timers.
     fn load(&self, record: SessionRecord) -> Result<bool> {
         let SessionRecord { id: session, epoch, .. } = record.clone();
-        if let Err(error) = crate::executor::shielded(|| (self.hook)(&Ownership(record))) {
+        if let Err(error) = crate::executor::catch_panic(|| (self.hook)(&Ownership(record))) {
             log::warn!(
                 "the adoption hook failed for the session {session}, and will be called again: {:?}",
                 error.0
@@ -256,5 +227,57 @@ impl Replication {
             }
         }
         Ok(new)
+    }
+}
+
+/// Reads the registry of instances once a tick, and the sessions only when that shows a change.
+pub(crate) struct SessionWatch {
+    replication: Arc<Replication>,
+    health: ServiceHealth,
+    stopping: Arc<Latch>,
+    /// The count of changes and the live instances at the last complete reconciliation.
+    settled: Option<(Option<i64>, Vec<InstanceId>)>,
+    orphans: Vec<SessionRecord>,
+    swept_at: Instant,
+}
+
+impl SessionWatch {
+    pub fn new(replication: Arc<Replication>, main: &ExecutorSpec) -> Self {
+        let (health, stopping) = (ServiceHealth::new("replication", &main.config), main.stopping.clone());
+        Self { replication, health, stopping, settled: None, orphans: Vec::new(), swept_at: Instant::now() }
+    }
+}
+
+impl Service for SessionWatch {
+    fn first(&self) -> Next {
+        Next::After(LONGEST_TICK.min(self.replication.instance_timeout / 6))
+    }
+
+    fn step(&mut self) -> Next {
+        let Self { replication, health, stopping, settled, orphans, swept_at } = self;
+        let (me, timeout) = (replication.store.instance(), replication.instance_timeout);
+        let _ = health.attempt(|| {
+            let (peers, patience) = (replication.store.peers()?, timeout / 2);
+            let own = in_touch(me, &peers, patience);
+            // What kept this instance from the database may have kept the others too, and they may well be alive.
+            if own.is_none() || replication.outlook.lock().0.elapsed() > patience {
+                replication.outlook.lock().1 = Instant::now() + patience;
+                *settled = None;
+            }
+            let result = replication.memory.save_progress().and_then(|()| {
+                let view =
+                    Some((own.map(|own| own.changes_seen), peers.iter().map(|peer| peer.id).collect()));
+                if !replication.is_wary() && view != *settled && replication.reconcile(&peers, stopping)? {
+                    *settled = view;
+                }
+                if !replication.is_wary() && swept_at.elapsed() > timeout * TIMEOUTS_PER_SWEEP {
+                    (*orphans, *swept_at) = (replication.sweep(orphans)?, Instant::now());
+                }
+                Ok(())
+            });
+            replication.outlook.lock().0 = Instant::now();
+            result
+        });
+        self.first()
     }
 }

@@ -130,6 +130,11 @@ fn hooks_see_each_outcome_and_carry_metadata(db: &Db) {
         let metadata = format!(r#"{{"own": "1", "trace": "{name}\0é"}}"#);
         assert_eq!(std::mem::take(&mut *tracer.0.lock()), [&metadata, outcomes[0], &metadata, outcomes[1]]);
     }
+    let cancelled = engine.client().enqueue(blocking(3, &[Step::Gate])).unwrap();
+    wait_until("its start", || tracer.0.lock().len() == 1);
+    assert!(engine.client().jobs().cancel(cancelled).unwrap());
+    wait_until("its end", || tracer.0.lock().len() == 2);
+    assert_eq!(tracer.0.lock()[1], "interrupted");
     assert_mentions(blocking(0, &[]).metadata("a", "x".repeat(9000)).check().unwrap_err(), &["8 KiB"]);
 }
 

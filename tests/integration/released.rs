@@ -50,7 +50,7 @@ fn version_1_opens_and_runs_to_the_end(db: &Db) {
     assert_eq!(client.tasks().get(task).unwrap().unwrap().timer.schedule.zone(), "Europe/Paris");
     assert_eq!(client.tasks().get("spent").unwrap().unwrap().timer.next_at, None);
     assert_eq!(
-        client.enqueue(fusee::NewJob::new(&Step("again".into())).unique("once")).unwrap(),
+        client.enqueue(fusee::NewJob::new(Step("again".into())).unique("once")).unwrap(),
         named("ready").id
     );
 

@@ -73,9 +73,9 @@ pub fn enqueue(settings: &Settings, options: &Options, output: Output) -> anyhow
 impl Options {
     /// The job that these options describe, with this payload.
     pub fn job(&self, payload: &str) -> fusee::Result<NewJob> {
-        let mut job = NewJob::from_json(self.job_type.to_string(), payload).priority(self.priority);
+        let mut job = NewJob::from_json(&self.job_type, payload).priority(self.priority);
         if self.queue != QueueName::default() {
-            job = job.queue(self.queue.to_string());
+            job = job.queue(&self.queue);
         }
         if let Some(delay) = self.delay {
             job = job.after(delay);

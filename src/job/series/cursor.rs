@@ -52,8 +52,8 @@ impl Cursor {
         }
     }
 
-    /// A turn that fires nothing and leaves the cursor where it is.
-    pub fn idle_turn(&self) -> FiringPlan {
+    /// A plan that fires nothing and leaves the cursor where it is.
+    pub fn idle_plan(&self) -> FiringPlan {
         FiringPlan {
             firing: None,
             is_extra: false,
@@ -69,8 +69,8 @@ impl Cursor {
     }
 
     /// Decides which of the firings up to `until` runs now.
-    pub fn turn(&self, until: DbTime, now: DbTime, late_threshold: Duration) -> FiringPlan {
-        let (Self { schedule, origin, .. }, idle) = (self, self.idle_turn());
+    pub fn plan(&self, until: DbTime, now: DbTime, late_threshold: Duration) -> FiringPlan {
+        let (Self { schedule, origin, .. }, idle) = (self, self.idle_plan());
         let Some(due) = self.next.filter(|&next| next <= until) else { return idle };
         let is_taken_singly = self.is_retrying || self.missed == Missed::All;
         let passed = schedule.passed(*origin, due, if is_taken_singly { due } else { until });
@@ -82,16 +82,16 @@ impl Cursor {
         FiringPlan { firing: Some(self.firing(passed.last, now, dropped - 1)), next, dropped: 0, ..idle }
     }
 
-    /// Moves past a turn, or stays on its firing if that is to be retried. False if the turn was for another edition.
-    pub fn conclude(&mut self, turn: &FiringPlan, is_retried: bool) -> bool {
-        if turn.edition != self.edition {
+    /// Moves past a plan, or stays on its firing if that is to be retried. False if the plan was for another edition.
+    pub fn conclude(&mut self, plan: &FiringPlan, is_retried: bool) -> bool {
+        if plan.edition != self.edition {
             return false;
         }
-        (self.next, self.is_retrying, self.dropped) = match turn.firing.filter(|_| is_retried) {
+        (self.next, self.is_retrying, self.dropped) = match plan.firing.filter(|_| is_retried) {
             Some(Firing { scheduled_at, missed, .. }) => {
                 (Some(DbTime::at_or_after(scheduled_at)), true, missed.try_into().unwrap_or(u32::MAX))
             }
-            None => (turn.next, false, turn.dropped),
+            None => (plan.next, false, plan.dropped),
         };
         true
     }

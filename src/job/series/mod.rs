@@ -72,7 +72,7 @@ pub(crate) struct FiringPlan {
     pub firing: Option<Firing>,
     /// Whether it is a run that an operator asked for, outside the schedule.
     is_extra: bool,
-    /// The cursor's `next` and `dropped` once the turn is over, and the edition of the cursor that they are for.
+    /// The cursor's `next` and `dropped` once the plan is carried out, and the edition of the cursor that they are for.
     next: Option<DbTime>,
     dropped: u32,
     edition: u32,
@@ -125,7 +125,7 @@ impl Series {
         self.task.as_ref().is_none_or(|task| task.enabled.unwrap_or(task.declared_enabled))
     }
 
-    /// Why the stored schedule is refused here, if it is. Such a series must not take a turn on its schedule: it would
+    /// Why the stored schedule is refused here, if it is. Such a series must not plan a firing on its schedule: it would
     /// find no next occurrence, and end.
     pub fn fault(&self) -> Option<&str> {
         self.schedule().fault().or(self.current().schedule.fault())
@@ -157,7 +157,7 @@ impl Series {
         self.task.as_ref().is_some_and(|task| task.retry.is_some() || !task.extra_retries.is_empty())
     }
 
-    /// Whether the next turn is a run that an operator asked for.
+    /// Whether the next firing is a run that an operator asked for.
     pub fn is_extra_next(&self) -> bool {
         self.next_extra().is_some()
     }
@@ -171,45 +171,45 @@ impl Series {
         }
     }
 
-    pub fn turn(&self, now: DbTime, late_threshold: Duration) -> FiringPlan {
+    pub fn plan(&self, now: DbTime, late_threshold: Duration) -> FiringPlan {
         self.turn_of(self.current(), now, late_threshold)
     }
 
-    /// The turn that was under way when its process died, however late that is by now.
-    pub fn interrupted_turn(&self, now: DbTime) -> FiringPlan {
+    /// The plan for the firing that was under way when its process died, however late that is by now.
+    pub fn interrupted_plan(&self, now: DbTime) -> FiringPlan {
         self.turn_of(&Cursor { is_retrying: true, ..self.current().clone() }, now, Duration::MAX)
     }
 
-    /// Records how a turn ended. The series may have been edited since the turn was decided.
+    /// Records how a firing ended. The series may have been edited since its plan was made.
     ///
     /// `again_in` is the delay until the firing's next attempt, if it gets one, and `attempts` is how many it has spent.
     pub fn conclude(
         &mut self,
-        turn: &FiringPlan,
+        plan: &FiringPlan,
         again_in: Option<Duration>,
         attempts: u32,
         failure: Option<&Failure>,
         now: DbTime,
     ) -> Placement {
         let is_snoozed = again_in.is_some() && failure.is_none();
-        if let (Some(task), Some(firing), false) = (&mut self.task, turn.firing, is_snoozed) {
+        if let (Some(task), Some(firing), false) = (&mut self.task, plan.firing, is_snoozed) {
             task.last_run = Some(LastRun::new(firing.fired_at, failure));
         }
-        let scheduled_at = turn.firing.map(|firing| DbTime::at_or_after(firing.scheduled_at));
+        let scheduled_at = plan.firing.map(|firing| DbTime::at_or_after(firing.scheduled_at));
         let retry = scheduled_at.zip(again_in);
         let retry =
             retry.map(|(scheduled_at, delay)| NextAttempt { scheduled_at, due_at: now + delay, attempts });
         let is_retried_next = match (&mut self.task, scheduled_at) {
-            (Some(task), Some(scheduled_at)) if turn.is_extra => {
+            (Some(task), Some(scheduled_at)) if plan.is_extra => {
                 task.conclude_extra(scheduled_at, retry);
                 self.next_extra() == retry
             }
             (Some(task), _) => {
-                task.conclude_scheduled(&mut self.cursor, turn, retry)
+                task.conclude_scheduled(&mut self.cursor, plan, retry)
                     && self.is_enabled()
                     && !self.is_extra_next()
             }
-            (None, _) => self.cursor.conclude(turn, retry.is_some()),
+            (None, _) => self.cursor.conclude(plan, retry.is_some()),
         };
         again_in
             .filter(|_| retry.is_some() && is_retried_next)
@@ -250,10 +250,10 @@ impl Series {
     fn turn_of(&self, cursor: &Cursor, now: DbTime, late_threshold: Duration) -> FiringPlan {
         if let Some(extra) = self.next_extra() {
             let firing = Some(self.cursor.firing(extra.scheduled_at, now, 0));
-            return FiringPlan { firing, is_extra: true, ..cursor.idle_turn() };
+            return FiringPlan { firing, is_extra: true, ..cursor.idle_plan() };
         }
         let overdue = self.task.as_ref().and_then(|task| task.overdue.first());
         let until = overdue.map_or(now, |overdue| overdue.until.min(now));
-        if self.is_enabled() { cursor.turn(until, now, late_threshold) } else { cursor.idle_turn() }
+        if self.is_enabled() { cursor.plan(until, now, late_threshold) } else { cursor.idle_plan() }
     }
 }

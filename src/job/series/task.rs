@@ -96,15 +96,15 @@ impl TaskState {
         self.extra_retries.extend(retry);
     }
 
-    /// The turn's cursor is among the overdue ones if the schedule was replaced meanwhile. False if it is gone.
+    /// The plan's cursor is among the overdue ones if the schedule was replaced meanwhile. False if it is gone.
     pub(super) fn conclude_scheduled(
         &mut self,
         cursor: &mut Cursor,
-        turn: &FiringPlan,
+        plan: &FiringPlan,
         retry: Option<NextAttempt>,
     ) -> bool {
         let overdue = self.overdue.iter_mut().map(|overdue| &mut overdue.cursor);
-        let is_current = overdue.chain([cursor]).any(|cursor| cursor.conclude(turn, retry.is_some()));
+        let is_current = overdue.chain([cursor]).any(|cursor| cursor.conclude(plan, retry.is_some()));
         if is_current {
             self.retry = retry;
             self.overdue.retain(|Overdue { cursor, until }| cursor.is_retrying || cursor.is_due(*until));

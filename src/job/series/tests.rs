@@ -18,9 +18,9 @@ fn every(seconds: u64, missed: Missed) -> Series {
 fn run(series: &mut Series, now: i64) -> Vec<(i64, u64)> {
     let mut firings = Vec::new();
     while matches!(series.placement(), Placement::Due(due) if due <= second(now)) {
-        let turn = series.turn(second(now), THRESHOLD);
-        firings.extend(turn.firing.map(|firing| (firing.scheduled_at.timestamp(), firing.missed)));
-        series.conclude(&turn, None, 0, None, second(now));
+        let plan = series.plan(second(now), THRESHOLD);
+        firings.extend(plan.firing.map(|firing| (firing.scheduled_at.timestamp(), firing.missed)));
+        series.conclude(&plan, None, 0, None, second(now));
     }
     firings
 }
@@ -38,17 +38,17 @@ fn each_policy_deals_with_missed_firings_and_keeps_the_grid() {
 #[test]
 fn a_retry_keeps_its_scheduled_time() {
     let mut series = every(5, Missed::Last);
-    let turn = series.turn(second(11), THRESHOLD);
-    assert_eq!(series.conclude(&turn, Some(THRESHOLD), 1, None, second(11)), Placement::Retry(THRESHOLD));
+    let plan = series.plan(second(11), THRESHOLD);
+    assert_eq!(series.conclude(&plan, Some(THRESHOLD), 1, None, second(11)), Placement::Retry(THRESHOLD));
     assert_eq!(run(&mut series, 31), [(10, 1), (30, 3)]);
 }
 
 #[test]
 fn a_firing_under_way_does_not_undo_a_new_schedule() {
     let mut series = every(5, Missed::Last);
-    let turn = series.turn(second(5), THRESHOLD);
+    let plan = series.plan(second(5), THRESHOLD);
     series.restart(Schedule::after(Duration::from_secs(60)), second(6));
-    assert_eq!(series.conclude(&turn, Some(THRESHOLD), 1, None, second(11)), Placement::Due(second(66)));
+    assert_eq!(series.conclude(&plan, Some(THRESHOLD), 1, None, second(11)), Placement::Due(second(66)));
 }
 
 proptest! {
@@ -92,10 +92,10 @@ fn redeclare(series: &mut Series, text: &str, zone: &str, now: i64) {
 
 /// Fails the next firing, and returns its scheduled second with the number of the attempt.
 fn fail(series: &mut Series, now: i64, retry_in: u64) -> (i64, u32) {
-    let (turn, attempt) = (series.turn(second(now), THRESHOLD), series.failed_attempts() + 1);
+    let (plan, attempt) = (series.plan(second(now), THRESHOLD), series.failed_attempts() + 1);
     let failure = Failure::new(attempt, "boom");
-    series.conclude(&turn, Some(Duration::from_secs(retry_in)), attempt, Some(&failure), second(now));
-    (turn.firing.unwrap().scheduled_at.timestamp(), attempt)
+    series.conclude(&plan, Some(Duration::from_secs(retry_in)), attempt, Some(&failure), second(now));
+    (plan.firing.unwrap().scheduled_at.timestamp(), attempt)
 }
 
 #[test]
@@ -112,9 +112,9 @@ fn firings_that_were_due_outlast_changes_of_schedule() {
 #[test]
 fn a_firing_under_way_or_in_a_retry_is_not_repeated_or_lost_by_a_new_schedule() {
     let mut series = task("R/PT10S", "UTC", Missed::Last, 0);
-    let turn = series.turn(second(10), THRESHOLD);
+    let plan = series.plan(second(10), THRESHOLD);
     redeclare(&mut series, "R/PT50S", "UTC", 11);
-    assert_eq!(series.conclude(&turn, None, 0, None, second(12)), Placement::Due(second(61)));
+    assert_eq!(series.conclude(&plan, None, 0, None, second(12)), Placement::Due(second(61)));
 
     assert_eq!(fail(&mut series, 61, 20), (61, 1));
     redeclare(&mut series, "R/PT500S", "UTC", 62);

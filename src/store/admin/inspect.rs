@@ -11,7 +11,7 @@ use crate::store::conn::Conn;
 use crate::store::handle::{Store, Via};
 use crate::store::pool::{Access, Caller};
 use crate::store::rows::read;
-use crate::store::rows::rechecks::FIRST_DUE;
+use crate::store::rows::rechecks::{FIRST_DUE, HELD_RETRY};
 use crate::store::rows::search::Search;
 use crate::store::sql::{Row, Sql, values};
 use crate::time::DbTime;
@@ -95,6 +95,9 @@ fn read_info(row: &dyn Row, bookmark: Bookmark) -> QueryResult<JobInfo> {
 
 /// Whether any of these jobs is due, locked or not. The job pool's two kinds are asked about in one statement, so that
 /// no job slips by as it changes from one to the other.
+///
+/// Crash suspects that were deferred, which is for under a second, and rechecks that found a row held count as due.
+/// They wait for no outside event, so an engine with any of them is not idle.
 pub(crate) fn has_due_jobs(
     conn: &mut Conn<'_>,
     kind: JobKind,
@@ -114,12 +117,13 @@ pub(crate) fn has_due_jobs(
         _ => sql
             .push(
                 "queue NOT IN (SELECT p.queue FROM {ports} p WHERE p.is_stopped = 1)
-                 AND (state = {State::Async} OR (state = {State::Timer} AND due_at <= {now})
+                 AND (state = {State::Async} OR (state = {State::Timer} AND due_at <= {now} + 1000000
+                        AND (due_at <= {now} OR crashes > 0))
                     OR (state IN ({State::Waiting}, {State::Joining}) AND ",
                 [],
             )
             .push(FIRST_DUE, [])
-            .push(" <= {now}))", []),
+            .push(" <= {now} + ?))", values![HELD_RETRY]),
     };
     // The types travel as one value and the queues are matched here, so neither list can meet a limit on bound values.
     sql =

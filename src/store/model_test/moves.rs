@@ -260,7 +260,7 @@ impl Game {
             (claimed.payload.as_ref(), claimed.series.is_some()),
             (Some(&job.spec.payload), job.spec.firings.is_some())
         );
-        let plan = claimed.series.as_deref().map(|series| series.as_ref().unwrap().turn(DbTime::now(), HOUR));
+        let plan = claimed.series.as_deref().map(|series| series.as_ref().unwrap().plan(DbTime::now(), HOUR));
         self.claims.push(Claimed { owner, token, crashes, plan });
     }
 

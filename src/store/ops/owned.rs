@@ -53,6 +53,14 @@ impl Store {
         })
     }
 
+    /// For each of these locks, whether this instance still holds it.
+    pub fn still_owned(&self, tokens: Vec<LockToken>) -> Result<Vec<bool>> {
+        self.call(Caller::Engine, Access::Read, move |conn| {
+            let owned = jobs::owned(conn, &tokens, Locking::None)?;
+            Ok(tokens.iter().map(|token| owned.get(token).is_some()).collect())
+        })
+    }
+
     /// The payload that a claim left in the database, or `None` if the lock is lost.
     pub fn payload(&self, token: LockToken) -> Result<Option<String>> {
         self.call(Caller::Client, Access::Read, move |conn| {

@@ -1,6 +1,6 @@
 //! Timers that live in this instance's memory.
 
-mod feed;
+mod source;
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap};
@@ -12,7 +12,7 @@ use slotmap::{DefaultKey as Key, Key as _, KeyData, SlotMap};
 use uuid::Uuid;
 
 use crate::error::{Error, Result};
-use crate::executor::Doorbell;
+use crate::executor::SourceSignal;
 use crate::job::{JobId, JobType, Placement, Series, SessionName};
 use crate::schedule::Schedule;
 use crate::store::Store;
@@ -27,7 +27,7 @@ pub(crate) struct MemoryTimers {
     /// The upper half of every local timer's id, whose lower half is its key.
     salt: u64,
     table: Mutex<Table>,
-    pub doorbell: Arc<Doorbell>,
+    pub signal: Arc<SourceSignal>,
     store: Arc<Store>,
     /// Replicas' progress that has not reached the database, with their epochs.
     unsaved: Mutex<HashMap<JobId, (i64, Option<String>)>>,
@@ -67,7 +67,7 @@ impl MemoryTimers {
             job_types,
             salt: fastrand::u64(..),
             table: Mutex::new(table),
-            doorbell: Arc::default(),
+            signal: Arc::default(),
             store,
             unsaved: Mutex::default(),
             saving: Mutex::default(),
@@ -205,7 +205,7 @@ impl MemoryTimers {
             heap.retain(|&(Reverse(due), key)| timers.get(key).is_some_and(|timer| timer.due == due));
         }
         if heap.peek().is_none_or(|&(Reverse(first), _)| due < first) {
-            self.doorbell.new_jobs();
+            self.signal.new_jobs();
         }
         heap.push((Reverse(due), key));
     }

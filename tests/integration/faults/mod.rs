@@ -1,9 +1,11 @@
 //! The ways in which job executors fail, each with its right result. `docs/guarantees.md` lists them.
 
+mod api;
 mod cancelling;
 mod connections;
 mod data;
 mod dead_letters;
+mod executor;
 mod history;
 mod inbox;
 mod instances;
@@ -16,7 +18,7 @@ mod side_tables;
 mod transactions;
 mod writes;
 
-pub const TESTS: [&[crate::Test]; 15] = [
+pub const TESTS: [&[crate::Test]; 17] = [
     connections::TESTS,
     servers::TESTS,
     inbox::TESTS,
@@ -24,6 +26,8 @@ pub const TESTS: [&[crate::Test]; 15] = [
     outages::TESTS,
     transactions::TESTS,
     data::TESTS,
+    api::TESTS,
+    executor::TESTS,
     cancelling::TESTS,
     dead_letters::TESTS,
     history::TESTS,

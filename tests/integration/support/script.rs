@@ -180,7 +180,7 @@ impl Stage {
                     drop(connection.enqueue(context.client(), vec![blocking(*n, &[])])?)
                 }
                 (Step::Child(n) | Step::DetachedChild(n), _) => {
-                    _ = context.client().enqueue(blocking(*n, &[]))?
+                    _ = context.client().detached().enqueue(blocking(*n, &[]))?
                 }
                 _ => self.play_at_once(step, job.n, context)?,
             }

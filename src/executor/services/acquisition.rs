@@ -1,0 +1,335 @@
+//! The loop of an acquisition thread: poll the table, reserve room, claim, and hand the jobs to the queue.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::Receiver;
+
+use crate::error::{Error, Result};
+use crate::executor::policy::lanes;
+use crate::executor::policy::{DueLanes, Lanes, PollSchedule, Reservation, SourceId, Target};
+use crate::executor::services::{Next, Service};
+use crate::executor::signal::Latch;
+use crate::executor::state::{ExecutorState, JobSource, LeaseGuard};
+use crate::executor::worker::batch::ClaimedBatch;
+use crate::model::{
+    ClaimRequest, JobKind, Lane, LaneHeads, LockToken, PollRequest, Position, SuccessorRequest,
+};
+use crate::time::DbTime;
+
+pub(crate) struct Acquisition {
+    state: Arc<ExecutorState>,
+    guard: LeaseGuard,
+    source_id: SourceId,
+    source: JobSource,
+    lanes: Lanes,
+    schedule: PollSchedule,
+    /// The database's clock at the last poll, and this machine's when its answer came.
+    clocks: (DbTime, Instant),
+    expired_by: DbTime,
+    spare_own: bool,
+    poll_under_way: Option<Receiver<PollResult>>,
+    /// The room that the claim under way has reserved, which a panic must give back.
+    reserved: Option<Reservation>,
+}
+
+struct PollResult {
+    poll: Result<LaneHeads>,
+    take_expired: bool,
+    began: Instant,
+    ended: Instant,
+}
+
+impl Service for Acquisition {
+    fn step(&mut self) -> Next {
+        match self.try_step() {
+            Ok(None) => Next::Now,
+            Ok(Some(deadline)) => Next::Within(deadline.saturating_duration_since(Instant::now())),
+            Err(_) => {
+                self.reset();
+                Next::After(self.state.acquisition[self.source_id].pause())
+            }
+        }
+    }
+
+    fn wait(&mut self, stop: &Latch, limit: Duration) {
+        let is_idle = self.source.kind == JobKind::Async
+            && !self.schedule.is_stale()
+            && !self.lanes.is_any_outranked()
+            && self.lanes.pools_with_work(self.due_by()).is_empty();
+        let tell = |clocks| is_idle.then(|| *self.state.idle_since_poll.lock() = clocks);
+        self.state.is_claiming.store(false, Relaxed);
+        tell(Some(self.clocks));
+        self.source.signal.notifier.wait_unless(stop, limit);
+        tell(None);
+    }
+
+    fn recover(&mut self) {
+        self.reset();
+        self.state.unconfirmed[self.source_id].store(true, SeqCst);
+    }
+}
+
+impl Acquisition {
+    pub fn new(state: Arc<ExecutorState>, source_id: SourceId) -> Self {
+        let source = state.sources[source_id].clone();
+        Self {
+            guard: state.leases.guard(),
+            state,
+            source_id,
+            lanes: Lanes::default(),
+            schedule: PollSchedule::new(source.config.wait_time),
+            source,
+            clocks: (DbTime::default(), Instant::now()),
+            expired_by: DbTime::default(),
+            spare_own: false,
+            poll_under_way: None,
+            reserved: None,
+        }
+    }
+
+    /// Forgets what may be out of date after a failure, and stops holding up the other thread.
+    fn reset(&mut self) {
+        self.reserved.take().into_iter().for_each(|room| self.state.capacity.unreserve(room));
+        self.state.capacity.withdraw(self.source_id);
+        self.post_lanes(DueLanes::default());
+        self.schedule.heard_news();
+        self.poll_under_way = None;
+        self.expired_by = DbTime::default();
+    }
+
+    fn post_lanes(&mut self, due: DueLanes) {
+        let (other, must_wake) = self.state.ranking.exchange(self.source_id, due);
+        self.lanes.yield_to(other.as_ref());
+        if must_wake {
+            self.state.sources[1 - self.source_id].signal.notifier.notify();
+        }
+    }
+
+    /// Polls, and tells the other source's thread what is due here.
+    #[cfg(feature = "test-kit")]
+    pub fn refresh(&mut self) -> Result<()> {
+        self.poll().map(|()| self.post_lanes(self.lanes.due(self.due_by())))
+    }
+
+    /// Polls, and then claims until some jobs are queued or none is left.
+    #[cfg(feature = "test-kit")]
+    pub fn claim_once(&mut self) -> Result<()> {
+        self.source.signal.slot_freed();
+        self.poll()?;
+        while self.state.load().queued == 0 && self.try_step()?.is_none() {}
+        Ok(())
+    }
+
+    /// When a lane's first job comes due, or a port is to be asked again.
+    #[cfg(feature = "test-kit")]
+    pub fn next_due(&self, now: DbTime) -> Option<DbTime> {
+        self.lanes
+            .next_due_after(now)
+            .into_iter()
+            .chain(self.lanes.shortest_rest().map(|rest| now + rest))
+            .min()
+    }
+
+    /// Makes one claim if it can. Otherwise it returns the time to sleep until.
+    fn try_step(&mut self) -> Result<Option<Instant>> {
+        let is_unconfirmed = &self.state.unconfirmed[self.source_id];
+        if is_unconfirmed.swap(false, SeqCst) {
+            self.release_unconfirmed().inspect_err(|_| is_unconfirmed.store(true, SeqCst))?;
+        }
+        let now = Instant::now();
+        let has_news = self.source.signal.take_news();
+        if has_news {
+            self.schedule.heard_news();
+        }
+        let has_work = !self.lanes.pools_with_work(self.due_by()).is_empty();
+        if self.poll_under_way.as_ref().is_some_and(|poll| !poll.is_empty()) {
+            self.await_poll()?;
+        } else if self.poll_under_way.is_none() && self.schedule.next_poll(now, has_work) <= now {
+            if has_work
+                && self.state.is_claiming.load(Relaxed)
+                && !self.schedule.is_stale()
+                && !self.state.config.clock.is_stopped()
+            {
+                self.poll_in_background()
+            } else {
+                self.poll()
+            }?;
+        } else if has_news {
+            self.lanes.reopen();
+        }
+        let now = Instant::now();
+        let rest_ends = self.lanes.end_rests(now, self.source.signal.take_free_slot());
+        let due_by = self.due_by();
+        self.post_lanes(self.lanes.due(due_by));
+        let pools = self.lanes.pools_with_work(due_by);
+        let batch = self.state.budget.fitting(self.source.config.batch_size);
+        if let Some(room) = self.state.capacity.reserve(self.source_id, &pools, batch) {
+            return self.claim(room, batch, due_by).map(|()| None);
+        }
+        if self.poll_under_way.is_some() {
+            return self.await_poll().map(|()| None);
+        }
+        let next_poll = self.schedule.next_poll(now, !pools.is_empty());
+        let next_timer = self
+            .lanes
+            .next_due_after(due_by)
+            .map(|due| now + due.since(due_by).min(self.source.config.wait_time));
+        Ok([Some(next_poll), next_timer, rest_ends].into_iter().flatten().min())
+    }
+
+    /// The time up to which jobs count as due. It never runs ahead of the database's clock, or a claim would find
+    /// nothing and close the lane. Async jobs are always due.
+    fn due_by(&self) -> DbTime {
+        match self.source.kind {
+            JobKind::Async => DbTime(i64::MAX),
+            _ => self.state.config.clock.going_on_from(self.clocks),
+        }
+    }
+
+    fn poll(&mut self) -> Result<()> {
+        let result = self.begin_poll();
+        self.apply_poll(result())
+    }
+
+    /// Polls on another thread, beside the next claims. After many claims a poll has to step over every job that they
+    /// took, and waiting for it would leave the workers idle.
+    fn poll_in_background(&mut self) -> Result<()> {
+        let (result, (answer, poll)) = (self.begin_poll(), crossbeam_channel::bounded(1));
+        self.poll_under_way = Some(poll);
+        self.state.threads.spawn("poll", move || drop(answer.send(result())))
+    }
+
+    fn await_poll(&mut self) -> Result<()> {
+        let result = self.poll_under_way.take().and_then(|poll| poll.recv().ok());
+        result.map_or(Ok(()), |result| self.apply_poll(result))
+    }
+
+    fn begin_poll(&mut self) -> impl FnOnce() -> PollResult + Send + use<> {
+        let (source, take_expired) = (self.source.clone(), self.state.liveness.may_take_expired());
+        let request = PollRequest {
+            kind: source.kind,
+            job_types: source.job_types.clone(),
+            take_expired,
+            depth: self.depth(),
+        };
+        let (state, source_id) = (self.state.clone(), self.source_id);
+        self.schedule.polling();
+        move || {
+            let began = Instant::now();
+            let poll = state.acquisition[source_id].attempt(|| source.poll(request));
+            PollResult { poll, take_expired, began, ended: Instant::now() }
+        }
+    }
+
+    fn depth(&self) -> usize {
+        self.source.config.batch_size.clamp(8, 256)
+    }
+
+    fn apply_poll(&mut self, PollResult { poll, take_expired, began, ended }: PollResult) -> Result<()> {
+        let (state, poll, depth) = (&self.state, poll?, self.depth());
+        self.clocks = (poll.now, ended);
+        self.schedule.polled(began, ended);
+        // Claims take over only the locks that had expired at this poll. A claim that is held up by a stall could
+        // otherwise take locks whose live owners were held up by the same stall.
+        self.expired_by =
+            if take_expired && state.liveness.may_take_expired() { poll.now } else { DbTime::default() };
+        self.spare_own = state.leases.any_has_lapsed();
+        let with_target = |(lane, head): (Lane, Position)| {
+            let handler = state.handler_of(&lane)?;
+            Some((lane, head, Target { handler, pool: state.handlers[handler].pool() }))
+        };
+        let mut heads: Vec<_> = poll
+            .heads
+            .into_iter()
+            .filter(|(lane, _)| self.source.serves(&lane.queue))
+            .filter_map(with_target)
+            .collect();
+        state.observers.polled(poll.now, heads.iter().map(|(_, head, _)| head.due_at).min());
+        lanes::keep_highest(&mut heads, depth, poll.now);
+        self.lanes.rewind(heads);
+        Ok(())
+    }
+
+    fn claim(&mut self, room: Reservation, batch: usize, due_by: DbTime) -> Result<()> {
+        let state = self.state.clone();
+        self.reserved = Some(room);
+        let mut plan = self.lanes.plan(room.pool, due_by, room.jobs, state.store.lanes_per_claim());
+        let first = plan.slices[0].lane.clone();
+        if first.has_port {
+            // Report failures before the claim, or a port that they should pause would admit more jobs. An error is
+            // ignored, because the claim reports the same outage.
+            let _ = state.report_to_ports();
+        }
+        let request = ClaimRequest {
+            kind: self.source.kind,
+            slices: plan.slices.clone(),
+            most: room.jobs,
+            lock_time: self.source.config.lock_time,
+            expired_by: self.expired_by,
+            spare_own: self.spare_own,
+            inline_bytes: state.budget.inline_limit(room.jobs),
+        };
+        let asked_at = Instant::now();
+        let claim = self.attempt(|| self.source.claim(request));
+        self.reserved = None;
+        state.capacity.unreserve(Reservation {
+            jobs: room.jobs - claim.as_ref().map_or(0, |claim| claim.jobs.len()),
+            ..room
+        });
+        state.unconfirmed[self.source_id]
+            .fetch_or(matches!(claim, Err(Error::Database(_) | Error::Timeout(_))), SeqCst);
+        let claim = claim?;
+        state.counters.claims.fetch_add(1, Relaxed);
+        state.counters.conflicts.fetch_add(claim.conflicts as u64, Relaxed);
+
+        match claim.allowance {
+            Some(Ok(allowed)) => plan.most = allowed,
+            Some(Err(wait)) => {
+                self.lanes.rest(first.queue.clone(), wait);
+                return Ok(());
+            }
+            None => {}
+        }
+        let any_dry = self.lanes.advance(&plan, claim.jobs.iter().map(|job| (job.slice, job.position())));
+        state.is_claiming.store(claim.jobs.len() == batch, Relaxed);
+        self.schedule.claimed(claim.jobs.len(), any_dry);
+        let lanes = plan
+            .targets
+            .iter()
+            .zip(plan.slices)
+            .map(|(target, slice)| (target.handler, slice.lane))
+            .collect();
+        let batch =
+            ClaimedBatch { source_id: self.source_id, pool: room.pool, asked_at, clocks: self.clocks, lanes };
+        batch.dispatch(&state, &self.guard, claim.jobs);
+        Ok(())
+    }
+
+    /// Frees the jobs that a failed claim may have locked all the same. No lease covers them, so they would otherwise
+    /// wait until their locks expire.
+    fn release_unconfirmed(&self) -> Result<()> {
+        let state = &self.state;
+        self.attempt(|| {
+            let locked = state.store.locked_here(self.source.kind)?.into_iter();
+            // Wait for the inline claims under way. Their jobs have no leases yet, and would be freed by mistake.
+            drop(state.inline_claims.write());
+            let leases = state.leases.unsettled();
+            let known: HashSet<_> =
+                leases.iter().map(|lease| (lease.token.id, lease.token.version)).collect();
+            let is_unknown = |token: &LockToken| !known.contains(&(token.id, token.version));
+            let unconfirmed =
+                locked.filter(|(queue, token, _)| self.source.serves(queue) && is_unknown(token));
+            let releases = unconfirmed.map(|(_, token, release)| (token, release)).collect();
+            // The heartbeat is written even if there is nothing to free, because only a write shows that the outage
+            // is over.
+            state.store.write(releases, SuccessorRequest::default()).and_then(|_| state.heartbeat())
+        })
+    }
+
+    fn attempt<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.state.acquisition[self.source_id].attempt(call)
+    }
+}

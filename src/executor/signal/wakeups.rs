@@ -1,0 +1,100 @@
+//! Wakes an executor's services. A wake-up only shortens a wait, so losing one loses no job.
+
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock, Weak};
+
+use parking_lot::RwLock;
+
+use crate::error::Result;
+use crate::executor::signal::Notifier;
+use crate::job::ValidJob;
+use crate::model::{WakeHints, WakeTopic};
+
+/// The services that wait for wake-ups on one set of tables.
+#[derive(Default)]
+pub(crate) struct Wakeups {
+    signals: RwLock<Vec<(WakeTopic, Arc<SourceSignal>)>>,
+    /// Jobs were released that may be for another instance. The resolver's thread announces them, many at a time.
+    has_released: AtomicBool,
+    /// The running job pool, if these tables are its own.
+    pub job_pool: OnceLock<Weak<dyn JobPool>>,
+}
+
+/// The executor that runs the jobs, as an enqueuer sees it.
+pub(crate) trait JobPool: Send + Sync {
+    /// See [`Wakeups::insert_and_run`].
+    fn insert_and_run(self: Arc<Self>, jobs: Vec<ValidJob>) -> Result<Result<bool>, Vec<ValidJob>>;
+}
+
+/// Wakes one service. An acquisition thread is also woken when there is room in the queue, so the flags say why.
+#[derive(Default)]
+pub(crate) struct SourceSignal {
+    pub notifier: Notifier,
+    has_news: AtomicBool,
+    has_free_slot: AtomicBool,
+}
+
+impl Wakeups {
+    pub fn subscribe(&self, kind: WakeTopic) -> Arc<SourceSignal> {
+        let signal = Arc::<SourceSignal>::default();
+        self.signals.write().push((kind, signal.clone()));
+        signal
+    }
+
+    /// Wakes whoever has work after a commit.
+    pub fn follow_up(&self, WakeHints { has_rechecks, has_released }: WakeHints) {
+        if has_released {
+            self.has_released.store(true, SeqCst);
+            [WakeTopic::Async, WakeTopic::Timer].into_iter().for_each(|kind| self.new_jobs(kind));
+        }
+        if has_rechecks || has_released {
+            self.new_jobs(WakeTopic::Recheck);
+        }
+    }
+
+    /// Inserts jobs and claims them inline, if the job pool is idle enough, and says whether it got them all.
+    /// Otherwise it returns the jobs untouched.
+    pub fn insert_and_run(&self, jobs: Vec<ValidJob>) -> Result<Result<bool>, Vec<ValidJob>> {
+        match self.job_pool.get().and_then(Weak::upgrade) {
+            Some(pool) => pool.insert_and_run(jobs),
+            None => Err(jobs),
+        }
+    }
+
+    pub fn take_released(&self) -> bool {
+        self.has_released.swap(false, SeqCst)
+    }
+
+    pub fn new_jobs(&self, kind: WakeTopic) {
+        self.signals
+            .read()
+            .iter()
+            .filter(|(wanted, _)| *wanted == kind)
+            .for_each(|(_, signal)| signal.new_jobs());
+    }
+}
+
+impl SourceSignal {
+    /// Says that there may be jobs that the last poll did not see.
+    pub fn new_jobs(&self) {
+        self.has_news.store(true, SeqCst);
+        self.notifier.notify();
+    }
+
+    pub fn slot_freed(&self) {
+        self.has_free_slot.store(true, SeqCst);
+        self.notifier.notify();
+    }
+
+    pub fn take_free_slot(&self) -> bool {
+        self.has_free_slot.swap(false, SeqCst)
+    }
+
+    pub fn has_news(&self) -> bool {
+        self.has_news.load(SeqCst)
+    }
+
+    pub fn take_news(&self) -> bool {
+        self.has_news.swap(false, SeqCst)
+    }
+}

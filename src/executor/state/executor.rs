@@ -1,0 +1,240 @@
+//! What an executor's threads share, and how a job leaves the workers.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Mutex, RwLock};
+
+use crate::config::ExecutorConfig;
+use crate::executor::policy::{
+    Budget, Capacity, Charge, Liveness, PoolKind, Quarantine, Ranking, SourceId, StartRule,
+};
+use crate::executor::signal::{AsyncRuntime, Latch, SourceSignal, Threads, Wakeups};
+use crate::executor::state::{
+    JobSource, Lease, Leases, Observers, Outbox, Pool, Registered, ServiceHealth, Sizes, StopSignal, Watcher,
+};
+use crate::job::{QueueName, Tally};
+use crate::model::{Lane, Load, RunOutcome};
+use crate::store::{Registration, Store};
+use crate::time::DbTime;
+
+/// The job pool's first source.
+pub(crate) const ASYNC_SOURCE: SourceId = 0;
+
+/// Everything that an executor is made from.
+pub(crate) struct ExecutorSpec {
+    pub config: ExecutorConfig,
+    pub store: Arc<Store>,
+    pub wakeups: Arc<Wakeups>,
+    pub listens: bool,
+    pub registration: Arc<Registration>,
+    /// Sorted by job type.
+    pub handlers: Arc<[Registered]>,
+    pub watchers: Vec<Watcher>,
+    /// The one or two sources of its jobs. Any that reads rows reads them from `store`.
+    pub sources: Vec<JobSource>,
+    /// Wakes the thread that releases jobs waiting for keys and joins. Only the job pool's executor has that thread.
+    pub resolver_signal: Option<Arc<SourceSignal>>,
+    pub runtime: Arc<AsyncRuntime>,
+    /// Opens as shutdown begins. An engine's executors share it.
+    pub stopping: Arc<Latch>,
+}
+
+/// A claimed job on its way through the queue.
+pub(crate) struct QueuedJob {
+    pub lease: Arc<Lease>,
+    pub start_rule: StartRule,
+    /// `None` while it is still in the database, and again once the handler has it.
+    pub payload: Option<String>,
+    pub charge: Charge,
+}
+
+pub(crate) struct ExecutorState {
+    pub config: ExecutorConfig,
+    pub store: Arc<Store>,
+    pub wakeups: Arc<Wakeups>,
+    /// Sorted by job type.
+    pub handlers: Arc<[Registered]>,
+    pub sources: Vec<JobSource>,
+    pub resolver_signal: Option<Arc<SourceSignal>>,
+    pub registration: Arc<Registration>,
+
+    pub capacity: Capacity,
+    pub ranking: Ranking,
+    pub budget: Budget,
+    /// Whether the last claim came back full, and its thread has not slept since.
+    pub is_claiming: AtomicBool,
+    /// Set while the async acquisition thread sleeps with nothing to claim: the database's clock and this machine's
+    /// at its last poll. Only then may new jobs be claimed inline.
+    pub idle_since_poll: Mutex<Option<(DbTime, Instant)>>,
+    /// Read-locked by each inline claim, so that taking the write lock waits for all of them.
+    pub inline_claims: RwLock<()>,
+    /// For each source, whether a statement that locks jobs has failed in a way that may still have committed.
+    pub unconfirmed: [AtomicBool; 2],
+    pub pools: [Arc<Pool<QueuedJob>>; 2],
+    pub quarantine: Quarantine,
+    pub outbox: Outbox,
+    pub leases: Arc<Leases>,
+    pub liveness: Arc<Liveness>,
+
+    pub threads: Threads,
+    pub runtime: Arc<AsyncRuntime>,
+    pub stopping: Arc<Latch>,
+    pub stop_signal: Arc<StopSignal>,
+
+    pub acquisition: Vec<ServiceHealth>,
+    pub renewal: ServiceHealth,
+    pub completion: ServiceHealth,
+    pub refusals: ServiceHealth,
+    pub starting: ServiceHealth,
+    pub spawning: ServiceHealth,
+    pub resolving: ServiceHealth,
+    pub inbox: ServiceHealth,
+    /// By queue, the outcomes that their ports have not heard of.
+    tallies: Mutex<HashMap<QueueName, Tally>>,
+    /// Whether a port's job has settled since the slots were last swept.
+    pub has_stale_slots: AtomicBool,
+    pub counters: Counters,
+    pub observers: Observers,
+}
+
+#[derive(Default)]
+pub(crate) struct Counters {
+    pub claims: AtomicU64,
+    pub conflicts: AtomicU64,
+    pub finished: AtomicU64,
+    pub late_firings: AtomicU64,
+    /// For each pool, the jobs that workers have taken from the queue.
+    pub started: [AtomicU64; 2],
+}
+
+impl ExecutorState {
+    pub fn new(spec: ExecutorSpec, leader: Option<&Self>) -> Self {
+        let ExecutorSpec {
+            config,
+            store,
+            wakeups,
+            registration,
+            handlers,
+            watchers,
+            sources,
+            resolver_signal,
+            runtime,
+            stopping,
+            ..
+        } = spec;
+        let threads =
+            Sizes { core: config.core_threads, max: config.max_threads, keep_alive: config.keep_alive };
+        let async_tasks = Sizes { core: 0, max: config.max_async_handlers, keep_alive: Duration::ZERO };
+        Self {
+            observers: Observers::new(watchers, &handlers),
+            handlers,
+            registration,
+            capacity: Capacity::new(&config, sources.iter().map(|source| source.signal.clone()).collect()),
+            ranking: Ranking::new(sources.len()),
+            budget: Budget::default(),
+            is_claiming: false.into(),
+            idle_since_poll: Mutex::default(),
+            inline_claims: RwLock::default(),
+            unconfirmed: Default::default(),
+            pools: [threads, async_tasks].map(|sizes| Pool::new(sizes, config.queue_size)),
+            quarantine: Quarantine::default(),
+            outbox: Outbox::default(),
+            leases: Arc::default(),
+            liveness: leader.map_or_else(|| Liveness::new(&config).into(), |leader| leader.liveness.clone()),
+            threads: Threads::default(),
+            runtime,
+            stop_signal: StopSignal::new(stopping.clone(), !store.is_embedded()).into(),
+            stopping,
+            acquisition: sources
+                .iter()
+                .map(|source| ServiceHealth::new(format!("acquiring {} jobs", source.name()), &config))
+                .collect(),
+            renewal: ServiceHealth::new("renewing locks", &config),
+            completion: ServiceHealth::new("saving outcomes", &config),
+            refusals: ServiceHealth::new("saving an outcome", &config),
+            starting: ServiceHealth::new("starting jobs", &config),
+            spawning: ServiceHealth::new("growing the pool", &config),
+            resolving: ServiceHealth::new("releasing waiting jobs", &config),
+            inbox: ServiceHealth::new("taking jobs from the inbox", &config),
+            tallies: Mutex::default(),
+            has_stale_slots: false.into(),
+            counters: Counters::default(),
+            config,
+            store,
+            wakeups,
+            sources,
+            resolver_signal,
+        }
+    }
+
+    pub fn load(&self) -> Load {
+        let ExecutorConfig { max_threads, max_async_handlers, queue_size, .. } = self.config;
+        let (threads, queued) = (
+            self.pools[PoolKind::Threads as usize].workers(),
+            self.pools.iter().map(|pool| pool.queued()).sum(),
+        );
+        Load { threads, max_threads, max_async_handlers, queued, queue_size, held: self.leases.count() }
+    }
+
+    pub fn heartbeat(&self) -> crate::Result<()> {
+        self.store.heartbeat(self.registration.clone(), self.load())
+    }
+
+    pub fn handler_of(&self, lane: &Lane) -> Option<usize> {
+        self.handlers.binary_search_by_key(&&lane.job_type, |handler| &handler.job_type).ok()
+    }
+
+    /// Frees a job's place in its pool, and sends its outcome to be saved. `None` means that the job's own
+    /// transaction has finished it.
+    pub fn conclude(&self, job: &QueuedJob, outcome: Option<RunOutcome>, run_time: Option<Duration>) {
+        let pool = self.handlers[job.lease.handler].pool();
+        let has_failed = outcome.as_ref().is_some_and(|outcome| outcome.failure().is_some());
+        if job.lease.lane.has_port && (has_failed || matches!(outcome, None | Some(RunOutcome::Finished))) {
+            self.tallies.lock().entry(job.lease.lane.queue.clone()).or_default().add(has_failed);
+        }
+        self.budget.refund(job.charge);
+        self.capacity.ended(pool);
+        match (outcome.map(|outcome| job.lease.ending(outcome)), &self.sources[job.lease.source_id].memory) {
+            (Some(write), None) => {
+                return self.outbox.post(&job.lease, write, run_time.map(|time| (pool, time)));
+            }
+            (Some(write), Some(memory)) => {
+                self.counters.finished.fetch_add(write.is_success().into(), Relaxed);
+                memory.write(job.lease.token, write);
+            }
+            (None, _) => {}
+        }
+        run_time.into_iter().for_each(|time| self.capacity.observe(pool, 1, time));
+        self.settle(&job.lease);
+    }
+
+    pub fn settle(&self, lease: &Lease) {
+        self.capacity.saved();
+        self.leases.settle(lease);
+        if lease.lane.has_port {
+            self.has_stale_slots.store(true, Relaxed);
+            self.sources.iter().for_each(|source| source.signal.slot_freed());
+        }
+    }
+
+    /// A tally that cannot be written is dropped: it is only statistics, and failures during an outage prove nothing.
+    pub fn report_to_ports(&self) -> crate::Result<()> {
+        let tallies = std::mem::take(&mut *self.tallies.lock());
+        tallies.into_iter().try_for_each(|(queue, tally)| self.store.report_to_port(queue, tally))
+    }
+
+    pub fn note_lost(&self, lease: &Lease) {
+        self.counters.conflicts.fetch_add(1, Relaxed);
+        log::debug!("job {} is no longer this instance's, so its outcome here is dropped", lease.token.id);
+    }
+
+    pub fn release_queued(&self, pool: PoolKind) {
+        for job in self.pools[pool as usize].take_queued() {
+            self.capacity.left_queue();
+            self.conclude(&job, Some(job.lease.release()), None);
+        }
+    }
+}

@@ -1,0 +1,21 @@
+//! What an executor's threads share.
+
+pub(super) mod attempt;
+pub(super) mod executor;
+pub(super) mod handler;
+pub(super) mod health;
+pub(super) mod lease;
+pub(super) mod observers;
+pub(super) mod outbox;
+pub(super) mod pool;
+pub(super) mod source;
+
+pub(super) use self::attempt::{Attempt, OwnTransaction, StopReason, StopSignal};
+pub(super) use self::executor::{ASYNC_SOURCE, Counters, ExecutorSpec, ExecutorState, QueuedJob};
+pub(super) use self::handler::{JobFuture, Registered, Runner, TransactionalFn};
+pub(super) use self::health::{Health, Progress, RunningJob, ServiceHealth};
+pub(super) use self::lease::{Lease, LeaseFlags, LeaseGuard, Leases, TimerLease};
+pub(super) use self::observers::{Observers, Outcome, Watcher};
+pub(super) use self::outbox::{Outbox, Report};
+pub(super) use self::pool::{Pool, Sizes, Worker};
+pub(super) use self::source::JobSource;

@@ -1,0 +1,58 @@
+//! The outcomes that are on their way from the workers to the completion thread.
+
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use crossbeam_channel::{Receiver, Sender};
+use parking_lot::Mutex;
+
+use crate::error::Result;
+use crate::executor::policy::PoolKind;
+use crate::executor::state::{ExecutorState, Lease};
+use crate::job::JobId;
+use crate::model::Write;
+
+type Flush = fn(&Arc<ExecutorState>) -> Result<()>;
+
+pub(crate) struct Outbox {
+    sender: Sender<Report>,
+    pub receiver: Receiver<Report>,
+    /// The jobs whose outcomes were given up at shutdown. Their leases are settled, so only this list can tell the
+    /// shutdown's report that they will run again.
+    pub abandoned: Mutex<Vec<JobId>>,
+    /// Set by the test kit, which has no completion thread. It saves the waiting outcomes on the calling thread.
+    pub flush: OnceLock<Flush>,
+}
+
+pub(crate) struct Report {
+    pub lease: Arc<Lease>,
+    pub write: Write,
+    /// Set if the write records a start. It tells the waiting worker whether its handler may run.
+    pub waiter: Option<Sender<bool>>,
+    /// The pool that ran the handler, and for how long.
+    pub run: Option<(PoolKind, Duration)>,
+}
+
+impl Default for Outbox {
+    fn default() -> Self {
+        let (sender, receiver) = crossbeam_channel::unbounded();
+        Self { sender, receiver, abandoned: Mutex::default(), flush: OnceLock::new() }
+    }
+}
+
+impl Outbox {
+    pub fn post(&self, lease: &Arc<Lease>, write: Write, run: Option<(PoolKind, Duration)>) {
+        let _ = self.sender.send(Report { lease: lease.clone(), write, waiter: None, run });
+    }
+}
+
+impl ExecutorState {
+    /// Records that a job starts, and waits for the commit. It returns false if the start will never be recorded.
+    pub fn record_start(self: &Arc<Self>, lease: &Arc<Lease>, crashes: u32) -> bool {
+        let ((waiter, answer), write) = (crossbeam_channel::bounded(1), Write::Start { crashes });
+        let _ =
+            self.outbox.sender.send(Report { lease: lease.clone(), write, waiter: Some(waiter), run: None });
+        let _ = self.outbox.flush.get().map(|flush| flush(self));
+        answer.recv().unwrap_or(false)
+    }
+}

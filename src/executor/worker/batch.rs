@@ -1,0 +1,70 @@
+//! Turns the jobs that one statement has locked into leases, and queues them.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+use std::time::Instant;
+
+use crate::executor::policy::suspects;
+use crate::executor::policy::{Charge, PoolKind, SourceId};
+use crate::executor::signal::AtomicInstant;
+use crate::executor::state::{ExecutorState, Lease, LeaseFlags, LeaseGuard, QueuedJob, TimerLease};
+use crate::model::{ClaimedJob, Flags, Lane};
+use crate::time::DbTime;
+
+/// What the jobs that one statement has locked have in common.
+pub(crate) struct ClaimedBatch {
+    pub source_id: SourceId,
+    pub pool: PoolKind,
+    /// A moment before the statement was sent, from which the locks' lives are counted.
+    pub asked_at: Instant,
+    /// The database's clock and this machine's, at one moment.
+    pub clocks: (DbTime, Instant),
+    /// Each lane with the index of its handler. A job's `slice` is an index into this.
+    pub lanes: Vec<(usize, Arc<Lane>)>,
+}
+
+impl ClaimedBatch {
+    /// Queues jobs for which room is reserved.
+    pub fn dispatch(&self, state: &Arc<ExecutorState>, guard: &LeaseGuard, mut jobs: Vec<ClaimedJob>) {
+        jobs.sort_by_key(|job| (Reverse(self.lanes[job.slice].1.priority), job.position()));
+        state.budget.charge_inline(jobs.iter().filter_map(|job| job.payload.as_ref()));
+        let jobs: Vec<_> = jobs.into_iter().map(|job| self.queued_job(state, job)).collect();
+        guard.add(jobs.iter().map(|queued_job| queued_job.lease.clone()));
+        state.pools[self.pool as usize].push(jobs, &|worker| super::spawn(state, self.pool, worker));
+        // Shutdown may have emptied the queue just before this push, and nothing else would release these jobs.
+        if state.stopping.is_open() {
+            state.release_queued(self.pool);
+        }
+    }
+
+    fn queued_job(&self, state: &ExecutorState, job: ClaimedJob) -> QueuedJob {
+        let (source, (handler, lane)) = (&state.sources[self.source_id], self.lanes[job.slice].clone());
+        let lease = Lease {
+            token: job.token,
+            source_id: self.source_id,
+            handler,
+            lane,
+            due_at: job.due_at,
+            attempts: job.attempts,
+            crashes: job.crashes,
+            is_keyed: job.is_keyed,
+            records_start: job.flags.contains(Flags::RECORDS_START),
+            retry: job.retry,
+            metadata: job.metadata,
+            timer: job.series.map(|series| {
+                TimerLease { series: *series, clocks: self.clocks, plan: Default::default() }.into()
+            }),
+            valid_until: AtomicInstant::new(self.asked_at + source.config.lock_time),
+            flags: LeaseFlags {
+                cancelled: job.flags.contains(Flags::CANCELLED).into(),
+                ..LeaseFlags::default()
+            },
+        };
+        let handler = &state.handlers[handler];
+        // A timer in memory dies with its process, so its starts need no record.
+        let at_most_once = handler.at_most_once && source.memory.is_none();
+        let start_rule = suspects::start_rule(job.crashes, at_most_once);
+        let charge = Charge::Inline(job.payload.as_ref().map_or(0, String::len));
+        QueuedJob { lease: lease.into(), start_rule, payload: job.payload, charge }
+    }
+}

@@ -1,0 +1,197 @@
+//! A program as a handler: the payload on its standard input, and its exit status as the outcome.
+
+use std::io::{self, Read, Write};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Child, ChildStderr, Command, ExitStatus, Stdio};
+use std::sync::Arc;
+use std::time::Duration;
+
+use chrono::SecondsFormat;
+use crossbeam_channel::{Receiver, RecvTimeoutError};
+use parking_lot::Mutex;
+use rustix::process::{Pid, Signal, kill_process_group};
+
+use crate::executor::state::{Attempt, StopReason};
+use crate::job::JobResult;
+
+const STOP_CHECK: Duration = Duration::from_millis(20);
+/// The time from SIGTERM to SIGKILL. It must be shorter than shutdown's grace, or the job could not be freed in time.
+const TERMINATION_GRACE: Duration = Duration::from_secs(1);
+/// The signals with which a service manager or a terminal stops the engine and its programs together.
+const STOP_SIGNALS: [Signal; 3] = [Signal::TERM, Signal::INT, Signal::HUP];
+/// How long after a program died of a stop signal a shutdown may begin, and still count as the cause.
+const SHUTDOWN_AFTER_SIGNAL: Duration = Duration::from_secs(2);
+/// The same for any other exit status, which a program that traps the signal may choose. It is short because it holds
+/// a thread after every ordinary failure.
+const SHUTDOWN_AFTER_EXIT: Duration = Duration::from_millis(200);
+/// How long to wait for the rest of standard error, which a process that the program left behind may keep open.
+const ERROR_OUTPUT_WAIT: Duration = Duration::from_millis(200);
+const ERROR_TAIL_BYTES: usize = 16 << 10;
+
+pub(crate) fn run(words: &[String], payload: String, attempt: &Attempt) -> JobResult {
+    let mut group =
+        Group::start().map_err(|error| format!("cannot start /bin/sh to watch over the program: {error}"))?;
+    let lease = &attempt.lease;
+    let mut child = command(&words[0])
+        .args(&words[1..])
+        .env("FUSEE_JOB_ID", lease.token.id.to_string())
+        .env("FUSEE_ATTEMPT", attempt.number().to_string())
+        .env("FUSEE_SCHEDULED_AT", lease.scheduled_at().to_rfc3339_opts(SecondsFormat::AutoSi, true))
+        .env("FUSEE_METADATA", lease.metadata.as_deref().unwrap_or("{}"))
+        .stdin(Stdio::piped())
+        .stderr(Stdio::piped())
+        .process_group(0)
+        .spawn()
+        .map_err(|error| format!("cannot start {}: {error}", words[0]))?;
+
+    group.watch(&child);
+
+    let (mut input, errors) = (child.stdin.take().expect("piped"), child.stderr.take().expect("piped"));
+    let tail = Arc::new(Mutex::new(Vec::new()));
+    let exit = in_background(move || child.wait())?;
+    let errors_closed = in_background({
+        let tail = tail.clone();
+        move || keep_tail(errors, &tail)
+    })?;
+    // A program need not read its input, so a closed pipe is no error. The newline is for those that read a line.
+    in_background(move || input.write_all(payload.as_bytes()).and_then(|()| input.write_all(b"\n")))?;
+
+    let ending = wait(&exit, &group, attempt)?;
+    if ending.is_ok_and(|status| status.success()) {
+        group.id = None;
+        return Ok(());
+    }
+    drop(group);
+    let _ = errors_closed.recv_timeout(ERROR_OUTPUT_WAIT);
+    if let Ok(status) = ending
+        && shutdown_window(status).is_some_and(|window| attempt.excuse_if_shutdown_begins(window))
+    {
+        log::info!(
+            "the program of job {} ended at shutdown ({status}), which spends no attempt",
+            lease.token.id
+        );
+    }
+    let headline = ending.map_or_else(|reason| reason.to_string(), |status| status.to_string());
+    Err(match String::from_utf8_lossy(&tail.lock()).trim() {
+        "" => headline.into(),
+        errors => format!("{errors} ({headline})").into(),
+    })
+}
+
+/// How long to wait for a shutdown that would explain this failure. systemd signals every process of a service in no
+/// set order, so a program can end before the engine has heard. `None` is a crash, which no shutdown explains.
+fn shutdown_window(status: ExitStatus) -> Option<Duration> {
+    // Shells and the JVM report a signal as the exit status 128 plus its number.
+    let signal = status.signal().or(status.code().map(|code| code - 128));
+    if STOP_SIGNALS.iter().any(|stop| Some(stop.as_raw()) == signal) {
+        Some(SHUTDOWN_AFTER_SIGNAL)
+    } else {
+        status.code().map(|_| SHUTDOWN_AFTER_EXIT)
+    }
+}
+
+/// Waits for the program, and ends it if the attempt must stop. A program that was told to stop has not finished its
+/// job, whatever status it then exits with.
+fn wait(
+    exit: &Receiver<io::Result<ExitStatus>>,
+    group: &Group,
+    attempt: &Attempt,
+) -> io::Result<Result<ExitStatus, StopReason>> {
+    loop {
+        match exit.recv_timeout(STOP_CHECK) {
+            Ok(status) => return status.map(Ok),
+            Err(RecvTimeoutError::Disconnected) => {
+                return Err(io::Error::other("the program's status is lost"));
+            }
+            Err(RecvTimeoutError::Timeout) => {}
+        }
+        if let Some(reason) = attempt.stop_reason() {
+            group.signal(Signal::TERM);
+            if exit.recv_timeout(TERMINATION_GRACE).is_err() {
+                group.signal(Signal::KILL);
+                let _ = exit.recv();
+            }
+            return Ok(Err(reason));
+        }
+    }
+}
+
+/// The process group that a program leads, which dies with the engine even on SIGKILL.
+///
+/// A shell waits on a pipe from this process, and kills the group when the pipe closes. It never sees the command.
+struct Group {
+    guardian: Child,
+    /// The group to kill on drop. It is `None` before the program starts, and after a success, so that processes which
+    /// the program meant to leave running survive.
+    id: Option<Pid>,
+}
+
+impl Group {
+    fn start() -> io::Result<Self> {
+        let guardian = command("/bin/sh")
+            .args(["-c", "trap '' TERM HUP INT; read id || exit; read _; kill -KILL -$id"])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .process_group(0)
+            .spawn()?;
+        Ok(Self { guardian, id: None })
+    }
+
+    fn watch(&mut self, leader: &Child) {
+        self.id = Some(Pid::from_child(leader));
+        let _ =
+            self.guardian.stdin.as_mut().expect("piped").write_all(format!("{}\n", leader.id()).as_bytes());
+    }
+
+    fn signal(&self, signal: Signal) {
+        self.id.into_iter().for_each(|id| _ = kill_process_group(id, signal));
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        self.signal(Signal::KILL);
+        let _ = self.guardian.kill();
+        // `wait` closes the pipe first, which must not reach a guardian that is still alive.
+        let pipe = self.guardian.stdin.take();
+        let _ = self.guardian.wait();
+        drop(pipe);
+    }
+}
+
+#[cfg(not(all(feature = "mysql", target_os = "linux")))]
+fn command(program: &str) -> Command {
+    Command::new(program)
+}
+
+/// libmariadb's sockets survive `exec`, which would hand the engine's sessions to every program.
+#[cfg(all(feature = "mysql", target_os = "linux"))]
+#[expect(unsafe_code)]
+fn command(program: &str) -> Command {
+    let mut command = Command::new(program);
+    // SAFETY: between fork and exec this makes one system call, which only marks descriptors.
+    unsafe {
+        command.pre_exec(|| {
+            libc::syscall(libc::SYS_close_range, 3, libc::c_uint::MAX, libc::CLOSE_RANGE_CLOEXEC);
+            Ok(())
+        })
+    };
+    command
+}
+
+fn in_background<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> io::Result<Receiver<T>> {
+    let (done, result) = crossbeam_channel::bounded(1);
+    std::thread::Builder::new().name("fusee-program".to_owned()).spawn(move || drop(done.send(work())))?;
+    Ok(result)
+}
+
+fn keep_tail(mut errors: ChildStderr, tail: &Mutex<Vec<u8>>) {
+    let mut buffer = [0; 8192];
+    while let Ok(length @ 1..) = errors.read(&mut buffer) {
+        let mut tail = tail.lock();
+        tail.extend(&buffer[..length]);
+        let excess = tail.len().saturating_sub(ERROR_TAIL_BYTES);
+        tail.drain(..excess);
+    }
+}

@@ -1,0 +1,330 @@
+//! One job in a worker's hands: the checks before it starts, its handler, and the hand-over of its outcome.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::{Duration, Instant};
+
+use crate::executor::policy::{Isolation, StartRule};
+use crate::executor::signal::{catch_panic, catch_panic_async};
+use crate::executor::state::{
+    Attempt, ExecutorState, JobFuture, JobSource, Outcome, OwnTransaction, QueuedJob, Runner, TransactionalFn,
+};
+use crate::executor::worker::outcome;
+use crate::job::{JobResult, Placement, Series, TaskName};
+use crate::model::RunOutcome;
+use crate::store::NotCommitted;
+
+/// A faulty timer is postponed and not put aside for good, because another instance may know its zone or its syntax.
+const FAULTY_RECHECK: Duration = Duration::from_secs(600);
+/// A task that nobody declares is looked at again after this many timer wait times. A new declaration brings it forward
+/// at once, so this only bounds the delay when an instance comes back from a stall or registers a moment too late.
+const UNDECLARED_RECHECK_WAITS: u32 = 5;
+
+/// A job that has left the queue. Dropping it hands over its outcome, so that no path can lose one.
+pub(crate) struct Run {
+    state: Arc<ExecutorState>,
+    pub job: QueuedJob,
+    began: Instant,
+    ending: Ending,
+    is_in_quarantine: bool,
+}
+
+enum Ending {
+    NotStarted,
+    /// The handler has not returned. A run is dropped in this state only if the runtime shuts down under it.
+    Started,
+    Outcome(RunOutcome),
+    /// The job's own transaction has dealt with its row.
+    Settled,
+}
+
+impl Run {
+    pub fn new(state: &Arc<ExecutorState>, job: QueuedJob) -> Self {
+        state.capacity.left_queue();
+        state.counters.started[state.handlers[job.lease.handler].pool() as usize].fetch_add(1, Relaxed);
+        Self {
+            state: state.clone(),
+            job,
+            began: Instant::now(),
+            ending: Ending::NotStarted,
+            is_in_quarantine: false,
+        }
+    }
+
+    pub fn needs_database(&self) -> bool {
+        self.job.payload.is_none()
+            || self.start_to_record().is_some()
+            || self.task_declared_elsewhere().is_some()
+    }
+
+    /// The task whose scheduled firing this is, if this instance does not declare it and must ask whether another does.
+    fn task_declared_elsewhere(&self) -> Option<&TaskName> {
+        let series = self.job.lease.series().filter(|series| !series.is_extra_next())?;
+        series.task_name().filter(|name| !name.is_among(&self.state.registration.tasks))
+    }
+
+    fn crashes_if_started(&self) -> Option<u32> {
+        match self.job.start_rule {
+            StartRule::MayStart { record, .. } => record,
+            StartRule::GiveUp(_) => None,
+        }
+    }
+
+    /// The count of crashes to record with the start, if the start must be recorded at all.
+    fn start_to_record(&self) -> Option<u32> {
+        let lease = &self.job.lease;
+        self.crashes_if_started().or(lease.records_start.then_some(lease.crashes))
+    }
+
+    fn may_start(&self) -> bool {
+        let lease = &self.job.lease;
+        !self.state.stopping.is_open()
+            && lease.is_valid(Instant::now())
+            && !lease.flags.cancelled.load(SeqCst)
+    }
+
+    /// Fetches the payload and records the start, where those are needed. `None` if the job must not start.
+    pub fn prepare(mut self) -> Option<Self> {
+        // A cancelled job is not started. Dropping it releases the lock, and the store ends the job at that write.
+        if self.job.lease.flags.cancelled.load(SeqCst) {
+            return None;
+        }
+        let refusal = self.plan_firing().or_else(|| match self.job.start_rule {
+            StartRule::GiveUp(reason) => Some(outcome::fail(&self.job.lease, None, reason)),
+            StartRule::MayStart { isolation: Isolation::Any, .. } => None,
+            StartRule::MayStart { isolation, .. } => {
+                self.is_in_quarantine =
+                    self.state.quarantine.enter(self.job.lease.token.id, isolation, Instant::now());
+                (!self.is_in_quarantine).then(outcome::deferred)
+            }
+        });
+        if let Some(write) = refusal {
+            self.ending = Ending::Outcome(write);
+            return None;
+        }
+        if self.job.payload.is_none() {
+            let (payload, charge) =
+                self.state.budget.fetch(&|| !self.may_start(), || self.fetch_payload())?;
+            (self.job.payload, self.job.charge) = (Some(payload), charge);
+        }
+        if let Some(crashes) = self.start_to_record()
+            && !(self.may_start() && self.state.record_start(&self.job.lease, crashes))
+        {
+            return None;
+        }
+        self.may_start().then_some(self)
+    }
+
+    /// Decides which firing a timer's job stands for. If there is none to run, it returns the outcome that ends the
+    /// lock.
+    fn plan_firing(&self) -> Option<RunOutcome> {
+        let lease = &self.job.lease;
+        let timer = lease.timer.as_ref()?;
+        let series = match &timer.series {
+            Ok(series) => series,
+            Err(error) => return Some(self.outcome_of(Err(error.clone().into()))),
+        };
+        if let Some(write) = self.hold_back(series) {
+            return Some(write);
+        }
+        let (now, threshold) = (
+            self.state.config.clock.going_on_from(timer.clocks).max(lease.due_at),
+            self.state.config.late_threshold,
+        );
+        let plan = timer.plan.get_or_init(|| match self.job.start_rule {
+            StartRule::GiveUp(_) => series.interrupted_plan(now),
+            StartRule::MayStart { .. } => series.plan(now, threshold),
+        });
+        let Some(firing) = plan.firing else {
+            return Some(RunOutcome::Finished);
+        };
+        let lateness = (firing.fired_at - firing.scheduled_at).to_std().unwrap_or_default();
+        // Catching up can make thousands of firings late in a row. Logging only the 1st, 2nd, 4th and so on avoids a flood.
+        if lease.attempts == 0
+            && lateness > threshold
+            && (self.state.counters.late_firings.fetch_add(1, Relaxed) + 1).is_power_of_two()
+        {
+            log::warn!("{} fires {lateness:.0?} late", lease.timer_label());
+        }
+        None
+    }
+
+    /// Returns the outcome that postpones a timer which must not fire: one with a faulty schedule, or a task that no
+    /// live instance declares. The series stays as it is, so that its policy for missed firings applies when it goes
+    /// on.
+    fn hold_back(&self, series: &Series) -> Option<RunOutcome> {
+        let (lease, source) = (&self.job.lease, self.source());
+        if let Some(cause) = series.fault().filter(|_| !series.is_extra_next()) {
+            log::warn!("{} does not fire until it gets another schedule: {cause}", lease.timer_label());
+            return Some(RunOutcome::Deferred(FAULTY_RECHECK));
+        }
+        let name = self.task_declared_elsewhere()?;
+        match self.persist(|_| is_declared(source, name)) {
+            Some(true) => None,
+            Some(false) => {
+                // Only the first postponement finds the row at the series' own time, so this is logged once.
+                if series.placement() == Placement::Due(lease.due_at) {
+                    log::warn!("the task {name} does not fire, because no running instance declares it");
+                }
+                let recheck = source.config.wait_time * UNDECLARED_RECHECK_WAITS;
+                Some(RunOutcome::Deferred(recheck.min(self.state.config.instance_timeout)))
+            }
+            None => Some(lease.release()),
+        }
+    }
+
+    pub fn source(&self) -> &JobSource {
+        &self.state.sources[self.job.lease.source_id]
+    }
+
+    fn fetch_payload(&self) -> Option<String> {
+        self.persist(|run| run.source().payload(run.job.lease.token)).flatten()
+    }
+
+    /// Repeats a call that the job needs before it can start, for as long as it may start.
+    fn persist<T>(&self, mut call: impl FnMut(&Self) -> crate::Result<T>) -> Option<T> {
+        let health = &self.state.starting;
+        while self.may_start() {
+            match health.attempt(|| call(self)) {
+                Ok(value) => return Some(value),
+                Err(_) => drop(self.state.stopping.wait(health.pause())),
+            }
+        }
+        None
+    }
+
+    pub fn start(&mut self) -> (String, Attempt) {
+        self.ending = Ending::Started;
+        (self.job.payload.take().expect("prepared"), self.begin_attempt())
+    }
+
+    pub async fn await_handler(&mut self) {
+        let (payload, attempt) = self.start();
+        let Runner::Async(handler) = &self.state.handlers[self.job.lease.handler].runner else {
+            unreachable!("this pool has only async handlers")
+        };
+
+        let until_stopped = async {
+            let future: JobFuture = handler(payload, attempt.clone());
+            tokio::select! {
+                biased;
+                result = future => result,
+                reason = attempt.stopped() => Err(reason.into()),
+            }
+        };
+        let result = catch_panic_async(until_stopped).await;
+        self.end_with(result);
+    }
+
+    fn begin_attempt(&self) -> Attempt {
+        let (lease, timeout) = (&self.job.lease, self.state.handlers[self.job.lease.handler].timeout);
+        lease.flags.timeout_at.set(timeout.map(|timeout| Instant::now() + timeout));
+        lease.flags.running.store(true, Relaxed);
+        let attempt = self.attempt();
+        self.state.observers.starting(&attempt);
+        attempt
+    }
+
+    fn attempt(&self) -> Attempt {
+        let (lease, source) = (&self.job.lease, self.source());
+        let handler = &self.state.handlers[lease.handler];
+        Attempt {
+            lease: lease.clone(),
+            transaction: handler.database.map(|_| OwnTransaction { is_foreign: source.is_foreign }),
+            is_last: outcome::retry_delay(lease, handler, source).is_none(),
+            stop_signal: self.state.stop_signal.clone(),
+        }
+    }
+
+    pub fn end_with(&mut self, result: JobResult) {
+        self.ending = Ending::Outcome(self.outcome_of(result));
+    }
+
+    fn outcome_of(&self, result: JobResult) -> RunOutcome {
+        outcome::outcome_of(
+            &self.job.lease,
+            &self.state.handlers[self.job.lease.handler],
+            self.source(),
+            result,
+        )
+    }
+
+    pub fn transact(&mut self, handler: &TransactionalFn) {
+        let mut payload = self.job.payload.take();
+        let timeout = self.state.handlers[self.job.lease.handler].timeout;
+        let lease = self.job.lease.clone();
+        let finish =
+            self.source().memory.is_none().then(|| (lease.token, lease.ending(RunOutcome::Finished)));
+        let ended = self.persist(|run| {
+            run.source().store.transaction(timeout, &|| !run.may_start(), finish.clone(), |transaction| {
+                // The wait for a connection may have been long. An error with no reason means "never started".
+                if !run.may_start() {
+                    return Err(None);
+                }
+                let payload = payload.take().expect("a transaction that began is not repeated");
+                catch_panic(|| handler(payload, transaction, run.begin_attempt())).map_err(Some)
+            })
+        });
+        let Some(Some(result)) = ended else { return };
+        let counts_crashes = finish.is_some();
+        let has_timed_out = lease.flags.timeout_at.has_passed(Instant::now());
+        match result {
+            Ok(_) if finish.is_none() => self.end_with(Ok(())),
+            Ok(committed) => {
+                self.state.counters.finished.fetch_add(1, Relaxed);
+                self.state.wakeups.follow_up(committed.wake_hints);
+                if lease.timer.is_some() {
+                    self.source().signal.new_jobs();
+                }
+                self.ending = Ending::Settled;
+            }
+            // Dropping the run releases the job. The store refuses that if the lock is lost, and ends a cancelled job.
+            Err(NotCommitted::LockLost | NotCommitted::Work { error: None, .. }) => {}
+            Err(NotCommitted::RowHeld) => {
+                self.ending =
+                    Ending::Outcome(outcome::interrupted(&lease, &self.state.handlers[lease.handler]));
+            }
+            Err(NotCommitted::Work { cut_off: true, .. } | NotCommitted::Commit { cut_off: true, .. })
+                if counts_crashes && !has_timed_out =>
+            {
+                self.ending = Ending::Outcome(outcome::cut_off(&lease, self.crashes_if_started()));
+            }
+            Err(NotCommitted::Work { error: Some(error), .. }) => self.end_with(Err(error)),
+            Err(NotCommitted::Commit { error, .. }) => {
+                self.end_with(Err(format!("the commit failed: {error}").into()))
+            }
+        }
+    }
+}
+
+/// An instance registers in a scheduler's own tables only if it has threads for it, so both registries are read.
+fn is_declared(source: &JobSource, job: &TaskName) -> crate::Result<bool> {
+    let mut instances = source.store.instances()?;
+    if !Arc::ptr_eq(&source.store, &source.main_store) {
+        instances.extend(source.main_store.instances()?);
+    }
+    Ok(instances.iter().any(|instance| instance.declares(job)))
+}
+
+impl Drop for Run {
+    fn drop(&mut self) {
+        let lease = &self.job.lease;
+        let has_run = lease.flags.running.swap(false, SeqCst);
+        let write = match std::mem::replace(&mut self.ending, Ending::Settled) {
+            Ending::NotStarted => Some(lease.release()),
+            Ending::Started => {
+                Some(outcome::interrupted(lease, &self.state.handlers[self.job.lease.handler]))
+            }
+            Ending::Outcome(write) => Some(write),
+            Ending::Settled => None,
+        };
+        if self.is_in_quarantine {
+            self.state.quarantine.leave();
+        }
+        let (outcome, run_time) = (Outcome::of(write.as_ref()), self.began.elapsed());
+        if has_run || outcome.is_failure() {
+            self.state.observers.ended(lease, || self.attempt(), &outcome, run_time);
+        }
+        self.state.conclude(&self.job, write, has_run.then_some(run_time));
+    }
+}
