@@ -38,8 +38,10 @@ impl Jobs<'_> {
             .next())
     }
 
-    /// Up to `limit` jobs, by due time: the latest first if the filter's state [has ended](crate::JobState::has_ended),
-    /// and else the soonest. For the next page, pass the last one's bookmark.
+    /// Up to `limit` jobs. For the next page, pass the last one's bookmark.
+    ///
+    /// Without a state in the filter, they are in the order of enqueueing. With one they are by due time: the latest
+    /// first if that state [has ended](crate::JobState::has_ended), and else the soonest.
     pub fn find(&mut self, filter: &JobFilter, after: Option<Bookmark>, limit: u32) -> Result<Vec<JobInfo>> {
         let search = Search { filter: filter.clone(), tasks: None, after, limit: limit as usize };
         let mut jobs =

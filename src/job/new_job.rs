@@ -189,8 +189,9 @@ impl NewJob {
         self.link(key.as_ref().parse::<JobKey>(), |links, key| links.unique = Some(key))
     }
 
-    /// As [`NewJob::unique`], but unless that job is running, it gets this one's type, queue, payload, metadata,
-    /// priority, retry policy and due time, and starts its attempts afresh. Its keys, join and follow-up stay.
+    /// As [`NewJob::unique`], but this job's payload always runs. If the other job has not started, it gets this one's
+    /// type, queue, payload, metadata, priority, retry policy and due time, and starts its attempts afresh. Its keys,
+    /// join and follow-up stay. If it has started, this job takes the key and runs once the other has ended.
     pub fn unique_replacing(self, key: impl AsRef<str>) -> Self {
         self.unique(key).link(Ok(()), |links, ()| links.replaces = true)
     }
@@ -201,7 +202,8 @@ impl NewJob {
     }
 
     /// Makes it a join: it starts once all of these jobs, up to 100,000, have finished. If one of them becomes a dead
-    /// letter or is cancelled, it becomes a dead letter that says so. A job that no longer exists counts as finished.
+    /// letter or is cancelled, it becomes a dead letter that says so. A job that no longer exists counts as finished,
+    /// unless it was cancelled, or deleted as a dead letter, in the last 30 days.
     pub fn after_all(self, jobs: impl IntoIterator<Item = JobId>) -> Self {
         let members: std::collections::BTreeSet<_> = jobs.into_iter().take(MAX_JOIN_MEMBERS + 1).collect();
         let members = Some(members).filter(|members| members.len() <= MAX_JOIN_MEMBERS);
@@ -212,8 +214,8 @@ impl NewJob {
         })
     }
 
-    /// Enqueues another job in the commit that makes this one a dead letter. That one can have no unique key or join,
-    /// and gets this one's id in its metadata as `dead_job`.
+    /// Enqueues another job in the commit that first makes this one a dead letter. That one can have no unique key or
+    /// join, and gets this one's id in its metadata as `dead_job`.
     pub fn on_dead<M>(self, follow_up: impl IntoJob<M>) -> Self {
         let follow_up = follow_up.into_job().0.and_then(|job| match &job.links {
             Some(links) if links.unique.is_some() || links.is_join => {

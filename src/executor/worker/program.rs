@@ -1,6 +1,7 @@
 //! A program as a handler: the payload on its standard input, and its exit status as the outcome.
 
 use std::io::{self, Read, Write};
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, ChildStderr, Command, ExitStatus, Stdio};
 use std::sync::Arc;
@@ -32,7 +33,8 @@ pub(crate) fn run(words: &[String], payload: String, attempt: &Attempt) -> JobRe
     let mut group =
         Group::start().map_err(|error| format!("cannot start /bin/sh to watch over the program: {error}"))?;
     let lease = &attempt.lease;
-    let mut child = command(&words[0])
+    let mut child = group
+        .watch(&mut command(&words[0]))
         .args(&words[1..])
         .env("FUSEE_JOB_ID", lease.token.id.to_string())
         .env("FUSEE_ATTEMPT", attempt.number().to_string())
@@ -44,7 +46,7 @@ pub(crate) fn run(words: &[String], payload: String, attempt: &Attempt) -> JobRe
         .spawn()
         .map_err(|error| format!("cannot start {}: {error}", words[0]))?;
 
-    group.watch(&child);
+    group.id = Some(Pid::from_child(&child));
 
     let (mut input, errors) = (child.stdin.take().expect("piped"), child.stderr.take().expect("piped"));
     let tail = Arc::new(Mutex::new(Vec::new()));
@@ -138,10 +140,21 @@ impl Group {
         Ok(Self { guardian, id: None })
     }
 
-    fn watch(&mut self, leader: &Child) {
-        self.id = Some(Pid::from_child(leader));
-        let _ =
-            self.guardian.stdin.as_mut().expect("piped").write_all(format!("{}\n", leader.id()).as_bytes());
+    /// Has the program's process send its own id to the guardian before the program starts. If this process sent it
+    /// afterwards and was killed in between, the program would live on.
+    #[expect(unsafe_code)]
+    fn watch<'a>(&self, program: &'a mut Command) -> &'a mut Command {
+        let pipe = self.guardian.stdin.as_ref().expect("piped").as_raw_fd();
+        // SAFETY: the pipe stays open until after the spawn. Between fork and exec this formats a number on the stack
+        // and makes two system calls, so it takes no lock and allocates nothing.
+        unsafe {
+            program.pre_exec(move || {
+                let mut line = io::Cursor::new([0; 16]);
+                writeln!(line, "{}", std::process::id())?;
+                rustix::io::write(BorrowedFd::borrow_raw(pipe), &line.get_ref()[..line.position() as usize])?;
+                Ok(())
+            })
+        }
     }
 
     fn signal(&self, signal: Signal) {
