@@ -30,6 +30,9 @@ use crate::store::sql::{Codec, Sql, Value, list, values};
 /// Each row that a claim skips takes memory in the server until the commit, and MariaDB aborts if that fills its buffers.
 const MOST_MISSED: usize = 10_000;
 
+/// Makes a `DELETE` fail instead of waiting for a row. Only MariaDB has this, so only it has fast paths to finish jobs.
+const NO_WAIT: &str = "SET STATEMENT innodb_lock_wait_timeout = 0 FOR ";
+
 pub(super) struct MysqlBackend;
 
 impl Syntax for MysqlBackend {
@@ -223,7 +226,6 @@ impl Backend for MysqlBackend {
         Some("SELECT CAST(@@max_connections AS SIGNED)")
     }
 
-    /// Only MariaDB can make a `DELETE` fail instead of waiting for a row.
     fn finish(
         &self,
         conn: &mut Conn<'_>,
@@ -231,8 +233,24 @@ impl Backend for MysqlBackend {
         _: &SuccessorRequest,
         _: &mut Successors,
     ) -> Shortcut<Vec<usize>> {
-        let no_wait = "SET STATEMENT innodb_lock_wait_timeout = 0 FOR ";
-        conn.scope.server.is_mariadb.then(|| owned::finish_unread(conn, tokens, no_wait))
+        conn.scope.server.is_mariadb.then(|| owned::finish_unread(conn, tokens, NO_WAIT))
+    }
+
+    fn finish_in_transaction(&self, conn: &mut Conn<'_>, token: LockToken) -> Shortcut<bool> {
+        conn.scope.server.is_mariadb.then(|| {
+            conn.before_commit()?;
+            let delete =
+                owned::delete_plain(conn, NO_WAIT, token.version).push("id = ? AND ", values![token.id]);
+            match conn.execute(self.push_keys(delete, &[token])) {
+                // With `innodb_rollback_on_timeout` the handler's writes are gone too, and the job must not finish.
+                Err(error) if Fault::of(&error) == Fault::LockTimeout => {
+                    let is_open =
+                        conn.row(conn.sql("SELECT CAST(@@in_transaction AS SIGNED)", []), |row| row.int(0))?;
+                    if is_open == 1 { Ok(false) } else { Err(error) }
+                }
+                result => result.map(|deleted| deleted == 1),
+            }
+        })
     }
 
     fn pick(&self, conn: &mut Conn<'_>, wanted: &Pick<'_>) -> Shortcut<Vec<ClaimedJob>> {
