@@ -3,6 +3,7 @@
 //! [`transition`] alone decides what becomes of a stored job. docs/architecture.md has its diagram and invariants.
 
 mod action;
+#[cfg_attr(not(feature = "postgres"), expect(dead_code, reason = "only PostgreSQL uses all of a request"))]
 mod claim;
 mod outcome;
 mod state;

@@ -17,6 +17,7 @@ use std::str::FromStr;
 
 pub(crate) use self::mask::without_passwords;
 pub(crate) use self::server::{Host, ServerUrl};
+#[cfg(any(feature = "postgres", feature = "mysql", test))]
 pub(crate) use self::tls::TlsMode;
 use crate::error::{Error, Result};
 
