@@ -1,5 +1,7 @@
 //! `fusee enqueue --from`: stores any number of jobs in one transaction and in bounded memory.
 
+#![cfg_attr(not(any(feature = "sqlite", feature = "postgres", feature = "mysql")), allow(unused))]
+
 use std::io::{self, BufRead, BufReader, BufWriter, Seek, Write};
 use std::path::Path;
 
@@ -34,8 +36,9 @@ pub fn enqueue_from(
     })?;
     let import =
         Import { client: Client::connect(settings)?, payloads: payloads.into_reader()?, options, output };
-    let ids = with_connection_type!(import.client.database_kind(), C => import.run::<C>())?;
-    output::print(ids).context("the jobs are stored")
+    with_connection_type!(import.client.database_kind(), C => {
+        output::print(import.run::<C>()?).context("the jobs are stored")
+    })
 }
 
 /// Text that is written once and then read back, in bounded memory.
