@@ -21,8 +21,6 @@ CREATE TABLE {due_keys} (
 );
 CREATE INDEX {due_keys_due_at} ON {due_keys} (due_at);
 
--- These functions keep their signatures, so instances that are running can go on calling them.
-
 -- Passes on keys whose holders this transaction has finished. Up to `most` of the next jobs are locked at once, and
 -- come back as from a claim, with their lanes. The other keys get a recheck, which a row with the place -1 reports.
 CREATE OR REPLACE FUNCTION {pass_on}(

@@ -191,7 +191,8 @@ impl NewJob {
 
     /// As [`NewJob::unique`], but this job's payload always runs. If the other job has not started, it gets this one's
     /// type, queue, payload, metadata, priority, retry policy and due time, and starts its attempts afresh. Its keys,
-    /// join and follow-up stay. If it has started, this job takes the key and runs once the other has ended.
+    /// join and follow-up stay. If it has started, this job takes the key and runs once the other has ended. It
+    /// does not wait for a job that is cancelled, nor for the job whose handler enqueues it.
     pub fn unique_replacing(self, key: impl AsRef<str>) -> Self {
         self.unique(key).link(Ok(()), |links, ()| links.replaces = true)
     }

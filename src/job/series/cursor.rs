@@ -57,6 +57,7 @@ impl Cursor {
         FiringPlan {
             firing: None,
             is_extra: false,
+            attempts: 0,
             next: self.next,
             dropped: self.dropped,
             edition: self.edition,

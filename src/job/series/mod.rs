@@ -72,6 +72,8 @@ pub(crate) struct FiringPlan {
     pub firing: Option<Firing>,
     /// Whether it is a run that an operator asked for, outside the schedule.
     is_extra: bool,
+    /// How many attempts a task's firing had spent. An edit during the firing can overwrite the row's own count.
+    pub attempts: u32,
     /// The cursor's `next` and `dropped` once the plan is carried out, and the edition of the cursor that they are for.
     next: Option<DbTime>,
     dropped: u32,
@@ -172,12 +174,12 @@ impl Series {
     }
 
     pub fn plan(&self, now: DbTime, late_threshold: Duration) -> FiringPlan {
-        self.turn_of(self.current(), now, late_threshold)
+        self.plan_of(self.current(), now, late_threshold)
     }
 
     /// The plan for the firing that was under way when its process died, however late that is by now.
     pub fn interrupted_plan(&self, now: DbTime) -> FiringPlan {
-        self.turn_of(&Cursor { is_retrying: true, ..self.current().clone() }, now, Duration::MAX)
+        self.plan_of(&Cursor { is_retrying: true, ..self.current().clone() }, now, Duration::MAX)
     }
 
     /// Records how a firing ended. The series may have been edited since its plan was made.
@@ -247,13 +249,15 @@ impl Series {
         self.task.as_ref()?.next_extra(self.scheduled_due().filter(|_| self.fault().is_none()))
     }
 
-    fn turn_of(&self, cursor: &Cursor, now: DbTime, late_threshold: Duration) -> FiringPlan {
+    fn plan_of(&self, cursor: &Cursor, now: DbTime, late_threshold: Duration) -> FiringPlan {
         if let Some(extra) = self.next_extra() {
             let firing = Some(self.cursor.firing(extra.scheduled_at, now, 0));
-            return FiringPlan { firing, is_extra: true, ..cursor.idle_plan() };
+            return FiringPlan { firing, is_extra: true, attempts: extra.attempts, ..cursor.idle_plan() };
         }
         let overdue = self.task.as_ref().and_then(|task| task.overdue.first());
         let until = overdue.map_or(now, |overdue| overdue.until.min(now));
-        if self.is_enabled() { cursor.plan(until, now, late_threshold) } else { cursor.idle_plan() }
+        let plan =
+            if self.is_enabled() { cursor.plan(until, now, late_threshold) } else { cursor.idle_plan() };
+        FiringPlan { attempts: self.failed_attempts(), ..plan }
     }
 }

@@ -67,14 +67,15 @@ impl Step<'_> {
         let row = self.row;
         // A later release has rewritten the series during the firing. The row is only unlocked, for that one to move on.
         let Some(mut series) = self.stored_series() else { return self.end_lock() };
-        let placement = outcome.conclude(&mut series, plan, row.attempts, row.now);
+        let attempts = row.attempts.max(plan.attempts);
+        let placement = outcome.conclude(&mut series, plan, attempts, row.now);
         self.next.change.series = Some(series.to_json());
         self.next.change.failure = outcome.failure().cloned();
         match (placement, outcome) {
             (Placement::Over, RunOutcome::Dead(_)) => self.end_run(outcome),
             (Placement::Over, _) => self.finish(),
             (Placement::Retry(delay), _) => {
-                self.next.change.attempts = Some(outcome.attempts_after(row.attempts));
+                self.next.change.attempts = Some(outcome.attempts_after(attempts));
                 self.move_to(State::Service, Some(row.now + delay));
             }
             _ => {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::*;
-use crate::job::{JobId, NewJob};
+use crate::job::{JobId, Missed, NewJob};
 use crate::model::{JobState, LockToken, RunOutcome};
 
 const NOW: DbTime = DbTime(1_000_000);
@@ -207,4 +207,68 @@ fn events_of_the_resolver_and_of_upkeep_fit_only_their_own_states() {
         };
         assert_eq!(next.refusal.is_none(), fits, "{row:?} {event:?}");
     });
+}
+
+/// A task that is due, with its row.
+fn task() -> (Series, JobRow) {
+    let schedule = "R/1970-01-01T00:00:01Z/PT1H".parse().unwrap();
+    let series = Series::declare("task".parse().unwrap(), schedule, Missed::All, true, EARLIER);
+    let row = JobRow {
+        state: State::Service,
+        due_at: NOW,
+        locked_until: DbTime(0),
+        attempts: 0,
+        flags: Flags::empty(),
+        has_key: false,
+        is_schedulers: true,
+        is_task: true,
+        links: None,
+        series: Some(series.to_json()),
+        ..some_row(&mut Rng::with_seed(0))
+    };
+    (series, row)
+}
+
+#[test]
+fn an_extra_run_that_is_requested_during_a_firing_leaves_its_attempts() {
+    let ((mut series, row), failure) = (task(), Failure::new(2, "no"));
+    series.conclude(&series.plan(NOW, Duration::MAX), Some(Duration::ZERO), 2, Some(&failure), NOW);
+    let snooze =
+        Write::End(RunOutcome::Snoozed(Duration::ZERO), Some(series.plan(NOW, Duration::MAX).into()));
+    series.request_extra_run(NOW);
+    let next = transition(&JobRow { series: Some(series.to_json()), ..row }, Event::Write(&snooze));
+
+    let mut series = Series::from_json(&next.change.series.unwrap()).unwrap();
+    assert!(series.is_extra_next());
+    series.conclude(&series.plan(NOW, Duration::MAX), None, 0, None, NOW);
+    assert_eq!(series.failed_attempts(), 2);
+}
+
+#[test]
+fn an_edit_moves_a_series_only_if_its_next_firing_has_changed() {
+    let (series, row) = task();
+    let postponed = JobRow { due_at: LATER, ..row.clone() };
+    assert_eq!(transition(&postponed, Event::EditSeries(&series)).change, Change::default());
+    assert_eq!(transition(&row, Event::Declare(&series)).change, Change::default());
+    let brought_forward = Change { due_at: Some(NOW), ..Change::default() };
+    assert_eq!(transition(&postponed, Event::Declare(&series)).change, brought_forward);
+
+    let mut disabled = series.clone();
+    disabled.override_enabled(false, NOW);
+    let Change { lock, state, attempts, series: stored, .. } =
+        transition(&row, Event::EditSeries(&disabled)).change;
+    assert_eq!((lock, state, attempts), (LockChange::Keep, Some(State::Suspended), Some(0)));
+
+    // A task's series decides whether it is suspended. A timer stays suspended through an edit.
+    for (is_task, state) in [(true, Some(State::Service)), (false, None)] {
+        let suspended = JobRow { state: State::Suspended, is_task, series: stored.clone(), ..row.clone() };
+        assert_eq!(transition(&suspended, Event::EditSeries(&series)).change.state, state);
+    }
+}
+
+#[test]
+fn a_delay_does_not_enable_a_task_that_was_disabled_under_its_lock() {
+    let row = JobRow { state: State::Suspended, locked_until: LATER, ..task().1 };
+    let next = transition(&row, Event::Write(&Write::End(RunOutcome::Deferred(Duration::ZERO), None)));
+    assert_eq!((next.change.lock, next.change.state), (LockChange::End, None));
 }

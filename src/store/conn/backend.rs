@@ -164,6 +164,11 @@ pub(crate) trait Backend: Syntax {
         false
     }
 
+    /// False if no other transaction is waiting for this one. MySQL tells only users with the `PROCESS` privilege.
+    fn may_block_others(&self, _conn: &mut Conn<'_>) -> QueryResult<bool> {
+        Ok(true)
+    }
+
     /// Adapts a finished statement, as by switching off the session's options that would break it.
     fn adapt<'a>(&self, sql: Sql<'a>, _server: ServerTraits) -> Sql<'a> {
         sql

@@ -65,9 +65,11 @@ fn history_time(conn: &mut Conn<'_>) -> QueryResult<Option<Duration>> {
     Ok(u64::try_from(stored).ok().map(Duration::from_micros))
 }
 
-/// Says whether more may be left.
+/// Forgets old losses, and says whether more may be left. A loss stays for as long as a join has yet to learn of it.
 fn prune_losses(conn: &mut Conn<'_>) -> QueryResult<bool> {
-    let select = "SELECT job_id FROM {losses} WHERE lost_at < {now} - ? ORDER BY lost_at LIMIT ?";
+    let select = "SELECT job_id FROM {losses} l WHERE lost_at < {now} - ?
+        AND NOT EXISTS (SELECT 1 FROM {keys} k WHERE k.job_id = l.job_id AND k.kind = {KeyKind::Member})
+        ORDER BY lost_at LIMIT ?";
     let old =
         conn.rows(conn.sql(select, values![LOSSES_KEPT, PRUNED_PER_ROUND]), |row| Ok(JobId(row.id(0)?)))?;
     keys::for_jobs(conn, &old, |conn| conn.delete_from("{losses}", "{by_key}").push("lost_at + 0 > 0", []))?;

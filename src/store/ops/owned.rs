@@ -21,10 +21,10 @@ use crate::store::rules::{apply, unique};
 use crate::store::sql::fault::Fault;
 use crate::store::sql::{Sql, values};
 
-/// How long a handler's transaction waits for its job's row, and how often it tries. It does not wait in the database:
-/// the row's holder may be a cancellation that waits for one of the handler's rows, and could lose the deadlock.
-const ROW_WAIT: Duration = Duration::from_secs(1);
-const ROW_RETRY: Duration = Duration::from_millis(5);
+/// A handler's transaction polls for its job's row, and does not wait in the database. The row's holder may be a
+/// cancellation that waits for one of the handler's rows, and could lose the deadlock. After this long, the handler
+/// gives way if it may be holding someone up.
+const POLITE_WAIT: Duration = Duration::from_secs(1);
 
 impl Store {
     /// Makes an owner's writes. Where the database can, it also locks the next jobs of the keys that they free.
@@ -149,8 +149,10 @@ fn write_through_model(
     });
     let Err(error) = result else { return Ok(()) };
     match (Fault::of(&error), places) {
+        // Inside an outer transaction nothing has been rolled back, and going on would commit half a transition.
+        _ if is_nested => return Err(error),
         // A refusal of the read is about the table, not about a row.
-        (Fault::Refused, _) if !has_read || is_nested => return Err(error),
+        (Fault::Refused, _) if !has_read => return Err(error),
         (Fault::LockTimeout, &[only]) => results[only] = WriteResult::Busy,
         (Fault::Refused, &[only]) => results[only] = WriteResult::Refused(error.to_string().into()),
         (Fault::LockTimeout | Fault::Refused, _) => {
@@ -166,6 +168,7 @@ fn write_through_model(
 pub(crate) fn finish_in_transaction(
     conn: &mut Conn<'_>,
     (token, write): (LockToken, Write),
+    longest_wait: Duration,
 ) -> QueryResult<WriteResult> {
     let may_go_fast = may_go_fast(conn, &write);
     match conn
@@ -179,15 +182,22 @@ pub(crate) fn finish_in_transaction(
     conn.backend.plan_pins().map(|pins| conn.run_script(pins)).transpose()?;
     let began = Instant::now();
     loop {
-        match jobs::owned(conn, &[token], Locking::Skip)?.get(&token) {
-            Some(row) if row.is_cancelled() => return Ok(WriteResult::Lost),
-            Some(row) => return apply::to_one(conn, row, Event::Write(&write)).map(|_| WriteResult::Written),
-            None if jobs::owned(conn, &[token], Locking::None)?.get(&token).is_none() => {
-                return Ok(WriteResult::Lost);
+        let is_held = match jobs::owned(conn, &[token], Locking::Skip)?.get(&token) {
+            Some(row) if row.is_cancelled() => false,
+            Some(row) if unique::held_by_others(conn, [row].into_iter())?.is_empty() => {
+                return apply::to_one(conn, row, Event::Write(&write)).map(|_| WriteResult::Written);
             }
-            None if began.elapsed() > ROW_WAIT => return Ok(WriteResult::Busy),
-            None => std::thread::sleep(ROW_RETRY),
+            Some(_) => true,
+            None => jobs::owned(conn, &[token], Locking::None)?.get(&token).is_some(),
+        };
+        if !is_held {
+            return Ok(WriteResult::Lost);
         }
+        let waited = began.elapsed();
+        if waited > longest_wait || waited > POLITE_WAIT && conn.backend.may_block_others(conn)? {
+            return Ok(WriteResult::Busy);
+        }
+        std::thread::sleep((waited / 8).clamp(Duration::from_millis(2), Duration::from_millis(100)));
     }
 }
 

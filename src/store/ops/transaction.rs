@@ -76,7 +76,8 @@ impl Store {
         let wants_commit = result.is_ok();
         let ending = self.connections.limited(&turn.checkout, limit, move |scope| {
             let conn = &mut loan.conn(scope);
-            let commit_result = if wants_commit { commit(conn, finish) } else { Ok(WriteResult::Lost) };
+            let commit_result =
+                if wants_commit { commit(conn, finish, limit / 2) } else { Ok(WriteResult::Lost) };
             let is_fit = tidy_up(conn, matches!(commit_result, Ok(WriteResult::Written))).is_ok();
             let wake_hints = conn.wake_hints;
             if is_fit {
@@ -116,9 +117,13 @@ impl Store {
 }
 
 /// Commits, unless the write to the job cannot be made. The transaction is then still open.
-fn commit(conn: &mut Conn<'_>, finish: Option<(LockToken, Write)>) -> QueryResult<WriteResult> {
+fn commit(
+    conn: &mut Conn<'_>,
+    finish: Option<(LockToken, Write)>,
+    longest_wait: Duration,
+) -> QueryResult<WriteResult> {
     let result = match finish {
-        Some(ending) => owned::finish_in_transaction(conn, ending)?,
+        Some(ending) => owned::finish_in_transaction(conn, ending, longest_wait)?,
         None => conn.before_commit().map(|()| WriteResult::Written)?,
     };
     if result == WriteResult::Written {

@@ -25,7 +25,3 @@ pub(crate) fn delete(conn: &mut Conn<'_>, jobs: &[JobId], kinds: &str) -> QueryR
         conn.delete_from("{keys}", "{by_job}").push("{uncovered} ", []).push(kinds, [])
     })
 }
-
-pub(crate) fn free_unique(conn: &mut Conn<'_>, jobs: &[JobId]) -> QueryResult<()> {
-    delete(conn, jobs, "kind = {KeyKind::Unique}")
-}

@@ -14,7 +14,8 @@ use crate::model::{NAMES_PER_RECHECK, RecheckKind};
 use crate::store::conn::Conn;
 use crate::store::rows::insert::DueTime;
 use crate::store::rows::{insert, keys};
-use crate::store::sql::{IDS_PER_STATEMENT, list, values};
+use crate::store::sql::{IDS_PER_STATEMENT, Row, list, values};
+use crate::time::DbTime;
 
 /// How long the resolver leaves a row alone that another transaction holds.
 pub(crate) const HELD_RETRY: Duration = Duration::from_millis(20);
@@ -91,24 +92,29 @@ impl Recheck {
 }
 
 /// Deletes the rechecks that these jobs left for their due times.
-///
-/// They are read first, so that the deletion can name their whole keys. Otherwise MySQL would lock the gaps beside them,
-/// and a caller's open transaction would hold up other enqueues.
 pub(crate) fn withdraw(conn: &mut Conn<'_>, jobs: &[JobId]) -> QueryResult<()> {
-    for chunk in jobs.chunks(IDS_PER_STATEMENT) {
-        let select =
-            keys::with_jobs(conn.sql("SELECT job_id, due_at FROM {due_keys} {by_key} WHERE TRUE", []), chunk);
-        let rows = conn.rows(select, |row| Ok((JobId(row.id(0)?), row.time(1)?)))?;
-        for some in rows.chunks(100) {
-            let delete = conn.delete_from("{due_keys}", "{by_key}").push_varying("{uncovered} (", []);
-            let sql = some.iter().enumerate().fold(delete, |sql, (index, &(job, due_at))| {
-                sql.push(if index == 0 { "" } else { " OR " }, [])
-                    .push("job_id = ? AND due_at = ?", values![job, due_at])
-            });
-            conn.execute(sql.push(")", []))?;
-        }
-    }
-    Ok(())
+    jobs.chunks(IDS_PER_STATEMENT).try_for_each(|chunk| {
+        let select = conn.sql("SELECT job_id, due_at FROM {due_keys} {by_key} WHERE TRUE", []);
+        let rows = conn.rows(keys::with_jobs(select, chunk), read_due_key)?;
+        delete_due_keys(conn, &rows)
+    })
+}
+
+fn read_due_key(row: &dyn Row) -> QueryResult<(JobId, DbTime)> {
+    Ok((JobId(row.id(0)?), row.time(1)?))
+}
+
+/// Names each row's whole key. Otherwise MySQL would lock the gaps beside the rows, which holds up other enqueues, and
+/// would wait for a job's newer row that an open transaction has inserted.
+fn delete_due_keys(conn: &mut Conn<'_>, rows: &[(JobId, DbTime)]) -> QueryResult<()> {
+    rows.chunks(100).try_for_each(|some| {
+        let delete = conn.delete_from("{due_keys}", "{by_key}").push_varying("{uncovered} (", []);
+        let sql = some.iter().enumerate().fold(delete, |sql, (index, &(job, due_at))| {
+            sql.push(if index == 0 { "" } else { " OR " }, [])
+                .push("job_id = ? AND due_at = ?", values![job, due_at])
+        });
+        conn.execute(sql.push(")", [])).map(drop)
+    })
 }
 
 /// Reads and deletes the first of those that are due. It runs in the resolver's transaction.
@@ -128,21 +134,22 @@ pub(crate) fn take_due(conn: &mut Conn<'_>) -> QueryResult<Vec<Recheck>> {
     Ok(rechecks)
 }
 
-/// A caller's open transaction may be withdrawing a row, and the resolver must not wait for that. So the rows are read
-/// first, and then locked by their key where that is possible at once.
+/// A caller's open transaction may be withdrawing rows, and the resolver must not wait for that. So a page of rows is
+/// read first, and then locked by key where that is possible at once. If all of them are held, the next page is tried.
 fn take_due_keys(conn: &mut Conn<'_>) -> QueryResult<Vec<Recheck>> {
-    let due = "SELECT job_id, due_at FROM {due_keys} WHERE due_at <= {now} ORDER BY due_at LIMIT ?";
-    let due =
-        conn.rows(conn.sql(due, values![IDS_PER_STATEMENT]), |row| Ok((JobId(row.id(0)?), row.time(1)?)))?;
-    let Some(&(_, last)) = due.last() else { return Ok(Vec::new()) };
-    let select = conn
-        .sql("SELECT job_id, name FROM {due_keys} {by_key} WHERE {uncovered} due_at + 0 <= ?", values![last]);
-    let sql =
-        select.push_list(" AND job_id", due.iter().map(|&(job, _)| job.into())).push(" {skip_locked}", []);
-    let (jobs, names): (Vec<_>, Vec<_>) =
-        conn.rows(sql, |row| Ok((JobId(row.id(0)?), row.text(1))))?.into_iter().unzip();
-    keys::for_jobs(conn, &jobs, |conn| {
-        conn.delete_from("{due_keys}", "{by_key}").push("{uncovered} due_at + 0 <= ?", values![last])
-    })?;
+    let (mut held, mut skipped) = (Vec::new(), 0);
+    while held.is_empty() {
+        let page =
+            "SELECT job_id, due_at FROM {due_keys} WHERE due_at <= {now} ORDER BY due_at LIMIT ? OFFSET ?";
+        let due = conn.rows(conn.sql(page, values![IDS_PER_STATEMENT, skipped]), read_due_key)?;
+        let Some(&(_, last)) = due.last() else { break };
+        let select = "SELECT job_id, due_at, name FROM {due_keys} {by_key} WHERE {uncovered} due_at + 0 <= ?";
+        let sql =
+            conn.sql(select, values![last]).push_list(" AND job_id", due.iter().map(|&(job, _)| job.into()));
+        held = conn.rows(sql.push(" {skip_locked}", []), |row| Ok((read_due_key(row)?, row.text(2))))?;
+        skipped += due.len();
+    }
+    let (rows, names): (Vec<_>, Vec<_>) = held.into_iter().unzip();
+    delete_due_keys(conn, &rows)?;
     Ok(names.into_iter().map(|names| Recheck { kind: RecheckKind::Key, names, note: None }).collect())
 }

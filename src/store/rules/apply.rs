@@ -1,7 +1,7 @@
 //! Carries out transitions: the changes to the jobs' own rows, and the effects on keys, joins and follow-ups.
 //!
 //! Nothing here waits for another job's row. Whatever may let another job start leaves a recheck in the same commit,
-//! and the resolver acts on that afterwards. So a caller's open transaction holds up nobody.
+//! and the resolver acts on that afterwards. So a caller's open transaction does not hold up the jobs that it left alone.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -65,7 +65,7 @@ fn carry_out(conn: &mut Conn<'_>, effect: Effect, rows: &[&JobRow], later: &mut 
     let mut recheck_joins = |kind| ids.iter().for_each(|id| later.add(kind, id, Duration::ZERO, None));
     match effect {
         Effect::RetakeUniqueKey => {}
-        Effect::GiveUpUniqueKey => unique::give_up(conn, &ids)?,
+        Effect::GiveUpUniqueKey => unique::give_up(conn, rows)?,
         Effect::RestoreKey => keyed.try_for_each(|(id, key)| {
             conn.execute(conn.sql("UPDATE {jobs} SET exclusive_key = ? WHERE id = ?", values![key, id]))
                 .map(drop)

@@ -14,7 +14,7 @@ use crate::store::conn::Conn;
 use crate::store::rows::jobs::Locking;
 use crate::store::rows::rechecks::{HELD_RETRY, Recheck, Rechecks};
 use crate::store::rows::{jobs, keys, read};
-use crate::store::rules::apply;
+use crate::store::rules::{apply, unique};
 use crate::store::sql::{IDS_PER_STATEMENT, Row, values};
 
 /// Marked members stay locked until the round ends, and claims pass over them meanwhile.
@@ -106,9 +106,10 @@ pub(crate) fn settle(conn: &mut Conn<'_>, id: JobId, news: News, later: &mut Rec
         None if failure.is_none() && has_predecessor && members_left(conn, id, 1)? > 0 => return Ok(()),
         _ => {}
     }
-    // If the row has changed since it was read, the join is looked at afresh.
+    // If the row has changed since it was read, or its death would wait for its unique key, the join is tried again.
+    let is_key_held = failure.is_some() && !unique::held_by_others(conn, [&join].into_iter())?.is_empty();
     let held = jobs::by_tokens(conn, &[join.token], Locking::Skip)?.pop();
-    let Some(held) = held.filter(|held| held.token.version == join.token.version) else {
+    let Some(held) = held.filter(|held| held.token.version == join.token.version && !is_key_held) else {
         later.add(RecheckKind::Unmarked, id, HELD_RETRY, None);
         return Ok(());
     };

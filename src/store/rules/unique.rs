@@ -7,8 +7,8 @@ use diesel::QueryResult;
 use crate::job::{JobId, ValidJob};
 use crate::model::{Event, JobRow, KeyKind, transition};
 use crate::store::conn::Conn;
+use crate::store::rows::jobs;
 use crate::store::rows::jobs::Locking;
-use crate::store::rows::{jobs, keys};
 use crate::store::rules::{apply, arrival};
 use crate::store::sql::{IDS_PER_STATEMENT, values};
 
@@ -52,7 +52,7 @@ fn find_holders(
         let active = rivals.iter().filter(|row| !row.visible_state().has_ended());
         let (leaving, staying): (Vec<_>, Vec<_>) =
             active.partition(|row| row.is_cancelled() || Some(row.token.id) == parent);
-        keys::free_unique(conn, &Vec::from_iter(leaving.iter().map(|row| row.token.id)))?;
+        leaving.iter().try_for_each(|row| free(conn, row.unique_key().unwrap_or_default(), row.token.id))?;
         let staying: HashSet<_> = staying.iter().map(|row| row.token.id).collect();
         wanted.retain(|key, _| !staying.contains(&holders[key]));
     }
@@ -64,7 +64,7 @@ fn find_holders(
 fn replace(conn: &mut Conn<'_>, mut holder: JobId, key: &str, job: &ValidJob) -> QueryResult<JobId> {
     while !replace_in_place(conn, holder, job)? {
         let predecessor = holder;
-        keys::free_unique(conn, &[predecessor])?;
+        free(conn, key, predecessor)?;
         holder = take(conn, [(key.to_owned(), job.id)].into())?[key];
         if holder == job.id {
             let mut successor = job.clone();
@@ -113,15 +113,24 @@ pub(crate) fn retake(conn: &mut Conn<'_>, row: &JobRow) -> QueryResult<Option<Jo
 ///
 /// Waiting for a key that the job's own transaction is passing on would be a deadlock. MySQL waits all the same: any
 /// enqueue locks a key there, and a deadlock is broken at once.
-pub(crate) fn give_up(conn: &mut Conn<'_>, cancelled: &[JobId]) -> QueryResult<()> {
+pub(crate) fn give_up(conn: &mut Conn<'_>, cancelled: &[&JobRow]) -> QueryResult<()> {
     let locking = if conn.backend.locks_gaps() { " {for_update}" } else { " {skip_locked}" };
     for chunk in cancelled.chunks(IDS_PER_STATEMENT) {
-        let select = "SELECT job_id FROM {keys} {by_job} WHERE {uncovered} kind = {KeyKind::Unique}";
-        let sql = keys::with_jobs(conn.sql(select, []), chunk).push(locking, []);
-        let free = conn.rows(sql, |row| Ok(JobId(row.id(0)?)))?;
-        keys::free_unique(conn, &free)?;
+        let keys: Vec<_> = chunk.iter().filter_map(|row| row.unique_key()).collect();
+        for (key, holder) in holders(conn, &keys, locking)? {
+            if chunk.iter().any(|row| row.token.id == holder) {
+                free(conn, &key, holder)?;
+            }
+        }
     }
     Ok(())
+}
+
+/// Frees a key if this job has it. It names the whole primary key, for the reason that [`holders`] gives.
+fn free(conn: &mut Conn<'_>, key: &str, holder: JobId) -> QueryResult<()> {
+    let condition = "{uncovered} name = ? AND kind = {KeyKind::Unique} AND slot = ? AND job_id = ?";
+    conn.execute(conn.delete_from("{keys}", "{by_key}").push(condition, values![key, JobId::NONE, holder]))
+        .map(drop)
 }
 
 /// Asks for keys, in their order so that two callers cannot deadlock, and returns who has each.

@@ -13,6 +13,8 @@ crate::tests! {
         a_started_job_gets_one_successor_after_it_dies,
         a_started_job_gets_one_successor_after_it_is_cancelled,
     ],
+    servers: [an_open_replacement_holds_up_no_other_key],
+    postgres: [a_handler_outwaits_an_open_transaction_that_does_not_wait_for_it],
 }
 
 fn replacing(n: u32, steps: &[Step]) -> NewJob {
@@ -74,4 +76,36 @@ fn replace_a_started_job(db: &Db, ending: Ending) {
     assert_eq!(events, [(0, Mark::Started), (0, Mark::Ended), (3, Mark::Started), (3, Mark::Ended)]);
     assert_eq!(db.journal.starts_of(3)[0].id, successor);
     assert_eq!(db.state(first), dies.then_some(JobState::Dead));
+}
+
+fn an_open_replacement_holds_up_no_other_key(db: &Db) {
+    let engine = db.engine(&[]);
+    db.enqueue(transactional(0, &[Step::Gate]).unique_replacing("index"));
+    db.journal.await_starts(1);
+    let mut caller = db.connect();
+    caller.begin();
+    caller.enqueue(db.client(), vec![replacing(1, &[])]).unwrap();
+    db.enqueue(blocking(2, &[]).unique("other").business_key("7"));
+    db.journal.open_gate();
+    wait_until("the job with the other key", || engine.stats().finished == 1);
+    caller.end(true);
+    db.await_jobs_left(0);
+    assert_eq!(db.journal.order().last(), Some(&1));
+}
+
+fn a_handler_outwaits_an_open_transaction_that_does_not_wait_for_it(db: &Db) {
+    let _engine = db.engine(&[]);
+    let id = db.enqueue(transactional(0, &[Step::Gate]));
+    db.journal.await_starts(1);
+    let mut caller = db.connect();
+    caller.begin();
+    caller.within(db.client()).jobs().apply(id, fusee::Action::SetPriority(1)).unwrap();
+    db.journal.open_gate();
+    // The handler asks whether it holds anyone up once it has waited for a second.
+    let has_asked =
+        "SELECT pid::bigint AS n FROM pg_stat_activity WHERE query LIKE 'SELECT count(*) FROM pg_locks%'";
+    wait_until("the handler to wait on", || !db.numbers(has_asked).is_empty());
+    caller.end(true);
+    db.await_jobs_left(0);
+    db.journal.assert_each_started_once([0]);
 }

@@ -207,6 +207,11 @@ impl Backend for PostgresBackend {
         Some(limit_idling(idle_limit))
     }
 
+    fn may_block_others(&self, conn: &mut Conn<'_>) -> QueryResult<bool> {
+        let waiting = "SELECT count(*) FROM pg_locks WHERE NOT granted AND pg_backend_pid() = ANY (pg_blocking_pids(pid))";
+        conn.row(conn.sql(waiting, []), |row| Ok(row.int(0)? > 0))
+    }
+
     fn plan_pins(&self) -> Option<&'static str> {
         Some(PIN_PLANS)
     }
