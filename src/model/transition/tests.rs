@@ -6,7 +6,7 @@ use fastrand::Rng;
 
 use super::*;
 use crate::job::{JobId, Missed, NewJob};
-use crate::model::{JobState, LockToken, RunOutcome};
+use crate::model::{JobState, LockToken, RunOutcome, WakeTopic};
 
 const NOW: DbTime = DbTime(1_000_000);
 const LATER: DbTime = DbTime(2_000_000);
@@ -271,4 +271,68 @@ fn a_delay_does_not_enable_a_task_that_was_disabled_under_its_lock() {
     let row = JobRow { state: State::Suspended, locked_until: LATER, ..task().1 };
     let next = transition(&row, Event::Write(&Write::End(RunOutcome::Deferred(Duration::ZERO), None)));
     assert_eq!((next.change.lock, next.change.state), (LockChange::End, None));
+}
+
+#[test]
+fn a_recheck_for_a_later_time_comes_and_goes_with_its_waiting_job() {
+    for_all(|row, event, next| {
+        let has_moved = next.deletes_row || next.change.state.is_some();
+        let had_recheck = row.state == State::Waiting && row.due_at > NOW;
+        assert_eq!(
+            next.effects.contains(&Effect::CancelKeyRecheck),
+            had_recheck && has_moved,
+            "{row:?} {event:?}"
+        );
+        let due_at = next.change.due_at.unwrap_or(row.due_at);
+        let needs_recheck = next.change.state == Some(State::Waiting) && due_at > NOW;
+        assert_eq!(next.effects.contains(&Effect::RecheckKeyAt(due_at)), needs_recheck, "{row:?} {event:?}");
+    });
+}
+
+#[test]
+fn ending_an_expired_lock_counts_as_a_crash_twice_at_most() {
+    for (before, after) in [(0, Some(1)), (1, Some(2)), (2, None), (4, None)] {
+        let row = JobRow { locked_until: EARLIER, crashes: before, ..task().1 };
+        assert_eq!(transition(&row, Event::Revoke).change.crashes, after);
+    }
+}
+
+#[test]
+fn a_job_of_a_scheduler_is_retried_by_that_scheduler() {
+    let row = JobRow { locked_until: LATER, series: None, is_task: false, ..task().1 };
+    let retry = Write::End(RunOutcome::Retry(Failure::new(1, "no").into(), Duration::ZERO), None);
+    assert_eq!(transition(&row, Event::Write(&retry)).change.state, Some(State::Service));
+}
+
+#[test]
+fn a_timer_dies_with_its_last_firing_and_is_revived_as_a_plain_job() {
+    let series = Series::start("R1/1970-01-01T00:00:01Z/PT1H".parse().unwrap(), Missed::All, EARLIER);
+    let row = JobRow { locked_until: LATER, series: Some(series.to_json()), is_task: false, ..task().1 };
+    let death = Write::End(
+        RunOutcome::Dead(Failure::new(1, "no").into()),
+        Some(series.plan(NOW, Duration::MAX).into()),
+    );
+    let Change { state, series, .. } = transition(&row, Event::Write(&death)).change;
+    assert_eq!(state, Some(State::Dead));
+    let dead = JobRow { state: State::Dead, locked_until: DbTime(0), series, ..row };
+    assert!(transition(&dead, Event::Action(Action::Revive)).change.clears_series);
+}
+
+#[test]
+fn only_a_firing_or_a_job_that_finishes_is_a_success() {
+    let (series, _) = task();
+    let finish = |at: Option<DbTime>| {
+        Write::End(RunOutcome::Finished, at.map(|at| series.plan(at, Duration::MAX).into()))
+    };
+    let writes = [finish(None), finish(Some(NOW)), finish(Some(EARLIER)), Write::Start { crashes: 0 }];
+    let expected = [(true, true), (true, false), (false, false), (false, false)];
+    assert_eq!(writes.map(|write| (write.is_success(), write.is_plain_finish())), expected);
+}
+
+#[test]
+fn a_new_job_wakes_the_thread_that_acts_on_it_first() {
+    let job = || NewJob::from_json("a", "0");
+    let jobs = [job(), job().after(Duration::from_secs(1)), job().exclusive("k")];
+    let topics = jobs.map(|job| WakeTopic::of(&job.into_valid().unwrap()));
+    assert_eq!(topics, [WakeTopic::Async, WakeTopic::Timer, WakeTopic::Recheck]);
 }

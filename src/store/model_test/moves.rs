@@ -98,7 +98,12 @@ impl Game {
         specs.sort_by_key(|spec| {
             spec.unique.as_ref().is_some_and(|(key, _)| self.expected.unique_keys.contains_key(key))
         });
+        let successors = self.seen.get("successor").copied();
         self.enqueue_all(specs);
+        // Left to chance, the running job would nearly always end before the resolver looked at its successor.
+        if self.seen.get("successor").copied() != successors && !self.one_in(3) {
+            self.resolve_fully();
+        }
     }
 
     fn enqueue_all(&mut self, specs: Vec<Spec>) {
