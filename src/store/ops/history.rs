@@ -47,13 +47,15 @@ impl Store {
             let keep = history_time(conn)?;
             let old =
                 keep.map(|keep| conn.reading(|conn| older_than(conn, keep))).transpose()?.unwrap_or_default();
+            let mut pruned = 0;
             if !old.is_empty() {
-                conn.transaction(|conn| {
+                pruned = conn.transaction(|conn| {
                     let held = jobs::by_tokens(conn, &old, Locking::Skip)?;
-                    apply::to_all(conn, &held, Event::Prune).map(drop)
+                    Ok(apply::to_all(conn, &held, Event::Prune)?.len())
                 })?;
             }
-            let has_more = prune_losses(conn)? || old.len() == PRUNED_PER_ROUND;
+            // A round that deleted nothing must wait. Otherwise it would spin while another transaction holds the rows.
+            let has_more = prune_losses(conn)? || old.len() == PRUNED_PER_ROUND && pruned > 0;
             let gap = keep.filter(|keep| !keep.is_zero()).map_or(LONGEST_GAP, |keep| keep.min(LONGEST_GAP));
             Ok(if has_more { Duration::ZERO } else { gap })
         })
