@@ -30,6 +30,20 @@ pub enum Error {
         /// Its state.
         state: crate::JobState,
     },
+    /// The job that was waited for is a dead letter.
+    #[error("the job {id} has failed: {error}")]
+    JobFailed {
+        /// The job.
+        id: crate::JobId,
+        /// Its last error.
+        error: String,
+    },
+    /// The job that was waited for was cancelled.
+    #[error("the job {0} was cancelled")]
+    JobCancelled(crate::JobId),
+    /// The job that was waited for did not end in time. It goes on, and can be waited for again.
+    #[error("the job {0} has not ended yet")]
+    JobUnfinished(crate::JobId),
     /// A transaction cannot span data sources. It holds the name of the one that is not the engine's.
     #[error("a transaction cannot span the engine's data source and the data source {0}")]
     OtherDataSource(String),

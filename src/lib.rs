@@ -35,6 +35,8 @@
 //! | Enqueue, also in your own transaction | [`Client`], [`Client::within`] |
 //! | Set a due time, priority or queue | [`NewJob`] |
 //! | Fail, snooze or give up | [`JobError`], [`RetryPolicy`] |
+//! | Wait for a job's value | [`NewJob::keep_result`], [`Client::wait_for`] |
+//! | Write a process that outlives restarts | [`Workflow`], [`Handler::workflow`], [`Client::signal`] |
 //! | Fire on a [`Schedule`] | [`Timers`], [`LocalTimers`], [`ScheduledTask`] |
 //! | Order, deduplicate or join jobs | [`NewJob::exclusive`], [`NewJob::unique`], [`NewJob::after_all`] |
 //! | Find, cancel, suspend or revive jobs | [`Jobs`] |
@@ -66,6 +68,7 @@ mod store;
 mod testing;
 mod time;
 mod timers;
+mod workflow;
 
 pub use self::config::{DatabaseKind, Origin, Setting, Settings, SettingsBuilder};
 #[cfg(feature = "dashboard")]
@@ -75,21 +78,23 @@ pub use self::engine::{
     Sessions, Tables, TaskInfo, Tasks, TimerInfo, Timers, Topics, Within,
 };
 #[cfg(feature = "test-kit")]
-pub use self::engine::{TestEngine, TestRun};
+pub use self::engine::{CrashPoint, TestEngine, TestRun};
 pub use self::error::{Error, Result};
 pub use self::executor::{
     Health, LastError, Outcome, Progress, RunningJob, ShutdownReport, Stats, StopReason,
 };
 pub use self::job::{
     AsJob, Failure, Firing, InstanceId, IntoJob, Job, JobError, JobId, JobKey, JobResult, JobType, LastRun,
-    ListenerPort, Metadata, Missed, NewJob, NewTimer, PortLimits, PortName, QueueName, Rate, RetryPolicy,
-    ScheduledTask, SessionName, Subscription, SubscriptionInfo, SubscriptionName, TaskName, TopicName,
+    ListenerPort, Metadata, Missed, NewJob, NewTimer, PortLimits, PortName, QueueName, Rate, Recipient,
+    RetryPolicy, ScheduledTask, SessionName, Signal, Subscription, SubscriptionInfo, SubscriptionName,
+    TaskName, TopicName,
 };
 pub use self::model::{
     Action, Bookmark, Count, Counts, DeadLetterGroup, InstanceInfo, JobDetail, JobFilter, JobInfo, JobState,
-    Load, Period, PortInfo, PortState, Reason, Status,
+    Load, Period, PortInfo, PortState, Reason, Status, StepInfo, StepKind, StepState,
 };
 pub use self::schedule::{Schedule, parse_instant};
 pub use self::store::{AsConnection, DatabaseConnection, Migration};
 pub use self::time::parse_duration;
 pub use self::timers::Ownership;
+pub use self::workflow::{Step, Wait, Workflow};

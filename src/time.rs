@@ -18,6 +18,11 @@ pub(crate) const LONGEST_DELAY: Duration = Duration::from_secs(1000 * 365 * 24 *
 pub(crate) struct DbTime(pub i64);
 
 impl DbTime {
+    /// The due time of a workflow that waits without a time limit. No date is as late.
+    pub const NEVER: Self = Self(9_000_000_000_000_000_000);
+    /// What users are shown in place of [`Self::NEVER`]: the last second that RFC 3339 can write.
+    const END_OF_9999: Self = Self(253_402_300_799_000_000);
+
     /// The current time by this machine's clock.
     pub fn now() -> Self {
         Self(SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_micros() as i64))
@@ -29,7 +34,8 @@ impl DbTime {
     }
 
     pub fn to_utc(self) -> DateTime<Utc> {
-        DateTime::from_timestamp_micros(self.0).unwrap_or(DateTime::<Utc>::MAX_UTC)
+        let time = if self == Self::NEVER { Self::END_OF_9999 } else { self };
+        DateTime::from_timestamp_micros(time.0).unwrap_or(DateTime::<Utc>::MAX_UTC)
     }
 
     /// The time from `earlier` to `self`, or zero if `self` is not later.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 /// Each folder, the path by which its code names it, and its layers from the bottom up. The dashboard and
 /// the command use only the public API, and so are above them all.
 const LAYERS: [(&str, &str, &str); 4] = [
-    ("src", "crate::", "error time schedule job config model store executor timers engine"),
+    ("src", "crate::", "error time schedule job config model store executor timers engine workflow"),
     ("src/store", "crate::store::", "sql conn pool handle rows rules ops admin backend"),
     ("src/executor", "crate::executor::", "signal policy state worker services supervisor"),
     ("src/bin/fusee/load_test", "crate::load_test::", "jobs options audit process workloads"),

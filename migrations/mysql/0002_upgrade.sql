@@ -33,3 +33,55 @@ CREATE TABLE IF NOT EXISTS {due_keys} (
     PRIMARY KEY (job_id, due_at),
     INDEX (due_at)
 ) ENGINE = InnoDB CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
+
+-- MySQL has no ADD COLUMN IF NOT EXISTS.
+SET @fusee_statement = IF(EXISTS (
+    SELECT 1 FROM information_schema.columns
+    WHERE table_schema = DATABASE() AND table_name = '{jobs}' AND column_name = 'progress'
+), 'DO 0', 'ALTER TABLE {jobs} ADD COLUMN progress TEXT');
+PREPARE fusee_statement FROM @fusee_statement;
+EXECUTE fusee_statement;
+DEALLOCATE PREPARE fusee_statement;
+
+-- Each workflow's history: one row for each step. src/model/workflow.rs explains the columns.
+CREATE TABLE IF NOT EXISTS {steps} (
+    job_id      BINARY(16) NOT NULL,
+    ordinal     BIGINT NOT NULL,
+    recorded_at BIGINT NOT NULL,
+    occurrence  INT NOT NULL,
+    kind        INT NOT NULL,
+    stage       INT NOT NULL,
+    name        VARBINARY(200) NOT NULL,
+    detail      MEDIUMTEXT,
+    body        MEDIUMTEXT,
+    PRIMARY KEY (job_id, ordinal)
+) ENGINE = InnoDB CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
+
+-- The signals that a workflow has not received, and the ends of its children, whose name is empty.
+CREATE TABLE IF NOT EXISTS {messages} (
+    seq     BIGINT AUTO_INCREMENT PRIMARY KEY,
+    job_id  BINARY(16) NOT NULL,
+    child   BINARY(16) NOT NULL,
+    sent_at BIGINT NOT NULL,
+    state   INT NOT NULL,
+    name    VARBINARY(200) NOT NULL,
+    body    MEDIUMTEXT NOT NULL,
+    INDEX job_id (job_id, name, seq)
+) ENGINE = InnoDB CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
+
+-- The keys that drop repeated signals. `token` tells a sender whether the row is its own.
+CREATE TABLE IF NOT EXISTS {signal_keys} (
+    job_id BINARY(16) NOT NULL,
+    name   VARBINARY(200) NOT NULL,
+    token  BINARY(16) NOT NULL,
+    PRIMARY KEY (job_id, name)
+) ENGINE = InnoDB CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
+
+-- How the jobs that keep their results have ended: finished with a value, dead with an error, or cancelled.
+CREATE TABLE IF NOT EXISTS {results} (
+    job_id     BINARY(16) PRIMARY KEY,
+    expires_at BIGINT NOT NULL,
+    state      INT NOT NULL,
+    body       MEDIUMTEXT NOT NULL,
+    INDEX (expires_at)
+) ENGINE = InnoDB CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;

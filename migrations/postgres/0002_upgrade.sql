@@ -21,6 +21,51 @@ CREATE TABLE {due_keys} (
 );
 CREATE INDEX {due_keys_due_at} ON {due_keys} (due_at);
 
+ALTER TABLE {jobs} ADD COLUMN progress text;
+
+-- Each workflow's history: one row for each step. src/model/workflow.rs explains the columns.
+CREATE TABLE {steps} (
+    job_id      uuid NOT NULL,
+    ordinal     bigint NOT NULL,
+    recorded_at bigint NOT NULL,
+    occurrence  integer NOT NULL,
+    kind        integer NOT NULL,
+    stage       integer NOT NULL,
+    name        text COLLATE "C" NOT NULL,
+    detail      text,
+    body        text,
+    PRIMARY KEY (job_id, ordinal)
+);
+
+-- The signals that a workflow has not received, and the ends of its children, whose name is empty.
+CREATE TABLE {messages} (
+    seq     bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    job_id  uuid NOT NULL,
+    child   uuid NOT NULL,
+    sent_at bigint NOT NULL,
+    state   integer NOT NULL,
+    name    text COLLATE "C" NOT NULL,
+    body    text NOT NULL
+);
+CREATE INDEX {messages_job_id} ON {messages} (job_id, name, seq);
+
+-- The keys that drop repeated signals. `token` tells a sender whether the row is its own.
+CREATE TABLE {signal_keys} (
+    job_id uuid NOT NULL,
+    name   text COLLATE "C" NOT NULL,
+    token  uuid NOT NULL,
+    PRIMARY KEY (job_id, name)
+);
+
+-- How the jobs that keep their results have ended: finished with a value, dead with an error, or cancelled.
+CREATE TABLE {results} (
+    job_id     uuid PRIMARY KEY,
+    expires_at bigint NOT NULL,
+    state      integer NOT NULL,
+    body       text NOT NULL
+);
+CREATE INDEX {results_expires_at} ON {results} (expires_at);
+
 -- Passes on keys whose holders this transaction has finished. Up to `most` of the next jobs are locked at once, and
 -- come back as from a claim, with their lanes. The other keys get a recheck, which a row with the place -1 reports.
 CREATE OR REPLACE FUNCTION {pass_on}(
@@ -143,4 +188,72 @@ BEGIN
         FOR UPDATE SKIP LOCKED
     );
     RETURN FOUND;
+END $$;
+
+-- Makes the writes of running workflows, for the jobs that are not cancelled and whose rows nobody holds. The jobs that
+-- it leaves come back as their places, counted from 1.
+--
+-- A job without a value gets the entries whose `owners` are its place. A job with a value is finished, unless it has a
+-- key, a flag that calls for more, or history is kept. In a handler's transaction it also shortens the idle limit.
+CREATE FUNCTION {checkpoint}(
+    claimant uuid, idle_millis bigint, results_time bigint, ids uuid[], versions bigint[], job_values text[],
+    owners bigint[], ordinals bigint[], occurrences bigint[], kinds bigint[], stages bigint[],
+    names text[], details text[], bodies text[]
+) RETURNS SETOF bigint
+LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET jit = off SET enable_seqscan = off SET enable_bitmapscan = off
+AS $$
+DECLARE
+    clock bigint := {now};
+    missed bigint[];
+    unmarked tid[];
+    finished tid[];
+    kept uuid[];
+    kept_values text[];
+    forgotten uuid[];
+    idle_limit text;
+BEGIN
+    IF idle_millis > 0 THEN
+        idle_limit := set_config('idle_in_transaction_session_timeout', idle_millis::text, true);
+    END IF;
+    SELECT array_agg(t.n) FILTER (WHERE j.flags IS NULL),
+        array_agg(j.ctid) FILTER (WHERE t.value IS NULL AND j.flags & {Flags::HAS_HISTORY} = 0),
+        array_agg(j.ctid) FILTER (WHERE t.value IS NOT NULL AND j.flags IS NOT NULL),
+        array_agg(t.id) FILTER (WHERE t.value IS NOT NULL AND j.flags & {Flags::KEEPS_RESULT} <> 0),
+        array_agg(t.value) FILTER (WHERE t.value IS NOT NULL AND j.flags & {Flags::KEEPS_RESULT} <> 0),
+        array_agg(t.id) FILTER (WHERE t.value IS NOT NULL AND j.flags = {Flags::HAS_HISTORY})
+    INTO missed, unmarked, finished, kept, kept_values, forgotten
+    FROM (SELECT unnest(ids) AS id, unnest(versions) AS version, unnest(job_values) AS value,
+            generate_series(1, cardinality(ids)) AS n) t
+    LEFT JOIN LATERAL (
+        SELECT flags, ctid FROM {jobs}
+        WHERE id = t.id AND version = t.version AND owner = claimant AND flags & {Flags::CANCELLED} = 0
+          AND (t.value IS NULL OR flags & ~({Flags::HAS_HISTORY} | {Flags::KEEPS_RESULT}) = 0 AND exclusive_key IS NULL
+                AND coalesce({history_time}, 0) = 0)
+        FOR UPDATE SKIP LOCKED
+    ) j ON true;
+    IF unmarked IS NOT NULL THEN
+        UPDATE {jobs} SET flags = flags | {Flags::HAS_HISTORY} WHERE ctid = ANY (unmarked);
+    END IF;
+    IF cardinality(owners) > 0 THEN
+        INSERT INTO {steps} (job_id, ordinal, recorded_at, occurrence, kind, stage, name, detail, body)
+        SELECT ids[e.owner], e.ordinal, clock, e.occurrence, e.kind, e.stage, e.name, e.detail, e.body
+        FROM (SELECT unnest(owners) AS owner, unnest(ordinals) AS ordinal, unnest(occurrences) AS occurrence,
+                unnest(kinds) AS kind, unnest(stages) AS stage, unnest(names) AS name, unnest(details) AS detail,
+                unnest(bodies) AS body) e
+        WHERE missed IS NULL OR e.owner <> ALL (missed);
+    END IF;
+    IF finished IS NOT NULL THEN
+        DELETE FROM {jobs} WHERE ctid = ANY (finished);
+    END IF;
+    IF kept IS NOT NULL THEN
+        INSERT INTO {results} (job_id, expires_at, state, body)
+        SELECT unnest(kept), clock + results_time, {State::Finished}, unnest(kept_values);
+    END IF;
+    IF forgotten IS NOT NULL THEN
+        DELETE FROM {steps} WHERE job_id = ANY (forgotten);
+    END IF;
+    IF missed IS NOT NULL THEN
+        RETURN QUERY SELECT unnest(missed);
+    END IF;
 END $$;

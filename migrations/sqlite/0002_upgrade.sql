@@ -20,3 +20,48 @@ CREATE TABLE {due_keys} (
     PRIMARY KEY (job_id, due_at)
 ) STRICT, WITHOUT ROWID;
 CREATE INDEX {due_keys_due_at} ON {due_keys} (due_at);
+
+ALTER TABLE {jobs} ADD COLUMN progress TEXT;
+
+-- Each workflow's history: one row for each step. src/model/workflow.rs explains the columns.
+CREATE TABLE {steps} (
+    job_id      BLOB NOT NULL,
+    ordinal     INTEGER NOT NULL,
+    recorded_at INTEGER NOT NULL,
+    occurrence  INTEGER NOT NULL,
+    kind        INTEGER NOT NULL,
+    stage       INTEGER NOT NULL,
+    name        TEXT NOT NULL,
+    detail      TEXT,
+    body        TEXT,
+    PRIMARY KEY (job_id, ordinal)
+) STRICT, WITHOUT ROWID;
+
+-- The signals that a workflow has not received, and the ends of its children, whose name is empty.
+CREATE TABLE {messages} (
+    seq     INTEGER PRIMARY KEY AUTOINCREMENT,
+    job_id  BLOB NOT NULL,
+    child   BLOB NOT NULL,
+    sent_at INTEGER NOT NULL,
+    state   INTEGER NOT NULL,
+    name    TEXT NOT NULL,
+    body    TEXT NOT NULL
+) STRICT;
+CREATE INDEX {messages_job_id} ON {messages} (job_id, name, seq);
+
+-- The keys that drop repeated signals. `token` tells a sender whether the row is its own.
+CREATE TABLE {signal_keys} (
+    job_id BLOB NOT NULL,
+    name   TEXT NOT NULL,
+    token  BLOB NOT NULL,
+    PRIMARY KEY (job_id, name)
+) STRICT, WITHOUT ROWID;
+
+-- How the jobs that keep their results have ended: finished with a value, dead with an error, or cancelled.
+CREATE TABLE {results} (
+    job_id     BLOB PRIMARY KEY,
+    expires_at INTEGER NOT NULL,
+    state      INTEGER NOT NULL,
+    body       TEXT NOT NULL
+) STRICT, WITHOUT ROWID;
+CREATE INDEX {results_expires_at} ON {results} (expires_at);

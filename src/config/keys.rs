@@ -8,7 +8,7 @@ use super::readers::*;
 use super::{Config, INTERNAL};
 use crate::error::Result;
 use crate::job::{Subscription, checked_name, payload};
-use crate::time::parse_duration;
+use crate::time::{LONGEST_DELAY, parse_duration};
 
 pub(super) const CORE_POOL_SIZE: &str = "asyncJobExecutor.corePoolSize";
 pub(super) const MAX_POOL_SIZE: &str = "asyncJobExecutor.maxPoolSize";
@@ -92,6 +92,8 @@ keys! {
         |c, _, v| c.executor.shutdown_wait = parse_duration(v)?;
     "fusee.history.keep", Unset,
         |c, _, v| c.executor.history = Some(parse_duration(v)?);
+    "fusee.results.keep", Text("P1D"),
+        |c, _, v| c.executor.results_time = duration(v, SECOND..=LONGEST_DELAY)?;
     "fusee.queues", Text("*"),
         |c, _, v| c.queues = queues(v)?;
     "fusee.maxAsyncHandlers", Derived(|c| c.executor.max_threads.to_string()),

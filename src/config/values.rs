@@ -99,6 +99,8 @@ pub(crate) struct ExecutorConfig {
     pub late_threshold: Duration,
     /// How long ended jobs are kept.
     pub history: Option<Duration>,
+    /// How long a job's result is kept, if it was enqueued to keep one.
+    pub results_time: Duration,
     pub clock: Clock,
 }
 

@@ -4,14 +4,17 @@ use std::fmt;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use serde::de::DeserializeOwned;
+
 use super::local_timers::Local;
+use super::results::{ResultWatcher, value_of};
 use super::table_set::TableSets;
 use super::{Hook, Jobs, LocalTimers, Ports, Sessions, Tasks, Timers, Topics, enqueuer, off_the_runtime};
 use crate::config::{DatabaseKind, Settings};
 use crate::error::{Error, Result};
 use crate::executor::{Attempt, Lease, OwnTransaction};
-use crate::job::{IntoJob, JobId, NewJob, ValidJob};
-use crate::model::{InstanceInfo, Period, Status};
+use crate::job::{IntoJob, JobId, NewJob, Recipient, Signal, ValidJob};
+use crate::model::{InstanceInfo, Period, Status, WakeTopic};
 use crate::store::{AsConnection, DatabaseConnection, Store, Via};
 
 /// A handle on the jobs in a database. Clones share its connections.
@@ -30,6 +33,7 @@ pub struct Client {
 
 struct Shared {
     table_sets: TableSets,
+    results: Arc<ResultWatcher>,
     local: OnceLock<Local>,
     hooks: Vec<Arc<dyn Hook>>,
 }
@@ -44,7 +48,13 @@ impl Client {
 
     pub(super) fn new(table_sets: TableSets, hooks: Vec<Arc<dyn Hook>>) -> Self {
         Self {
-            shared: Shared { table_sets, local: OnceLock::new(), hooks }.into(),
+            shared: Shared {
+                results: ResultWatcher::new(&table_sets.main),
+                table_sets,
+                local: OnceLock::new(),
+                hooks,
+            }
+            .into(),
             transaction: None,
             lease: None,
             is_detached: false,
@@ -78,6 +88,41 @@ impl Client {
             return off_the_runtime(move || client.enqueue_via(&mut Via::Engine, jobs)).await;
         }
         self.table_sets().main.enqueuer.enqueue_async(jobs).await
+    }
+
+    /// Waits until a job that [keeps its result](NewJob::keep_result) has ended, and returns its value. Any process can
+    /// ask, before or after the job ends. `None` as the timeout waits for ever, and zero only looks.
+    ///
+    /// Without a value, the error is [`Error::JobFailed`], [`Error::JobCancelled`] or [`Error::JobUnfinished`].
+    pub fn wait_for<T: DeserializeOwned>(
+        &self,
+        id: JobId,
+        timeout: impl Into<Option<Duration>>,
+    ) -> Result<T> {
+        value_of(id, self.shared.results.wait(id, timeout.into())?)
+    }
+
+    /// [`Client::wait_for`] for async code. It holds no thread and no connection while it waits.
+    pub async fn wait_for_async<T: DeserializeOwned>(
+        &self,
+        id: JobId,
+        timeout: impl Into<Option<Duration>>,
+    ) -> Result<T> {
+        value_of(id, self.shared.results.wait_async(id, timeout.into()).await?)
+    }
+
+    /// Sends a signal to a workflow, which gets it even if it is not waiting for it yet. False if the signal was dropped
+    /// as a [repeat](Signal::once).
+    ///
+    /// [`Error::NotFound`] and [`Error::WrongState`] mean that the workflow has ended or been cancelled.
+    pub fn signal(&self, to: impl Into<Recipient>, signal: Signal) -> Result<bool> {
+        self.signal_via(&mut Via::Engine, to.into(), signal)
+    }
+
+    /// [`Client::signal`] for async code.
+    pub async fn signal_async(&self, to: impl Into<Recipient>, signal: Signal) -> Result<bool> {
+        let (client, to) = (self.clone(), to.into());
+        off_the_runtime(move || client.signal(to, signal)).await
     }
 
     /// Works on the caller's connection to the same database, so that jobs commit or roll back with its transaction.
@@ -180,6 +225,18 @@ impl Client {
         Sessions(self.local().get())
     }
 
+    fn signal_via(&self, via: &mut Via<'_>, to: Recipient, signal: Signal) -> Result<bool> {
+        self.check_reach(via).and(self.check_write(via))?;
+        let is_first = self.store().signal(via, to.0?, signal.0?)?;
+        self.table_sets().main.enqueuer.announce(via, WakeTopic::Recheck);
+        Ok(is_first)
+    }
+
+    #[cfg(feature = "test-kit")]
+    pub(crate) fn hooks(&self) -> &[Arc<dyn Hook>] {
+        &self.shared.hooks
+    }
+
     fn validate<M>(&self, jobs: impl IntoIterator<Item: IntoJob<M>>) -> Result<Vec<ValidJob>> {
         let validate = |job: NewJob| {
             let mut job = job.into_valid()?;
@@ -191,7 +248,7 @@ impl Client {
 
     /// Lets the hooks add to the metadata of a job and of its follow-up. The store enqueues that when the job dies, on
     /// any instance, so this is the hooks' only chance to see it.
-    pub(super) fn through_hooks(&self, mut job: ValidJob) -> Result<ValidJob> {
+    pub(crate) fn through_hooks(&self, mut job: ValidJob) -> Result<ValidJob> {
         if let Some(links) = &mut job.links
             && let Some(follow_up) = links.follow_up.take()
         {
@@ -202,7 +259,7 @@ impl Client {
         })
     }
 
-    pub(super) fn enqueue_via(&self, via: &mut Via<'_>, jobs: Vec<ValidJob>) -> Result<Vec<JobId>> {
+    pub(crate) fn enqueue_via(&self, via: &mut Via<'_>, jobs: Vec<ValidJob>) -> Result<Vec<JobId>> {
         self.check_reach(via).and(self.check_write(via))?;
         self.table_sets().main.enqueuer.enqueue_via(via, jobs)
     }
@@ -211,7 +268,7 @@ impl Client {
         &self.shared.table_sets
     }
 
-    pub(super) fn store(&self) -> &Arc<Store> {
+    pub(crate) fn store(&self) -> &Arc<Store> {
         &self.table_sets().main.store
     }
 
@@ -286,6 +343,11 @@ impl Within<'_> {
     /// Stores all of the jobs or none, and returns their ids in order.
     pub fn enqueue_many<M>(&mut self, jobs: impl IntoIterator<Item: IntoJob<M>>) -> Result<Vec<JobId>> {
         self.client.enqueue_via(&mut Via::Caller(self.connection), self.client.validate(jobs)?)
+    }
+
+    /// Sends a signal, as [`Client::signal`] does. The workflow gets it once the caller's transaction commits.
+    pub fn signal(&mut self, to: impl Into<Recipient>, signal: Signal) -> Result<bool> {
+        self.client.signal_via(&mut Via::Caller(self.connection), to.into(), signal)
     }
 
     /// Finds and changes jobs in the caller's transaction.

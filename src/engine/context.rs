@@ -4,12 +4,18 @@ use std::fmt;
 use std::time::Duration;
 
 use chrono::{DateTime, Utc};
+use serde::Serialize;
+use uuid::Uuid;
 
 use super::Client;
 use crate::executor::{Attempt, StopReason};
-use crate::job::{Firing, JobId, JobKey, JobType, Metadata, QueueName, read_metadata};
+use crate::job::{Firing, JobId, JobKey, JobType, Metadata, QueueName, payload, read_metadata};
+
+const MAX_PROGRESS_BYTES: usize = 4 << 10;
 
 /// The job that a handler is running, and the way to learn that it should stop.
+///
+/// A workflow's step gets one too, in which the attempt and its timeout are the step's own.
 #[derive(Clone)]
 pub struct Context {
     attempt: Attempt,
@@ -17,13 +23,35 @@ pub struct Context {
 }
 
 impl Context {
-    pub(super) fn new(attempt: Attempt, client: &Client) -> Self {
+    pub(crate) fn new(attempt: Attempt, client: &Client) -> Self {
         Self { client: client.for_handler(&attempt), attempt }
     }
 
     /// The job's id. It is the same in every attempt, which makes it a good idempotency key.
     pub fn id(&self) -> JobId {
         self.attempt.lease.token.id
+    }
+
+    /// A key for other systems to drop repeats by. It is the same in every attempt, and differs from job to job, from
+    /// firing to firing and from step to step. A step gets a new one when its workflow restarts or starts afresh.
+    pub fn idempotency_key(&self) -> Uuid {
+        let name = match (&self.attempt.step, self.firing()) {
+            (Some(step), _) => format!("{} {} {}", step.generation.0, step.key.occurrence, step.key.name),
+            (None, Some(firing)) => firing.scheduled_at.timestamp_micros().to_string(),
+            (None, None) => return self.id().into(),
+        };
+        Uuid::new_v5(&self.id().into(), name.as_bytes())
+    }
+
+    /// Shows how far the job has come, in [`JobDetail::progress`](crate::JobDetail::progress). The latest value is
+    /// written once a second, so this is cheap to call and never blocks. The limit is 4 KiB of JSON.
+    pub fn report_progress(&self, progress: impl Serialize) -> crate::Result<()> {
+        let json = payload::encode(&progress)?;
+        if json.len() > MAX_PROGRESS_BYTES {
+            return Err(crate::Error::Invalid("the progress is over the limit of 4 KiB".to_owned()));
+        }
+        *self.attempt.lease.flags.progress.lock() = Some(json.into());
+        Ok(())
     }
 
     /// The number of this attempt, from 1. Only failures raise it: crashes, snoozes and shutdowns do not.

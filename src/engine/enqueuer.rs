@@ -225,7 +225,8 @@ fn kinds_of(jobs: &[ValidJob]) -> Vec<WakeTopic> {
         .filter(|&kind| {
             jobs.iter().any(|job| {
                 let replaces = job.links.as_ref().is_some_and(|links| links.replaces);
-                WakeTopic::of(job) == kind || replaces && kind != WakeTopic::Cancellation
+                WakeTopic::of(job) == kind
+                    || replaces && !matches!(kind, WakeTopic::Notice | WakeTopic::Result)
             })
         })
         .collect()

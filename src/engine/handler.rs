@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use parking_lot::Mutex;
+use serde::Serialize;
 
 use super::{Client, Context};
 use crate::config::{DatabaseKind, HandlerConfig};
 use crate::error::Result;
-use crate::executor::{Runner, program};
+use crate::executor::{Lease, Returned, Runner, program};
 use crate::job::{Job, JobResult, JobType, RetryPolicy, payload};
 use crate::store::DatabaseConnection;
 use crate::time::LONGEST_DELAY;
@@ -31,9 +33,16 @@ pub struct Handler {
 impl Handler {
     /// Runs on a pool thread, where it may block. Nothing can end it, so a long one should watch its [`Context`].
     pub fn blocking<J: Job>(handler: impl Fn(J, &Context) -> JobResult + Send + Sync + 'static) -> Self {
+        Self::blocking_with_result(handler)
+    }
+
+    /// As [`Handler::blocking`], with a value for whoever [waits for the job](Client::wait_for).
+    pub fn blocking_with_result<J: Job, T: Serialize>(
+        handler: impl Fn(J, &Context) -> JobResult<T> + Send + Sync + 'static,
+    ) -> Self {
         Self::new(JobType::new(J::TYPE), |client| {
             Runner::Blocking(Box::new(move |json, attempt| {
-                handler(decode(json)?, &Context::new(attempt, &client))
+                encoder(&attempt.lease)(handler(decode(json)?, &Context::new(attempt, &client)))
             }))
         })
     }
@@ -43,10 +52,20 @@ impl Handler {
     where
         F: Future<Output = JobResult> + Send + 'static,
     {
+        Self::asynchronous_with_result(handler)
+    }
+
+    /// As [`Handler::asynchronous`], with a value for whoever [waits for the job](Client::wait_for).
+    pub fn asynchronous_with_result<J: Job, T: Serialize + 'static, F>(
+        handler: impl Fn(J, Context) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = JobResult<T>> + Send + 'static,
+    {
         Self::new(JobType::new(J::TYPE), |client| {
-            Runner::Async(Box::new(move |json, attempt| match decode(json) {
-                Ok(job) => Box::pin(handler(job, Context::new(attempt, &client))),
-                Err(error) => Box::pin(std::future::ready(Err(error.into()))),
+            Runner::Async(Box::new(move |json, attempt| match (decode(json), encoder(&attempt.lease)) {
+                (Ok(job), encode) => Box::pin(handler(job, Context::new(attempt, &client)).map(encode)),
+                (Err(error), _) => Box::pin(std::future::ready(Err(error.into()))),
             }))
         })
     }
@@ -57,9 +76,17 @@ impl Handler {
     pub fn transactional<J: Job, C: DatabaseConnection>(
         handler: impl Fn(J, &mut C, &Context) -> JobResult + Send + Sync + 'static,
     ) -> Self {
+        Self::transactional_with_result(handler)
+    }
+
+    /// As [`Handler::transactional`], with a value for whoever [waits for the job](Client::wait_for).
+    pub fn transactional_with_result<J: Job, C: DatabaseConnection, T: Serialize>(
+        handler: impl Fn(J, &mut C, &Context) -> JobResult<T> + Send + Sync + 'static,
+    ) -> Self {
         let plain = Self::new(JobType::new(J::TYPE), |client| {
             Runner::Transactional(Box::new(move |json, transaction, attempt| {
-                handler(decode(json)?, transaction.connection(), &Context::new(attempt, &client))
+                let encode = encoder(&attempt.lease);
+                encode(handler(decode(json)?, transaction.connection(), &Context::new(attempt, &client)))
             }))
         });
         Self { database: Some(C::KIND), ..plain }
@@ -71,7 +98,10 @@ impl Handler {
         })
     }
 
-    fn new(job_type: Result<JobType>, bind: impl FnOnce(Client) -> Runner + Send + 'static) -> Self {
+    pub(crate) fn new(
+        job_type: Result<JobType>,
+        bind: impl FnOnce(Client) -> Runner + Send + 'static,
+    ) -> Self {
         Self { job_type, options: HandlerConfig::default(), database: None, bind: Box::new(bind) }
     }
 
@@ -86,7 +116,8 @@ impl Handler {
         self
     }
 
-    /// Replaces `fusee.timeout`, the limit on one attempt, for this type. `None` is no limit.
+    /// Replaces `fusee.timeout`, the limit on one attempt, for this type. `None` is no limit. A workflow has no
+    /// limit as a whole, and this one is for each of its steps.
     pub fn timeout(mut self, limit: impl Into<Option<Duration>>) -> Self {
         self.options.timeout = Some(limit.into().map(|limit| limit.min(LONGEST_DELAY)));
         self
@@ -100,10 +131,17 @@ impl Handler {
     }
 }
 
+/// Encodes a handler's value, if someone may want it. A value of no size, such as `()`, is worth storing only for
+/// someone who is known to wait, and leaving it out keeps a job with a key on the fast paths.
+fn encoder<T: Serialize>(lease: &Lease) -> impl FnOnce(JobResult<T>) -> Returned + use<T> {
+    let is_wanted = if size_of::<T>() == 0 { lease.is_awaited() } else { lease.may_be_awaited() };
+    move |result| result.and_then(|value| is_wanted.then(|| payload::encode_value(&value)).transpose())
+}
+
 /// Decodes a payload and frees its text before the handler runs.
 ///
 /// A payload is in memory twice meanwhile. Large ones take turns, or together they would double the bound on memory.
-fn decode<J: Job>(json: String) -> Result<J> {
+pub(crate) fn decode<J: Job>(json: String) -> Result<J> {
     static LARGE_PAYLOAD_TURN: Mutex<()> = Mutex::new(());
     let _turn = (json.len() >= payload::LARGE_BYTES).then(|| LARGE_PAYLOAD_TURN.lock());
     let job = payload::decode(&json);

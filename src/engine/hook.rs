@@ -23,6 +23,25 @@ pub trait Hook: Send + Sync + 'static {
     ///
     /// It comes without `before` for a job that is given up unstarted, because it kept crashing.
     fn after(&self, context: &Context, outcome: &Outcome, run_time: Duration) {}
+
+    /// For tests: a workflow is about to commit, or has just committed. True cuts its run off there, as a crash would.
+    #[cfg(feature = "test-kit")]
+    fn crashes_at(&self, point: &CrashPoint<'_>) -> bool {
+        false
+    }
+}
+
+/// A moment at which [`Hook::crashes_at`] can crash a workflow.
+#[cfg(feature = "test-kit")]
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct CrashPoint<'a> {
+    /// The workflow.
+    pub id: crate::JobId,
+    /// The names of the steps whose ends the commit records. One that starts a wait or ends a run has none.
+    pub steps: Vec<&'a str>,
+    /// Whether the commit has been made.
+    pub is_committed: bool,
 }
 
 pub(super) fn watcher(hook: Arc<dyn Hook>, client: Client) -> Watcher {

@@ -3,9 +3,9 @@
 use super::Client;
 use super::table_set::TableSet;
 use crate::error::{Error, Result};
-use crate::job::JobId;
+use crate::job::{JobId, checked_name};
 use crate::model::{
-    Action, Bookmark, Count, DeadLetterGroup, JobDetail, JobFilter, JobInfo, Reason, WakeTopic,
+    Action, Bookmark, Count, DeadLetterGroup, JobDetail, JobFilter, JobInfo, Reason, StepInfo, WakeTopic,
 };
 use crate::store::{Search, Via};
 
@@ -36,6 +36,38 @@ impl Jobs<'_> {
             .into_iter()
             .flatten()
             .next())
+    }
+
+    /// Up to `limit` steps of a workflow, in the order in which they last moved on. For the next page, pass the last one.
+    pub fn steps(&mut self, id: JobId, after: Option<&StepInfo>, limit: u32) -> Result<Vec<StepInfo>> {
+        self.client.check_reach(&self.via)?;
+        let after = after.map(|step| step.ordinal).unwrap_or_default();
+        self.client.store().steps(&mut self.via, id, after, limit as usize)
+    }
+
+    /// Has a workflow that is not running start again from the top, with its input and an empty history.
+    pub fn restart(&mut self, id: JobId) -> Result<()> {
+        self.rewind(id, None)
+    }
+
+    /// Has a workflow that is not running forget one step and all that came after it, and go on from there. Without an
+    /// occurrence, the step is the last of its name.
+    ///
+    /// It is an [`Error::Conflict`] once the workflow's compensations have begun.
+    pub fn restart_from(&mut self, id: JobId, step: &str, occurrence: Option<u32>) -> Result<()> {
+        self.rewind(id, Some((checked_name("step name", step)?.to_owned(), occurrence)))
+    }
+
+    fn rewind(&mut self, id: JobId, from: Option<(String, Option<u32>)>) -> Result<()> {
+        self.client.check_reach(&self.via).and(self.client.check_write(&self.via))?;
+        let place = from.as_ref().map_or("the top".to_owned(), |(name, _)| format!("the step {name:?}"));
+        self.client.store().restart(&mut self.via, id, from)?;
+        let enqueuer = &self.client.table_sets().main.enqueuer;
+        [WakeTopic::Async, WakeTopic::Recheck]
+            .into_iter()
+            .for_each(|topic| enqueuer.announce(&self.via, topic));
+        log::info!("the workflow {id} was restarted from {place}");
+        Ok(())
     }
 
     /// Up to `limit` jobs. For the next page, pass the last one's bookmark.
@@ -102,7 +134,7 @@ impl Jobs<'_> {
     /// Cancels a job, and says whether that came in time. False if it had finished, died or been cancelled.
     ///
     /// When it did, a transactional handler that is running the job can no longer commit. Any other is told to
-    /// stop, and may have done some or all of its work.
+    /// stop, and may have done some or all of its work. A workflow starts no further step, and compensates.
     pub fn cancel(&mut self, id: JobId) -> Result<bool> {
         match self.apply(id, Action::Cancel) {
             Err(Error::NotFound(_) | Error::WrongState { .. }) => Ok(false),

@@ -12,6 +12,7 @@ mod hook;
 mod jobs;
 mod local_timers;
 mod ports;
+mod results;
 mod table_set;
 mod tables;
 mod tasks;
@@ -33,6 +34,9 @@ pub use self::client::{Client, Within};
 pub use self::context::Context;
 use self::declarations::Declarations;
 pub use self::handler::Handler;
+pub(crate) use self::handler::decode;
+#[cfg(feature = "test-kit")]
+pub use self::hook::CrashPoint;
 pub use self::hook::Hook;
 pub use self::jobs::Jobs;
 pub use self::local_timers::{LocalTimers, Session, Sessions};
@@ -207,7 +211,7 @@ fn stop(executors: &Executors) -> ShutdownReport {
 }
 
 /// Runs a blocking call where it holds up no tokio worker.
-async fn off_the_runtime<T: Send + 'static>(call: impl FnOnce() -> T + Send + 'static) -> T {
+pub(crate) async fn off_the_runtime<T: Send + 'static>(call: impl FnOnce() -> T + Send + 'static) -> T {
     match tokio::task::spawn_blocking(call).await {
         Ok(value) => value,
         Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),

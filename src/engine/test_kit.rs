@@ -8,7 +8,7 @@ use chrono::{DateTime, Utc};
 use parking_lot::Mutex;
 use tempfile::TempDir;
 
-use super::{Client, Context, Engine, EngineBuilder, Hook};
+use super::{Client, Context, CrashPoint, Engine, EngineBuilder, Hook};
 use crate::config::{Settings, SettingsBuilder};
 use crate::error::Result;
 use crate::executor::{ManualExecutors, Outcome};
@@ -44,7 +44,7 @@ pub struct TestEngine {
     executors: ManualExecutors,
     engine: Engine,
     micros: Arc<AtomicI64>,
-    runs: Arc<Mutex<Vec<TestRun>>>,
+    recorder: Recorder,
     _folder: TempDir,
 }
 
@@ -62,12 +62,26 @@ pub struct TestRun {
     pub outcome: Outcome,
 }
 
-struct Recorder(Arc<Mutex<Vec<TestRun>>>);
+/// The step at which to crash, and whether its commit comes first.
+type Crash = (String, bool);
+
+#[derive(Clone, Default)]
+struct Recorder {
+    runs: Arc<Mutex<Vec<TestRun>>>,
+    crashes: Arc<Mutex<Vec<Crash>>>,
+}
 
 impl Hook for Recorder {
     fn after(&self, context: &Context, outcome: &Outcome, _: Duration) {
         let (id, job_type, at) = (context.id(), context.job_type().clone(), context.now());
-        self.0.lock().push(TestRun { id, job_type, at, outcome: outcome.clone() });
+        self.runs.lock().push(TestRun { id, job_type, at, outcome: outcome.clone() });
+    }
+
+    fn crashes_at(&self, point: &CrashPoint<'_>) -> bool {
+        let is_here = |(step, is_committed): &mut Crash| {
+            *is_committed == point.is_committed && point.steps.contains(&step.as_str())
+        };
+        self.crashes.lock().extract_if(.., is_here).next().is_some()
     }
 }
 
@@ -90,14 +104,14 @@ impl TestEngine {
         let micros = Arc::new(AtomicI64::new(DbTime::at_or_after(time).0));
         let settings =
             expect(settings.build_for_tests(&folder.path().join("fusee.db"), Clock::Stopped(micros.clone())));
-        let runs = Arc::<Mutex<Vec<_>>>::default();
-        let engine = expect(set_up(Engine::builder(&settings)).hook(Recorder(runs.clone())).open());
+        let recorder = Recorder::default();
+        let engine = expect(set_up(Engine::builder(&settings)).hook(recorder.clone()).open());
         let (specs, declarations) =
             engine.unstarted.lock().take().expect("the settings keep it from starting");
         expect(declarations.store(engine.client()));
         let executors = ManualExecutors::new(specs);
         expect(executors.beat());
-        Self { executors, engine, micros, runs, _folder: folder }
+        Self { executors, engine, micros, recorder, _folder: folder }
     }
 
     /// Enqueues and looks up jobs. [`Client::transaction`] gives a connection for the application's own tables.
@@ -121,14 +135,14 @@ impl TestEngine {
     #[track_caller]
     pub fn run_due(&mut self) -> Vec<TestRun> {
         while expect(self.executors.step()) {
-            let runs = self.runs.lock();
+            let runs = self.recorder.runs.lock();
             assert!(
                 runs.len() < MOST_RUNS_AT_ONCE,
                 "the jobs never come to rest; the last run was {:?}",
                 runs.last()
             );
         }
-        std::mem::take(&mut self.runs.lock())
+        std::mem::take(&mut self.recorder.runs.lock())
     }
 
     /// Lets this much time pass, and runs each job, retry and firing on the way at its own time.
@@ -140,6 +154,17 @@ impl TestEngine {
             runs.extend(self.run_due());
         }
         runs
+    }
+
+    /// Crashes the next workflow that ends a step of this name, just before that is committed. The workflow loses all
+    /// that it has in memory and is replayed, so the step runs again.
+    pub fn crash_before(&mut self, step: &str) {
+        self.recorder.crashes.lock().push((step.to_owned(), false));
+    }
+
+    /// As [`TestEngine::crash_before`], but just after the commit, so the step does not run again.
+    pub fn crash_after(&mut self, step: &str) {
+        self.recorder.crashes.lock().push((step.to_owned(), true));
     }
 
     /// The payloads of the jobs and timers of a type that have yet to run, soonest first.

@@ -112,7 +112,7 @@ impl Timers<'_> {
         let cancelled = self.on_timer(id, |tables, via| {
             check_write(client, tables, via)?;
             let is_deleted = tables.store.delete_timer(via, id, false)?;
-            Ok(is_deleted.then(|| tables.enqueuer.announce(via, WakeTopic::Cancellation)))
+            Ok(is_deleted.then(|| tables.enqueuer.announce(via, WakeTopic::Notice)))
         });
         cancelled.map(|found| found.is_some())
     }

@@ -11,14 +11,14 @@ mod supervisor;
 mod worker;
 
 pub(crate) use self::services::{Next, Service};
-pub(crate) use self::signal::panics::catch_panic;
-pub(crate) use self::signal::runtime::AsyncRuntime;
+pub(crate) use self::signal::panics::{catch_panic, catch_panic_async};
+pub(crate) use self::signal::runtime::{AsyncRuntime, TimeDriver};
 pub(crate) use self::signal::sync::Latch;
 pub(crate) use self::signal::wakeups::{SourceSignal, Wakeups};
 pub use self::state::attempt::StopReason;
-pub(crate) use self::state::attempt::{Attempt, OwnTransaction};
+pub(crate) use self::state::attempt::{Attempt, OwnTransaction, StepAttempt};
 pub(crate) use self::state::executor::ExecutorSpec;
-pub(crate) use self::state::handler::{Registered, Runner};
+pub(crate) use self::state::handler::{Registered, Returned, Runner, WorkflowRun};
 pub(crate) use self::state::health::ServiceHealth;
 pub use self::state::health::{Health, LastError, Progress, RunningJob};
 pub(crate) use self::state::lease::Lease;

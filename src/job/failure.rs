@@ -8,6 +8,7 @@ use serde::Serialize;
 
 const SEPARATOR: char = '\u{1e}';
 const MAX_MESSAGE_BYTES: usize = 64 << 10;
+const LOGGED_BYTES: usize = 500;
 const MAX_CAUSE_BYTES: usize = 200;
 /// A number after one of these tells errors apart, and not jobs.
 const BEFORE_A_CODE: [&str; 5] = ["http", "status", "code", "error", "signal"];
@@ -33,6 +34,11 @@ impl Failure {
         // PostgreSQL refuses NUL, and a failure must always be recorded.
         let message = cut(&cut(message).replace(['\0', SEPARATOR], "\u{fffd}"));
         Self { attempt, at: Utc::now(), message }
+    }
+
+    /// As much of the message as goes into the log.
+    pub(crate) fn excerpt(&self) -> &str {
+        &self.message[..self.message.floor_char_boundary(LOGGED_BYTES)]
     }
 
     /// The first line, with `#` for the words that differ from job to job, so that like errors can be grouped.

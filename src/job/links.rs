@@ -22,6 +22,9 @@ pub(crate) struct Links {
     pub predecessor: Option<JobId>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub follow_up: Option<Box<ValidJob>>,
+    /// The workflow that waits for this job's result.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub workflow: Option<JobId>,
     /// These three matter only as the job is enqueued.
     #[serde(skip)]
     pub replaces: bool,

@@ -12,6 +12,7 @@ mod port;
 mod queue_filter;
 mod retry;
 mod series;
+mod signal;
 mod subscription;
 mod throttle;
 
@@ -32,6 +33,8 @@ pub(crate) use queue_filter::QueueFilter;
 pub use retry::RetryPolicy;
 pub use series::{Firing, LastRun, Missed};
 pub(crate) use series::{FiringPlan, Placement, Series, TaskState};
+pub(crate) use signal::{Address, ValidSignal};
+pub use signal::{Recipient, Signal};
 pub use subscription::{Subscription, SubscriptionInfo};
 pub(crate) use throttle::{Tally, Throttle};
 

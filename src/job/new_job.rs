@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{AsJob, Job, JobId, JobKey, JobType, Links, QueueName, RetryPolicy, payload};
 use crate::error::{Error, Result};
-use crate::time::LONGEST_DELAY;
+use crate::time::{DbTime, LONGEST_DELAY};
 
 const MAX_JOIN_MEMBERS: usize = 100_000;
 const MAX_METADATA_BYTES: usize = 8 << 10;
@@ -53,6 +53,8 @@ pub(crate) struct ValidJob {
     /// A timer of the timer service has one.
     pub series: Option<String>,
     pub links: Option<Box<Links>>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub keeps_result: bool,
 }
 
 impl ValidJob {
@@ -76,7 +78,9 @@ impl ValidJob {
     }
 
     pub fn is_plain(&self) -> bool {
-        self.retry.is_none() && self.metadata.is_none() && self.series.is_none() && self.links.is_none()
+        [&self.retry, &self.metadata, &self.series] == [&None; 3]
+            && self.links.is_none()
+            && !self.keeps_result
     }
 
     /// A new job from this follow-up. Its metadata names the dead letter, if there is room.
@@ -98,6 +102,16 @@ pub(crate) enum Due {
     /// Counted by the database's clock.
     After(Duration),
     At(DateTime<Utc>),
+}
+
+impl Due {
+    pub fn time(self, now: DbTime) -> DbTime {
+        match self {
+            Self::Now => now,
+            Self::After(delay) => now + delay,
+            Self::At(time) => DbTime::at_or_after(time),
+        }
+    }
 }
 
 impl NewJob {
@@ -125,6 +139,7 @@ impl NewJob {
                 metadata: None,
                 series: None,
                 links: None,
+                keeps_result: false,
             })
         }))
     }
@@ -170,6 +185,12 @@ impl NewJob {
                 job.with_metadata(|_, metadata| _ = metadata.insert(name.into(), value.into()))
             }),
         )
+    }
+
+    /// Keeps its value, its last error or its cancellation for `fusee.results.keep`, so that any process can ask for
+    /// that with [`Client::wait_for`](crate::Client::wait_for).
+    pub fn keep_result(self) -> Self {
+        self.change(|job| job.keeps_result = true)
     }
 
     /// Jobs with one key never run at the same time, and due ones start by priority and then in the order enqueued.

@@ -4,8 +4,8 @@ use std::error::Error as StdError;
 use std::fmt::{self, Write};
 use std::time::Duration;
 
-/// What a handler returns. `Ok(())` finishes the job.
-pub type JobResult = Result<(), JobError>;
+/// What a handler or a workflow's step returns. `Ok` finishes the job or the step.
+pub type JobResult<T = ()> = Result<T, JobError>;
 
 /// Why a job is not finished yet.
 ///
@@ -19,6 +19,8 @@ pub(crate) enum ErrorKind {
     Fail(String),
     Snooze(Duration),
     GiveUp(String),
+    /// A workflow's step has failed for good. The number is the place of that failure in the history.
+    Step(String, i64),
 }
 
 impl JobError {
@@ -41,5 +43,16 @@ impl<E: Into<Box<dyn StdError>>> From<E> for JobError {
             let _ = write!(message, ": {cause}");
         }
         Self(ErrorKind::Fail(message))
+    }
+}
+
+impl fmt::Display for JobError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            ErrorKind::Fail(message) | ErrorKind::GiveUp(message) | ErrorKind::Step(message, _) => {
+                f.pad(message)
+            }
+            ErrorKind::Snooze(delay) => write!(f, "snoozed for {}", crate::time::format_duration(*delay)),
+        }
     }
 }

@@ -1,11 +1,13 @@
 //! Payloads as JSON text, within the limits on size and depth.
 
 use std::io;
+use std::sync::Arc;
 
 use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::finite::first_non_finite;
+use super::{JobError, JobResult};
 use crate::error::{Error, Result};
 
 pub(crate) const MAX_BYTES: usize = 8 << 20;
@@ -28,6 +30,16 @@ pub(crate) fn encode(value: &impl Serialize) -> Result<String> {
         )));
     }
     Ok(json)
+}
+
+/// As [`encode`], for what a handler or a step returns. Another attempt would return the same, so the error is final.
+pub(crate) fn encode_value(value: &impl Serialize) -> JobResult<Arc<str>> {
+    encode(value).map(Arc::from).map_err(|error| JobError::give_up(about_a_value(&error)))
+}
+
+/// Rewords an error of this module for a value that is not a job's payload.
+pub(crate) fn about_a_value(error: &Error) -> String {
+    error.to_string().replacen("the payload", "the value", 1)
 }
 
 /// Accepts JSON text as it stands, so that large numbers and the order of keys are kept.

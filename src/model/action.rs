@@ -17,7 +17,10 @@ pub enum Action {
     /// Sets how many attempts count as spent, for a job that is not running. 0 gives it all of them again.
     SetAttempts(u32),
     /// Ends an unfinished job or a persistent timer. A running handler is told to stop, and its transaction is refused.
+    /// A workflow runs its compensations first.
     Cancel,
+    /// As [`Action::Cancel`] for a job that is not running, but a workflow ends at once and runs no compensation.
+    Terminate,
     /// Holds back a job that has not started, or a persistent timer between its firings.
     Suspend,
     /// Lets a suspended job go on.
@@ -34,7 +37,9 @@ impl Action {
         use JobState::*;
         match self {
             Self::RunNow => &[Scheduled],
-            Self::Reschedule(_) | Self::SetAttempts(_) => &[Ready, Scheduled, Waiting, Suspended],
+            Self::Reschedule(_) | Self::SetAttempts(_) | Self::Terminate => {
+                &[Ready, Scheduled, Waiting, Suspended]
+            }
             Self::SetPriority(_) | Self::Cancel => &[Ready, Running, Scheduled, Waiting, Suspended],
             Self::Suspend => &[Ready, Scheduled, Waiting],
             Self::Resume => &[Suspended],

@@ -9,6 +9,7 @@ mod outcome;
 mod state;
 mod transition;
 mod views;
+mod workflow;
 
 pub use self::action::Action;
 pub(crate) use self::claim::*;
@@ -17,3 +18,5 @@ pub use self::state::JobState;
 pub(crate) use self::state::*;
 pub(crate) use self::transition::*;
 pub use self::views::*;
+pub use self::workflow::StepKind;
+pub(crate) use self::workflow::*;

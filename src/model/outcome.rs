@@ -1,15 +1,19 @@
 //! What the owner of a lock can write to its job, and what it is told in return.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::job::{Failure, FiringPlan, Placement, Series};
-use crate::model::Successors;
+use crate::model::{Checkpoint, Successors};
 use crate::time::DbTime;
+
+const SMALL_BYTES: usize = 16 << 10;
 
 /// How a lock ends.
 #[derive(Clone, Debug)]
 pub(crate) enum RunOutcome {
-    Finished,
+    /// With the handler's value as JSON, if anyone may want that. Without one, the job can take a fast path.
+    Finished(Option<Arc<str>>),
     /// The attempt failed, and the next is due after the delay.
     Retry(Box<Failure>, Duration),
     /// The handler asked to run again after this delay.
@@ -25,12 +29,18 @@ pub(crate) enum RunOutcome {
         crashes: u32,
     },
     Dead(Box<Failure>),
+    /// A workflow waits until this time, or until it has mail.
+    Parked(DbTime),
+    /// A workflow starts again with this payload and no history.
+    Afresh(Arc<str>),
+    /// A workflow has run its compensations, after this failure or else after a cancellation.
+    Compensated(Option<Box<Failure>>),
 }
 
 impl RunOutcome {
     pub fn failure(&self) -> Option<&Failure> {
         match self {
-            Self::Retry(failure, _) | Self::Dead(failure) => Some(failure),
+            Self::Retry(failure, _) | Self::Dead(failure) | Self::Compensated(Some(failure)) => Some(failure),
             _ => None,
         }
     }
@@ -67,6 +77,10 @@ pub(crate) enum Write {
     Renew(Duration),
     /// Records that the handler starts. `crashes` stands until an outcome replaces it, so it can count a crash ahead.
     Start { crashes: u32 },
+    /// Stores the handler's progress, as JSON.
+    Progress(Arc<str>),
+    /// Adds to a workflow's history.
+    Checkpoint(Arc<Checkpoint>),
     /// Ends the lock. For a timer, the plan says which firing the outcome is for.
     End(RunOutcome, Option<Box<FiringPlan>>),
 }
@@ -79,26 +93,58 @@ impl Write {
         }
     }
 
-    /// Whether it finishes a job that is not a timer. Only such a write can take a fast path.
+    pub fn checkpoint(&self) -> Option<&Checkpoint> {
+        match self {
+            Self::Checkpoint(checkpoint) => Some(checkpoint),
+            _ => None,
+        }
+    }
+
+    /// Whether it finishes a job that is not a timer and has no value. Only such a write can delete its job unread.
     pub fn is_plain_finish(&self) -> bool {
-        matches!(self, Self::End(RunOutcome::Finished, None))
+        matches!(self, Self::End(RunOutcome::Finished(None), None))
+    }
+
+    /// The value with which it finishes a job that is not a timer.
+    pub fn value(&self) -> Option<&str> {
+        match self {
+            Self::End(RunOutcome::Finished(value), None) => value.as_deref(),
+            _ => None,
+        }
+    }
+
+    /// Whether it only appends small entries to a history, or finishes a job with a small value. Large ones could add up
+    /// to more than one statement may carry.
+    pub fn is_simple(&self) -> bool {
+        let appends = |it: &Checkpoint| {
+            it.only_appends() && it.records.iter().map(|it| it.entry.bytes()).sum::<usize>() <= SMALL_BYTES
+        };
+        self.checkpoint().is_some_and(appends) || self.value().is_some_and(|value| value.len() <= SMALL_BYTES)
     }
 
     /// Whether it reports a handler's success. A timer that only skips missed firings finishes without one.
     pub fn is_success(&self) -> bool {
-        matches!(self, Self::End(RunOutcome::Finished, plan) if plan.as_ref().is_none_or(|plan| plan.firing.is_some()))
+        matches!(self, Self::End(RunOutcome::Finished(_), plan) if plan.as_ref().is_none_or(|plan| plan.firing.is_some()))
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum WriteResult {
     Written,
+    /// A checkpoint was written, and its workflow has been cancelled. Its owner must start no further step.
+    WrittenAndCancelled,
     /// The job is gone, or has another version or owner. Nothing was written.
     Lost,
     /// Another transaction holds the row. Nothing was written, and the write should be tried again.
     Busy,
     /// The database refused this one write with this message, as it does when a foreign key refers to the job's row.
     Refused(Box<str>),
+}
+
+impl WriteResult {
+    pub fn is_written(&self) -> bool {
+        matches!(self, Self::Written | Self::WrittenAndCancelled)
+    }
 }
 
 /// What a transaction has done for other jobs, and so whom to wake after its commit.
@@ -108,6 +154,9 @@ pub(crate) struct WakeHints {
     pub has_rechecks: bool,
     /// Jobs have become runnable.
     pub has_released: bool,
+    /// Running workflows have mail, or have been cancelled.
+    pub has_notices: bool,
+    pub has_results: bool,
 }
 
 /// The answer to a group of writes.

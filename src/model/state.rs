@@ -65,6 +65,18 @@ bitflags::bitflags! {
         const STARTED = 16;
         /// The job has died before, so its follow-up has been enqueued already.
         const FOLLOWED_UP = 32;
+        /// The job's end goes into the table of results.
+        const KEEPS_RESULT = 64;
+        /// The job's end goes as a message to the workflow in its links.
+        const CHILD = 128;
+        /// The job is a workflow that has made a checkpoint. From then on it must run to be cancelled.
+        const HAS_HISTORY = 256;
+        /// The workflow waits, so mail must make it due.
+        const PARKED = 512;
+        /// Mail or a cancellation has come under the present lock, so the workflow must not park.
+        const NOTIFIED = 1024;
+        /// The job may have messages or children, which the resolver must deal with when it ends.
+        const HAS_MAIL = 2048;
     }
 }
 
@@ -99,14 +111,19 @@ pub(crate) enum RecheckKind {
     MemberGone = 2,
     /// One of a join's members has died. The note is the join's error.
     MemberDead = 3,
+    /// A workflow has mail. If it has ended, its mail, its children and perhaps its history must go.
+    Mail = 4,
+    /// A child must be cancelled.
+    Abandoned = 5,
 }
 
 impl RecheckKind {
     /// The kinds that this release knows, in the order of their numbers.
-    pub const ALL: [Self; 4] = [Self::Key, Self::Unmarked, Self::MemberGone, Self::MemberDead];
+    pub const ALL: [Self; 6] =
+        [Self::Key, Self::Unmarked, Self::MemberGone, Self::MemberDead, Self::Mail, Self::Abandoned];
 }
 
-/// How many keys or joins share one row in the table of rechecks.
+/// How many keys or jobs share one row in the table of rechecks.
 pub(crate) const NAMES_PER_RECHECK: usize = 100;
 
 /// Which acquisition thread takes a job.
@@ -144,13 +161,15 @@ pub(crate) enum WakeTopic {
     Recheck,
     /// Rows in the inbox.
     Inbox,
-    /// Running jobs that have been cancelled.
-    Cancellation,
+    /// Running jobs that have been cancelled, or have mail.
+    Notice,
+    /// The results of jobs.
+    Result,
 }
 
 impl WakeTopic {
-    pub const ALL: [Self; 6] =
-        [Self::Async, Self::Timer, Self::Service, Self::Recheck, Self::Inbox, Self::Cancellation];
+    pub const ALL: [Self; 7] =
+        [Self::Async, Self::Timer, Self::Service, Self::Recheck, Self::Inbox, Self::Notice, Self::Result];
 
     /// Whom to wake for a new job.
     pub fn of(job: &ValidJob) -> Self {
@@ -170,7 +189,8 @@ impl WakeTopic {
             Self::Service => "scheduler",
             Self::Recheck => "nudge",
             Self::Inbox => "inbox",
-            Self::Cancellation => "cancel",
+            Self::Notice => "cancel",
+            Self::Result => "result",
         }
     }
 }
@@ -194,9 +214,9 @@ pub enum JobState {
     Ready,
     /// Locked by an instance, which runs it or has it in its queue.
     Running,
-    /// Not due yet: a timer, a retry or a snoozed job.
+    /// Not due yet: a timer, a retry, a snoozed job, or a workflow that sleeps or waits with a time limit.
     Scheduled,
-    /// Held back by its exclusive key or its join.
+    /// Held back by its exclusive key or its join, or a workflow that waits without a time limit.
     Waiting,
     /// Held back by an operator, as a disabled task is.
     Suspended,
@@ -231,7 +251,7 @@ impl JobState {
         match self {
             Self::Ready | Self::Running => &State::RUNNABLE,
             Self::Scheduled => &[State::Timer, State::Waiting, State::Service],
-            Self::Waiting => &[State::Waiting, State::Joining],
+            Self::Waiting => &[State::Timer, State::Waiting, State::Joining],
             Self::Suspended => &[State::Suspended],
             Self::Dead => &[State::Dead],
             Self::Finished => &[State::Finished],

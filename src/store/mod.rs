@@ -58,6 +58,7 @@ impl Store {
             prefix: config.table_prefix.clone(),
             instance,
             lock_time: executor.shortest_lock_time(),
+            results_time: executor.results_time,
             seems_to_keep_history: Arc::default(),
             uses_fast_paths: true,
             clock: executor.clock.clone(),

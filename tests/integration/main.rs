@@ -4,6 +4,7 @@
 
 mod audit;
 mod cli;
+mod control;
 mod dashboard;
 mod embedding;
 mod faults;
@@ -20,7 +21,7 @@ mod stopping;
 mod support;
 mod tasks;
 mod timers;
-mod workflow;
+mod workflows;
 
 use libtest_mimic::{Arguments, Trial};
 
@@ -61,7 +62,7 @@ fn main() {
         tasks::changes::TESTS,
         tasks::waiting::TESTS,
         replication::TESTS,
-        workflow::TESTS,
+        control::TESTS,
         management::TESTS,
         ports::TESTS,
         released::TESTS,
@@ -70,6 +71,7 @@ fn main() {
     ]
     .into_iter()
     .chain(faults::TESTS)
+    .chain(workflows::TESTS)
     .flatten();
     let trials = tests.flat_map(|test| {
         Flavor::in_this_run().into_iter().filter(|&flavor| (test.applies_to)(flavor)).map(move |flavor| {

@@ -8,8 +8,8 @@ use chrono::{DateTime, Utc};
 use fusee::{Client, JobId, JobType, NewJob, QueueName, RetryPolicy, Settings};
 use serde_json::json;
 
-use crate::import;
 use crate::output::Output;
+use crate::{import, workflows};
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
@@ -59,6 +59,15 @@ pub struct Options {
     /// Start once these jobs have finished
     #[arg(long, value_name = "ID,...", value_delimiter = ',')]
     after_all: Vec<JobId>,
+    /// Keep the job's result for `fusee jobs wait`. A program's result is its standard output
+    #[arg(long)]
+    keep_result: bool,
+    /// Wait until the job has ended, and print its result in place of its id
+    #[arg(long, conflicts_with = "from")]
+    wait: bool,
+    /// Give up waiting after this long
+    #[arg(long, value_name = "DURATION", value_parser = fusee::parse_duration, requires = "wait")]
+    timeout: Option<Duration>,
 }
 
 pub fn enqueue(settings: &Settings, options: &Options, output: Output) -> anyhow::Result<()> {
@@ -66,7 +75,12 @@ pub fn enqueue(settings: &Settings, options: &Options, output: Output) -> anyhow
         return import::enqueue_from(path, settings, options, output);
     }
     let job = options.job(&options.payload)?;
-    let id = Client::connect(settings)?.enqueue(job)?;
+    let client = Client::connect(settings)?;
+    let id = client.enqueue(job)?;
+    if options.wait {
+        log::info!("waiting for job {id}");
+        return workflows::wait(&client, id, options.timeout, output);
+    }
     output.show(&json!({ "id": id }), || format!("{id}\n")).with_context(|| format!("job {id} is stored"))
 }
 
@@ -97,6 +111,9 @@ impl Options {
         }
         if !self.after_all.is_empty() {
             job = job.after_all(self.after_all.iter().copied());
+        }
+        if self.keep_result || self.wait {
+            job = job.keep_result();
         }
         job = self.metadata.iter().fold(job, |job, (name, value)| job.metadata(name, value));
         job.check().map(|()| job)

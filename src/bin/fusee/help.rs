@@ -14,12 +14,17 @@ serve --listen 0.0.0.0:8080 --host ops.example.com --set fusee.dashboard.passwor
 enqueue greet '{"name": "world"}'
 enqueue remind '{"order": 7}' --in PT1H --business-key 7
 enqueue import --from rows.jsonl --queue bulk
+enqueue convert '{"file": "a.png"}' --wait --timeout PT1M
+signal 0198c5a1-77aa-7bbb-8ccc-0123456789ab approval true
+signal --by-key 'order 7' paid '{"cents": 950}' --once payment-4711
 status --json
 config --config staging.properties
 migrate --print
 jobs list --state dead --type send-receipt
 jobs list --business-key 4711
 jobs show 0198c5a1-77aa-7bbb-8ccc-0123456789ab
+jobs wait 0198c5a1-77aa-7bbb-8ccc-0123456789ab --timeout 30s
+jobs restart 0198c5a1-77aa-7bbb-8ccc-0123456789ab --from charge
 jobs revive --type send-receipt
 jobs delete --state dead --due-before 2040-01-01T00:00:00Z
 ports stop mail

@@ -1,18 +1,20 @@
 //! `fusee jobs`.
 
 use std::io::{self, IsTerminal, Write};
+use std::time::Duration;
 
-use anyhow::{anyhow, ensure};
+use anyhow::{bail, ensure};
 use chrono::{DateTime, Utc};
 use clap::{Args, Subcommand};
 use fusee::{
-    Action, Bookmark, Client, JobDetail, JobFilter, JobId, JobInfo, JobKey, JobState, JobType, Jobs,
-    QueueName, Reason, Settings, parse_instant,
+    Action, Bookmark, Client, Error, JobDetail, JobFilter, JobId, JobInfo, JobKey, JobState, JobType, Jobs,
+    QueueName, Reason, Settings, StepInfo, parse_instant,
 };
+use serde::de::IgnoredAny;
 use serde_json::json;
 
-use crate::BadInput;
 use crate::output::{Output, listing, row, table, time};
+use crate::{BadInput, workflows};
 
 const PAGE: u32 = 100;
 
@@ -20,8 +22,30 @@ const PAGE: u32 = 100;
 pub enum Command {
     /// List jobs in the order of enqueueing, or by due time with --state (the default)
     List(Search),
-    /// Show a job with its payload and errors, and why it has not run
-    Show { id: JobId },
+    /// Show a job with its payload, errors and steps, and why it has not run
+    Show {
+        id: JobId,
+        /// The most steps of a workflow to list
+        #[arg(long, default_value_t = PAGE)]
+        limit: u32,
+    },
+    /// Wait until a job that keeps its result has ended, and print that
+    Wait {
+        id: JobId,
+        /// Give up after this long
+        #[arg(long, value_name = "DURATION", value_parser = fusee::parse_duration)]
+        timeout: Option<Duration>,
+    },
+    /// Have a workflow start again from the top, or go on from one of its steps
+    Restart {
+        id: JobId,
+        /// Forget this step and all that came after it
+        #[arg(long, value_name = "STEP")]
+        from: Option<String>,
+        /// Which of the steps with that name [default: the last]
+        #[arg(long, value_name = "N", requires = "from")]
+        occurrence: Option<u32>,
+    },
     /// Make scheduled jobs due now
     RunNow(Target),
     /// Give jobs that have not started another due time
@@ -46,8 +70,10 @@ pub enum Command {
         #[command(flatten)]
         target: Target,
     },
-    /// End unfinished jobs, and tell running handlers to stop
+    /// End unfinished jobs, tell running handlers to stop, and have workflows compensate
     Cancel(ConfirmedTarget),
+    /// End jobs that are not running at once, with no compensation
+    Terminate(ConfirmedTarget),
     /// Hold back jobs that have not started
     Suspend(Target),
     /// Let suspended jobs run again
@@ -161,11 +187,14 @@ pub fn jobs(settings: &Settings, command: Option<Command>, output: Output) -> an
             paging.mention_next(found.iter().map(|job| job.bookmark));
             return output.show(&found, || list(&found));
         }
-        Command::Show { id } => {
-            let found = jobs.get(id)?.zip(jobs.explain(id)?);
-            let (job, reason) = found.ok_or_else(|| anyhow!("there is no job {id}; it may have finished"))?;
-            let shown = Shown { why: reason.to_string(), job, reason };
-            return output.show(&shown, || details(&shown));
+        Command::Show { id, limit } => return show(&client, id, limit, output),
+        Command::Wait { id, timeout } => return workflows::wait(&client, id, timeout, output),
+        Command::Restart { id, from, occurrence } => {
+            match from {
+                Some(step) => jobs.restart_from(id, &step, occurrence),
+                None => jobs.restart(id),
+            }?;
+            return output.show(&json!({ "changed": 1 }), || "1 changed\n".to_owned());
         }
         Command::Dead { limit } => {
             let mut groups = jobs.largest_dead_letter_groups(limit.saturating_add(1))?;
@@ -183,6 +212,7 @@ pub fn jobs(settings: &Settings, command: Option<Command>, output: Output) -> an
         Command::SetPriority { to, target } => (target, Action::SetPriority(to)),
         Command::SetAttempts { to, target } => (target, Action::SetAttempts(to)),
         Command::Cancel(target) => confirm(&mut jobs, target, Action::Cancel, "cancel")?,
+        Command::Terminate(target) => confirm(&mut jobs, target, Action::Terminate, "terminate")?,
         Command::Suspend(target) => (target, Action::Suspend),
         Command::Resume(target) => (target, Action::Resume),
         Command::Revive(target) => (target, Action::Revive),
@@ -225,13 +255,44 @@ fn list(jobs: &[JobInfo]) -> String {
 
 #[derive(serde::Serialize)]
 struct Shown {
+    /// `None` if only the job's result is left.
     #[serde(flatten)]
-    job: JobDetail,
+    job: Option<JobDetail>,
     reason: Reason,
     why: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    steps: Vec<StepInfo>,
 }
 
-fn details(Shown { job, why, .. }: &Shown) -> String {
+fn show(client: &Client, id: JobId, limit: u32, output: Output) -> anyhow::Result<()> {
+    let mut jobs = client.jobs();
+    let (job, reason) = (jobs.get(id)?, jobs.explain(id)?.unwrap_or(Reason::Ended));
+    let why = match job {
+        Some(_) => reason.to_string(),
+        None => match client.wait_for::<IgnoredAny>(id, Duration::ZERO) {
+            Ok(_) => "It has finished, and `fusee jobs wait` prints its result.".to_owned(),
+            Err(ending @ (Error::JobFailed { .. } | Error::JobCancelled(_))) => {
+                format!("It has ended: {ending}.")
+            }
+            Err(Error::NotFound(_)) => bail!("there is no job {id}; it may have finished"),
+            Err(error) => return Err(error.into()),
+        },
+    };
+    let mut steps = jobs.steps(id, None, limit.saturating_add(1))?;
+    if steps.len() > limit as usize {
+        steps.pop();
+        log::info!("there are more steps; raise --limit to see them");
+    }
+    let shown = Shown { job, reason, why, steps };
+    output.show(&shown, || {
+        let Shown { job, why, steps, .. } = &shown;
+        let head =
+            job.as_ref().map_or_else(|| table([row!["id", id], row!["why", why]]), |job| details(job, why));
+        if steps.is_empty() { head } else { head + "\n" + &workflows::list_steps(steps) }
+    })
+}
+
+fn details(job: &JobDetail, why: &str) -> String {
     let mut rows = vec![
         row!["id", job.id],
         row!["type", job.job_type],
@@ -250,6 +311,7 @@ fn details(Shown { job, why, .. }: &Shown) -> String {
     rows.extend(keys.into_iter().filter_map(|(label, key)| Some(row![label, key.as_ref()?])));
     rows.extend(job.metadata.iter().map(|(name, value)| row!["metadata", format!("{name}={value}")]));
     rows.push(row!["payload", job.payload]);
+    rows.extend(job.progress.iter().map(|progress| row!["progress", progress]));
     rows.extend(job.failures.iter().map(|failure| row![time(Some(failure.at)), failure.message]));
     table(rows)
 }

@@ -18,6 +18,7 @@ mod prometheus;
 mod run;
 mod serve;
 mod timers;
+mod workflows;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -64,6 +65,8 @@ enum Command {
     Serve(serve::Options),
     /// Store a job and print its id
     Enqueue(enqueue::Options),
+    /// Send a signal to a workflow
+    Signal(workflows::SignalOptions),
     /// Count the jobs by state and queue, and list the running instances
     Status,
     /// Show the settings in force and where each came from
@@ -185,6 +188,7 @@ fn execute(Cli { sources, json, command }: Cli) -> anyhow::Result<()> {
     match command {
         Command::Run(options) => run::run(&sources.load()?, &options),
         Command::Enqueue(options) => enqueue::enqueue(&sources.load()?, &options, output),
+        Command::Signal(options) => workflows::signal(&sources.load()?, options, output),
         Command::Serve(options) => serve::serve(&sources.load()?, &options),
         Command::Completions { shell } => help::completions(Cli::command(), shell),
         Command::Status => inspect::status(&sources.load()?, output),

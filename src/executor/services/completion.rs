@@ -1,8 +1,8 @@
-//! Saves outcomes in groups: each write takes whatever gathered while the last was under way.
+//! Saves outcomes and checkpoints in groups: each write takes whatever gathered while the last was under way.
 
 use std::panic::resume_unwind;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::select;
@@ -13,8 +13,8 @@ use crate::executor::services::{Next, Service};
 use crate::executor::signal::Latch;
 use crate::executor::state::{ExecutorState, Report};
 use crate::executor::worker::inline_claim::InlineClaim;
-use crate::model::{WakeTopic, Write, WriteResult, Written};
-use crate::time::LONGEST_DELAY;
+use crate::model::{RunOutcome, WakeTopic, Write, WriteResult, Written};
+use crate::time::{DbTime, LONGEST_DELAY};
 
 /// How often a row that another transaction holds is tried again.
 const BUSY_RETRY: Duration = Duration::from_millis(100);
@@ -187,7 +187,8 @@ fn learn_run_times(state: &ExecutorState, group: &mut [Report]) {
 
 /// Writes a group of outcomes, and sets apart those that cannot be written now.
 ///
-/// On an error the group is kept whole. Repeating it is safe, because a write that did commit has changed the version.
+/// On an error the group is kept whole. Repeating it is safe, because an outcome that did commit has changed the version,
+/// and the store knows a checkpoint that it has written before.
 fn save(state: &Arc<ExecutorState>, Batch { group, busy, refused }: &mut Batch) -> Result<()> {
     if group.is_empty() {
         return Ok(());
@@ -225,12 +226,14 @@ fn save(state: &Arc<ExecutorState>, Batch { group, busy, refused }: &mut Batch) 
                     _ if outcome.is_release() => released[topic as usize] = true,
                     _ if write.is_plain_finish() => {}
                     WakeTopic::Service => rescheduled[topic as usize] = true,
+                    _ if matches!(outcome, RunOutcome::Finished(_) | RunOutcome::Parked(DbTime::NEVER)) => {}
                     _ => rescheduled[WakeTopic::Timer as usize] = true,
                 }
             }
+            (WriteResult::WrittenAndCancelled, _) => report.lease.flags.cancelled.store(true, SeqCst),
             _ => {}
         }
-        close(state, report, write_result == WriteResult::Written);
+        close(state, report, write_result.is_written());
     }
     for topic in
         WakeTopic::ALL.into_iter().filter(|&topic| released[topic as usize] || rescheduled[topic as usize])
@@ -254,7 +257,7 @@ fn reserve_for_successors<'a>(state: &'a Arc<ExecutorState>, group: &[Report]) -
 
 fn close(state: &ExecutorState, report: Report, is_written: bool) {
     match report.waiter {
-        Some(waiter) => drop(waiter.send(is_written)),
+        Some(waiter) => waiter(is_written),
         None => state.settle(&report.lease),
     }
 }

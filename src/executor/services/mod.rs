@@ -2,10 +2,10 @@
 
 pub(super) mod acquisition;
 pub(super) mod busy_threads;
-pub(super) mod cancellations;
 pub(super) mod completion;
 pub(super) mod listener;
 pub(super) mod monitor;
+pub(super) mod notices;
 pub(super) mod pruning;
 pub(super) mod renewal;
 pub(super) mod resolver;

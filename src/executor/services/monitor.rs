@@ -1,4 +1,5 @@
-//! Periodic checks: queued jobs that have stopped moving, ports' stale slots, timers that lack a thread, and statistics.
+//! Periodic checks: queued jobs that have stopped moving, ports' stale slots, timers that lack a thread, progress
+//! and statistics.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,6 +12,7 @@ use crate::executor::policy::PoolKind;
 use crate::executor::services::busy_threads::BusyThreads;
 use crate::executor::services::{Next, Service};
 use crate::executor::state::ExecutorState;
+use crate::model::{Write, WriteResult};
 
 /// This is several times the wait that a queued job should expect. A shorter period would give back healthy queues.
 const SHORTEST_PERIOD: Duration = Duration::from_millis(500);
@@ -20,6 +22,7 @@ pub(crate) struct Monitor {
     state: Arc<ExecutorState>,
     reporter: Uuid,
     check_at: Instant,
+    progress_at: Instant,
     expected_starts: [u64; 2],
     busy_threads: BusyThreads,
 }
@@ -27,7 +30,14 @@ pub(crate) struct Monitor {
 impl Monitor {
     pub fn new(state: Arc<ExecutorState>) -> Self {
         let (check_at, (expected_starts, busy_threads)) = (next_check(&state), Default::default());
-        Self { state, reporter: Uuid::now_v7(), check_at, expected_starts, busy_threads }
+        Self {
+            state,
+            reporter: Uuid::now_v7(),
+            check_at,
+            progress_at: Instant::now(),
+            expected_starts,
+            busy_threads,
+        }
     }
 }
 
@@ -42,6 +52,10 @@ impl Service for Monitor {
             sweep_slots(&self.state);
             self.check_at = next_check(&self.state);
         }
+        if Instant::now() >= self.progress_at {
+            self.progress_at = Instant::now() + REPORT_INTERVAL;
+            save_progress(&self.state);
+        }
         self.busy_threads.check(&self.state);
         report(&self.state, self.reporter);
         self.first()
@@ -55,6 +69,28 @@ impl Service for Monitor {
 
 fn next_check(state: &ExecutorState) -> Instant {
     Instant::now() + state.config.async_jobs.wait_time.max(SHORTEST_PERIOD)
+}
+
+/// Writes what the handlers have reported since the last call. A report that is not written waits for the next.
+fn save_progress(state: &ExecutorState) {
+    let mut leases = state.leases.unsettled();
+    leases.retain(|lease| state.sources[lease.source_id].memory.is_none());
+    let reports: Vec<_> =
+        leases.iter().filter_map(|lease| Some((lease, lease.flags.progress.lock().take()?))).collect();
+    if reports.is_empty() {
+        return;
+    }
+    let writes = reports.iter().map(|(lease, json)| (lease.token, Write::Progress(json.clone()))).collect();
+    let results = state
+        .store
+        .write(writes, Default::default())
+        .map(|written| written.write_results)
+        .unwrap_or_default();
+    for (place, (lease, json)) in reports.into_iter().enumerate() {
+        if results.get(place).is_none_or(|result| *result == WriteResult::Busy) {
+            lease.flags.progress.lock().get_or_insert(json);
+        }
+    }
 }
 
 /// Deletes the slots of a port's last jobs, which no claim follows to do it. An idle instance makes no query.

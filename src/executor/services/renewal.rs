@@ -30,9 +30,14 @@ impl Service for Renewal {
 
     fn step(&mut self) -> Next {
         let (state, began) = (&self.state, Instant::now());
-        let round = || renew(state).and_then(|()| if self.leader.is_none() { beat(state) } else { Ok(()) });
+        let round = || {
+            let has_missed = renew(state)?;
+            if self.leader.is_none() { beat(state) } else { Ok(()) }.map(|()| has_missed)
+        };
         match state.renewal.attempt(round) {
-            Ok(()) => Next::After(self.tick().saturating_sub(began.elapsed())),
+            // A busy workflow's row is held for much of the time, by its own checkpoints. A few tries would not do.
+            Ok(true) => Next::After(self.tick() / 10),
+            Ok(false) => Next::After(self.tick().saturating_sub(began.elapsed())),
             Err(_) => Next::After(state.renewal.pause()),
         }
     }
@@ -49,7 +54,8 @@ pub(crate) fn beat(state: &ExecutorState) -> Result<()> {
     state.heartbeat().map(|()| state.liveness.beat(Instant::now()))
 }
 
-fn renew(state: &ExecutorState) -> Result<()> {
+/// Says whether it has missed a row that another transaction held.
+fn renew(state: &ExecutorState) -> Result<bool> {
     let began = Instant::now();
     let lock_time = |lease: &Lease| state.sources[lease.source_id].config.lock_time;
     let is_due = |lease: &Arc<Lease>| {
@@ -59,14 +65,16 @@ fn renew(state: &ExecutorState) -> Result<()> {
     };
     let leases: Vec<_> = state.leases.unsettled().into_iter().filter(is_due).collect();
     if leases.is_empty() {
-        return Ok(());
+        return Ok(false);
     }
     let write_results = state
         .store
         .renew(leases.iter().map(|lease| (lease.token, Write::Renew(lock_time(lease)))).collect())?;
     for (lease, write_result) in leases.iter().zip(&write_results) {
         match write_result {
-            WriteResult::Written => lease.valid_until.set(Some(began + lock_time(lease))),
+            WriteResult::Written | WriteResult::WrittenAndCancelled => {
+                lease.valid_until.set(Some(began + lock_time(lease)))
+            }
             WriteResult::Lost => lease.flags.lost.store(true, SeqCst),
             WriteResult::Busy | WriteResult::Refused(_) => {}
         }
@@ -74,5 +82,5 @@ fn renew(state: &ExecutorState) -> Result<()> {
     if write_results.contains(&WriteResult::Lost) {
         state.stop_signal.raise();
     }
-    Ok(())
+    Ok(write_results.contains(&WriteResult::Busy))
 }

@@ -1,4 +1,4 @@
-//! The services that make jobs runnable: those that wait for a key or a join, and those in the inbox.
+//! The services that make jobs runnable: those that wait for a key, a join or mail, and those in the inbox.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -44,7 +44,11 @@ impl Service for Inbox {
         let (state, mut pass) = (&self.state, std::mem::take(&mut self.pass));
         match state.inbox.watch(|| state.store.take_from_inbox(&mut pass)) {
             Ok(true) => {
-                state.wakeups.follow_up(WakeHints { has_rechecks: true, has_released: true });
+                state.wakeups.follow_up(WakeHints {
+                    has_rechecks: true,
+                    has_released: true,
+                    ..WakeHints::default()
+                });
                 self.pass = pass;
                 Next::Now
             }
@@ -68,9 +72,9 @@ fn round(state: &ExecutorState) -> Result<Duration> {
     if round.inbox_has_rows {
         state.wakeups.new_jobs(WakeTopic::Inbox);
     }
-    if state.wakeups.take_released() {
+    for topic in state.wakeups.take_unannounced() {
         // Polling covers for an announcement that fails.
-        let _ = state.store.announce(WakeTopic::Async);
+        let _ = state.store.announce(topic);
     }
     let wait_time = state.config.async_jobs.wait_time;
     Ok(round.again_in.map_or(wait_time, |again_in| again_in.min(wait_time)))

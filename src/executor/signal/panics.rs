@@ -6,11 +6,11 @@ use std::task::Poll;
 
 use crate::job::{JobError, JobResult};
 
-pub(crate) fn catch_panic(handler: impl FnOnce() -> JobResult) -> JobResult {
+pub(crate) fn catch_panic<T>(handler: impl FnOnce() -> JobResult<T>) -> JobResult<T> {
     catch_unwind(AssertUnwindSafe(handler)).unwrap_or_else(|panic| Err(panic_error(&*panic)))
 }
 
-pub(crate) async fn catch_panic_async(handler: impl Future<Output = JobResult>) -> JobResult {
+pub(crate) async fn catch_panic_async<T>(handler: impl Future<Output = JobResult<T>>) -> JobResult<T> {
     let mut handler = std::pin::pin!(handler);
     std::future::poll_fn(|context| {
         let poll = catch_unwind(AssertUnwindSafe(|| handler.as_mut().poll(context)));

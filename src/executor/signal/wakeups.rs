@@ -16,6 +16,8 @@ pub(crate) struct Wakeups {
     signals: RwLock<Vec<(WakeTopic, Arc<SourceSignal>)>>,
     /// Jobs were released that may be for another instance. The resolver's thread announces them, many at a time.
     has_released: AtomicBool,
+    /// The same for workflows that have been notified, and may be running on another instance.
+    has_notices: AtomicBool,
     /// The running job pool, if these tables are its own.
     pub job_pool: OnceLock<Weak<dyn JobPool>>,
 }
@@ -42,7 +44,14 @@ impl Wakeups {
     }
 
     /// Wakes whoever has work after a commit.
-    pub fn follow_up(&self, WakeHints { has_rechecks, has_released }: WakeHints) {
+    pub fn follow_up(&self, WakeHints { has_rechecks, has_released, has_notices, has_results }: WakeHints) {
+        if has_results {
+            self.new_jobs(WakeTopic::Result);
+        }
+        if has_notices {
+            self.has_notices.store(true, SeqCst);
+            self.new_jobs(WakeTopic::Notice);
+        }
         if has_released {
             self.has_released.store(true, SeqCst);
             [WakeTopic::Async, WakeTopic::Timer].into_iter().for_each(|kind| self.new_jobs(kind));
@@ -61,8 +70,10 @@ impl Wakeups {
         }
     }
 
-    pub fn take_released(&self) -> bool {
-        self.has_released.swap(false, SeqCst)
+    /// What other instances have yet to be told.
+    pub fn take_unannounced(&self) -> impl Iterator<Item = WakeTopic> {
+        let topics = [(WakeTopic::Async, &self.has_released), (WakeTopic::Notice, &self.has_notices)];
+        topics.into_iter().filter(|(_, is_due)| is_due.swap(false, SeqCst)).map(|(topic, _)| topic)
     }
 
     pub fn new_jobs(&self, kind: WakeTopic) {

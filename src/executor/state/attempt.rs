@@ -8,8 +8,9 @@ use parking_lot::{Condvar, Mutex};
 use tokio::sync::Notify;
 use tokio::task::coop::unconstrained;
 
-use crate::executor::signal::{Latch, TimeDriver};
+use crate::executor::signal::{AtomicInstant, Latch, TimeDriver};
 use crate::executor::state::Lease;
+use crate::model::{Ordinal, StepKey};
 use crate::time::LONGEST_DELAY;
 
 /// How often a lapsed lock is looked at again, in case it has been renewed or lost.
@@ -75,10 +76,10 @@ impl StopSignal {
         self.out_of_time.load(SeqCst)
     }
 
+    /// A cancelled workflow is not told to stop as a whole, because it has yet to compensate.
     pub fn reason_for(&self, lease: &Lease) -> Option<StopReason> {
         let now = Instant::now();
-
-        if lease.flags.cancelled.load(SeqCst) {
+        if lease.flags.cancelled.load(SeqCst) && !lease.is_workflow {
             Some(StopReason::Cancelled)
         } else if lease.flags.timeout_at.has_passed(now) {
             Some(StopReason::TimedOut)
@@ -89,6 +90,11 @@ impl StopSignal {
         } else {
             None
         }
+    }
+
+    /// Limits a future, on any runtime.
+    pub fn timeout_at<F: Future>(&self, deadline: Instant, future: F) -> tokio::time::Timeout<F> {
+        self.time_driver.timeout_at(deadline, future)
     }
 }
 
@@ -107,15 +113,69 @@ pub(crate) struct Attempt {
     /// Whether a failure would make the job a dead letter.
     pub is_last: bool,
     pub stop_signal: Arc<StopSignal>,
+    /// Set if this is an attempt of one of a workflow's steps.
+    pub step: Option<Arc<StepAttempt>>,
+}
+
+pub(crate) struct StepAttempt {
+    pub key: StepKey,
+    /// The place of the workflow's latest restart.
+    pub generation: Ordinal,
+    pub number: u32,
+    /// A compensation goes on after its workflow's cancellation, and any other step is told to stop.
+    pub is_compensation: bool,
+    /// Whether the workflow has stopped waiting for the step.
+    is_withdrawn: AtomicBool,
+    timeout_at: AtomicInstant,
+    stop_signal: Arc<StopSignal>,
+}
+
+impl StepAttempt {
+    pub fn new(
+        workflow: &Attempt,
+        key: StepKey,
+        generation: Ordinal,
+        number: u32,
+        is_compensation: bool,
+    ) -> Self {
+        let ((is_withdrawn, timeout_at), stop_signal) = (Default::default(), workflow.stop_signal.clone());
+        Self { key, generation, number, is_compensation, is_withdrawn, timeout_at, stop_signal }
+    }
+
+    pub fn time_out_at(&self, deadline: Option<Instant>) {
+        self.timeout_at.set(deadline);
+    }
+
+    /// Tells the step's code to stop.
+    pub fn withdraw(&self) {
+        self.is_withdrawn.store(true, SeqCst);
+        self.stop_signal.raise();
+    }
+
+    pub fn is_withdrawn(&self) -> bool {
+        self.is_withdrawn.load(SeqCst)
+    }
 }
 
 impl Attempt {
     pub fn number(&self) -> u32 {
-        self.lease.attempts.saturating_add(1)
+        self.step.as_ref().map_or(self.lease.attempts.saturating_add(1), |step| step.number)
+    }
+
+    /// Why the whole run must stop, whichever step this is.
+    pub fn interruption(&self) -> Option<StopReason> {
+        self.stop_signal.reason_for(&self.lease)
     }
 
     pub fn stop_reason(&self) -> Option<StopReason> {
-        let reason = self.stop_signal.reason_for(&self.lease)?;
+        let reason = self.interruption().or_else(|| {
+            let step = self.step.as_ref()?;
+            let is_cancelled = self.lease.flags.cancelled.load(SeqCst) && !step.is_compensation;
+            match is_cancelled || step.is_withdrawn() {
+                true => Some(StopReason::Cancelled),
+                false => step.timeout_at.has_passed(Instant::now()).then_some(StopReason::TimedOut),
+            }
+        })?;
         if reason != StopReason::TimedOut {
             self.lease.flags.interrupted.store(true, SeqCst);
         }
@@ -145,13 +205,18 @@ impl Attempt {
     }
 
     pub async fn stopped(&self) -> StopReason {
+        self.until(|| self.stop_reason()).await
+    }
+
+    /// Waits until `look` finds something. It is called whenever the signal is raised or one of the times has passed.
+    pub async fn until<T>(&self, look: impl Fn() -> Option<T>) -> T {
         loop {
             let raised = self.stop_signal.tasks.notified();
-            if let Some(reason) = self.stop_reason() {
-                return reason;
+            if let Some(found) = look() {
+                return found;
             }
             // A handler that uses up its task's budget on every poll must not keep this timer from firing.
-            let _ = unconstrained(self.stop_signal.time_driver.timeout_at(self.next_check(), raised)).await;
+            let _ = unconstrained(self.stop_signal.timeout_at(self.next_check(), raised)).await;
         }
     }
 
@@ -160,6 +225,7 @@ impl Attempt {
     fn next_check(&self) -> Instant {
         let now = Instant::now();
         let lapse = self.lease.valid_until.get().filter(|&lapse| lapse > now).unwrap_or(now + LAPSED_RECHECK);
-        self.lease.flags.timeout_at.get().map_or(lapse, |timeout| timeout.min(lapse))
+        let timeout_at = self.step.as_ref().map_or(&self.lease.flags.timeout_at, |step| &step.timeout_at);
+        timeout_at.get().map_or(lapse, |timeout| timeout.min(lapse))
     }
 }

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock};
+use tokio::sync::Semaphore;
 
 use crate::config::ExecutorConfig;
 use crate::executor::policy::{
@@ -22,6 +23,7 @@ use crate::time::DbTime;
 
 /// The job pool's first source.
 pub(crate) const ASYNC_SOURCE: SourceId = 0;
+const WORKFLOW_READS: usize = 4;
 
 /// Everything that an executor is made from.
 pub(crate) struct ExecutorSpec {
@@ -76,6 +78,8 @@ pub(crate) struct ExecutorState {
     pub pools: [Arc<Pool<QueuedJob>>; 2],
     pub quarantine: Quarantine,
     pub outbox: Outbox,
+    /// Many workflows can wake at once, and must not each take a thread to wait for a connection.
+    pub workflow_reads: Semaphore,
     pub leases: Arc<Leases>,
     pub liveness: Arc<Liveness>,
 
@@ -142,6 +146,7 @@ impl ExecutorState {
             pools: [threads, async_tasks].map(|sizes| Pool::new(sizes, config.queue_size)),
             quarantine: Quarantine::default(),
             outbox: Outbox::default(),
+            workflow_reads: Semaphore::new(WORKFLOW_READS),
             leases: Arc::default(),
             liveness: leader.map_or_else(|| Liveness::new(&config).into(), |leader| leader.liveness.clone()),
             threads: Threads::default(),
@@ -183,6 +188,21 @@ impl ExecutorState {
         self.store.heartbeat(self.registration.clone(), self.load())
     }
 
+    /// Repeats a call that a job needs in order to go on, for as long as it may.
+    pub fn persist<T>(
+        &self,
+        may_go_on: impl Fn() -> bool,
+        mut call: impl FnMut() -> crate::Result<T>,
+    ) -> Option<T> {
+        while may_go_on() {
+            match self.starting.attempt(&mut call) {
+                Ok(value) => return Some(value),
+                Err(_) => drop(self.stopping.wait(self.starting.pause())),
+            }
+        }
+        None
+    }
+
     pub fn handler_of(&self, lane: &Lane) -> Option<usize> {
         self.handlers.binary_search_by_key(&&lane.job_type, |handler| &handler.job_type).ok()
     }
@@ -192,7 +212,8 @@ impl ExecutorState {
     pub fn conclude(&self, job: &QueuedJob, outcome: Option<RunOutcome>, run_time: Option<Duration>) {
         let pool = self.handlers[job.lease.handler].pool();
         let has_failed = outcome.as_ref().is_some_and(|outcome| outcome.failure().is_some());
-        if job.lease.lane.has_port && (has_failed || matches!(outcome, None | Some(RunOutcome::Finished))) {
+        if job.lease.lane.has_port && (has_failed || matches!(outcome, None | Some(RunOutcome::Finished(_))))
+        {
             self.tallies.lock().entry(job.lease.lane.queue.clone()).or_default().add(has_failed);
         }
         self.budget.refund(job.charge);

@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::executor::policy::SourceId;
 use crate::executor::signal::{AtomicInstant, Latch};
 use crate::job::{Firing, FiringPlan, Series};
-use crate::model::{Lane, LockToken, RunOutcome, Write};
+use crate::model::{Flags, Lane, LockToken, RunOutcome, Write};
 use crate::time::DbTime;
 
 /// One lock, from its claim until its outcome is saved.
@@ -26,8 +26,9 @@ pub(crate) struct Lease {
     pub attempts: u32,
     pub crashes: u32,
     pub is_keyed: bool,
-    /// Whether the start must be recorded, because a job with the same unique key may replace this one until then.
-    pub records_start: bool,
+    pub is_workflow: bool,
+    /// The row's flags at the claim.
+    pub stored_flags: Flags,
     pub retry: Option<String>,
     pub metadata: Option<String>,
     pub timer: Option<Box<TimerLease>>,
@@ -53,16 +54,37 @@ pub(crate) struct LeaseFlags {
     /// The table shows another version or owner.
     pub lost: AtomicBool,
     pub cancelled: AtomicBool,
+    /// The workflow has mail or has been cancelled, and has not looked since.
+    pub notified: AtomicBool,
+    /// The workflow was a suspect, and has made a checkpoint since.
+    pub has_progressed: AtomicBool,
     /// The handler was told to stop for a reason that is not the job's fault.
     pub interrupted: AtomicBool,
     pub running: AtomicBool,
     pub timeout_at: AtomicInstant,
     pub settled: AtomicBool,
+    /// What the handler has reported since its progress was last written.
+    pub progress: Mutex<Option<Arc<str>>>,
 }
 
 impl Lease {
     pub fn is_valid(&self, now: Instant) -> bool {
         !self.flags.lost.load(SeqCst) && !self.valid_until.has_passed(now)
+    }
+
+    /// Whether someone waits for the job's value.
+    pub fn is_awaited(&self) -> bool {
+        self.stored_flags.intersects(Flags::KEEPS_RESULT | Flags::CHILD)
+    }
+
+    /// Whether someone may want the job's value by the time that it ends. A caller can come to wait for a job that is
+    /// running, by enqueueing another with its unique key.
+    pub fn may_be_awaited(&self) -> bool {
+        self.is_awaited() || self.stored_flags.contains(Flags::HAS_KEYS)
+    }
+
+    pub fn has_history(&self) -> bool {
+        self.stored_flags.contains(Flags::HAS_HISTORY)
     }
 
     /// Whether the handler has started and not returned.

@@ -12,7 +12,7 @@ pub(super) mod source;
 
 pub(super) use self::attempt::{Attempt, OwnTransaction, StopReason, StopSignal};
 pub(super) use self::executor::{ASYNC_SOURCE, Counters, ExecutorSpec, ExecutorState, QueuedJob};
-pub(super) use self::handler::{JobFuture, Registered, Runner, TransactionalFn};
+pub(super) use self::handler::{Registered, Returned, Runner, TransactionalFn, WorkflowRun};
 pub(super) use self::health::{Health, Progress, RunningJob, ServiceHealth};
 pub(super) use self::lease::{Lease, LeaseFlags, LeaseGuard, Leases, TimerLease};
 pub(super) use self::observers::{Observers, Outcome, Watcher};

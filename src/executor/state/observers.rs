@@ -32,30 +32,39 @@ pub enum Outcome {
         /// What went wrong.
         error: String,
     },
-    /// The handler asked to run again later.
+    /// The handler asked to run again later, or the workflow starts afresh.
     Snoozed {
         /// How much later.
         #[serde(with = "crate::time::duration_as_text")]
         delay: Duration,
     },
+    /// The workflow waits, and has given up its lock meanwhile.
+    Waiting,
     /// A shutdown, a cancellation, a lost lock or a lost connection cut it off. No attempt is spent.
     Interrupted,
 }
 
-const OUTCOME_LABELS: [&str; 5] = ["finished", "failed", "dead", "snoozed", "interrupted"];
+const OUTCOME_LABELS: [&str; 6] = ["finished", "failed", "dead", "snoozed", "interrupted", "waiting"];
 
 impl Outcome {
     /// With no outcome, the job's own transaction has finished it.
     pub(crate) fn of(outcome: Option<&RunOutcome>) -> Self {
         match outcome {
-            None | Some(RunOutcome::Finished) => Self::Finished,
+            None | Some(RunOutcome::Finished(_)) => Self::Finished,
             Some(RunOutcome::Retry(failure, delay)) => {
                 Self::Failed { error: failure.message.clone(), retry_in: *delay }
             }
-            Some(RunOutcome::Dead(failure)) => Self::Dead { error: failure.message.clone() },
+            Some(RunOutcome::Dead(failure) | RunOutcome::Compensated(Some(failure))) => {
+                Self::Dead { error: failure.message.clone() }
+            }
             Some(&RunOutcome::Snoozed(delay)) => Self::Snoozed { delay },
+            Some(RunOutcome::Afresh(_)) => Self::Snoozed { delay: Duration::ZERO },
+            Some(RunOutcome::Parked(_)) => Self::Waiting,
             Some(
-                RunOutcome::Deferred(_) | RunOutcome::Released { .. } | RunOutcome::ConnectionLost { .. },
+                RunOutcome::Compensated(None)
+                | RunOutcome::Deferred(_)
+                | RunOutcome::Released { .. }
+                | RunOutcome::ConnectionLost { .. },
             ) => Self::Interrupted,
         }
     }
@@ -71,6 +80,7 @@ impl Outcome {
             Self::Dead { .. } => 2,
             Self::Snoozed { .. } => 3,
             Self::Interrupted => 4,
+            Self::Waiting => 5,
         }
     }
 }

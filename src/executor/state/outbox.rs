@@ -1,4 +1,4 @@
-//! The outcomes that are on their way from the workers to the completion thread.
+//! The outcomes and checkpoints that are on their way from the workers to the completion thread.
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -27,8 +27,8 @@ pub(crate) struct Outbox {
 pub(crate) struct Report {
     pub lease: Arc<Lease>,
     pub write: Write,
-    /// Set if the write records a start. It tells the waiting worker whether its handler may run.
-    pub waiter: Option<Sender<bool>>,
+    /// Set if the lock goes on after the write. It is told whether that was made.
+    pub waiter: Option<Box<dyn FnOnce(bool) + Send>>,
     /// The pool that ran the handler, and for how long.
     pub run: Option<(PoolKind, Duration)>,
 }
@@ -49,10 +49,20 @@ impl Outbox {
 impl ExecutorState {
     /// Records that a job starts, and waits for the commit. It returns false if the start will never be recorded.
     pub fn record_start(self: &Arc<Self>, lease: &Arc<Lease>, crashes: u32) -> bool {
-        let ((waiter, answer), write) = (crossbeam_channel::bounded(1), Write::Start { crashes });
-        let _ =
-            self.outbox.sender.send(Report { lease: lease.clone(), write, waiter: Some(waiter), run: None });
-        let _ = self.outbox.flush.get().map(|flush| flush(self));
+        let (waiter, answer) = crossbeam_channel::bounded(1);
+        self.write_and_tell(lease, Write::Start { crashes }, move |is_written| _ = waiter.send(is_written));
         answer.recv().unwrap_or(false)
+    }
+
+    /// Has a write that keeps the lock made in the next group.
+    pub fn write_and_tell(
+        self: &Arc<Self>,
+        lease: &Arc<Lease>,
+        write: Write,
+        tell: impl FnOnce(bool) + Send + 'static,
+    ) {
+        let report = Report { lease: lease.clone(), write, waiter: Some(Box::new(tell)), run: None };
+        let _ = self.outbox.sender.send(report);
+        let _ = self.outbox.flush.get().map(|flush| flush(self));
     }
 }

@@ -19,10 +19,14 @@ pub(crate) struct Sizes {
     pub keep_alive: Duration,
 }
 
+pub(crate) type BlockingStep = Box<dyn FnOnce() + Send>;
+
 pub(crate) struct Pool<T> {
     sizes: Sizes,
     sender: Sender<T>,
     queue: Receiver<T>,
+    /// The workflows' blocking steps. They need no bound of their own, because each has a workflow that waits for it.
+    steps: (Sender<BlockingStep>, Receiver<BlockingStep>),
     set: Mutex<WorkerSet>,
     /// [`WorkerSet::can_wake`], for a look without the lock.
     can_wake: AtomicBool,
@@ -67,7 +71,8 @@ pub(crate) type Spawn<'a, T> = &'a (dyn Fn(Worker<T>) + Sync);
 impl<T> Pool<T> {
     pub fn new(sizes: Sizes, queue_size: usize) -> Arc<Self> {
         let (sender, queue) = crossbeam_channel::bounded(queue_size);
-        Arc::new(Self { sizes, sender, queue, set: Mutex::default(), can_wake: AtomicBool::new(true) })
+        let steps = crossbeam_channel::unbounded();
+        Arc::new(Self { sizes, sender, queue, steps, set: Mutex::default(), can_wake: AtomicBool::new(true) })
     }
 
     /// The core workers, which count as idle from now on.
@@ -87,10 +92,28 @@ impl<T> Pool<T> {
         self.wake(spawn);
     }
 
+    /// Queues a step, or gives it back if the pool is closed. Under the lock, no worker can end without having seen it.
+    pub fn push_step(self: &Arc<Self>, step: BlockingStep, spawn: Spawn<'_, T>) -> Result<(), BlockingStep> {
+        let set = self.set.lock();
+        if set.closed {
+            return Err(step);
+        }
+        let _ = self.steps.0.send(step);
+        self.wake_under(set, spawn);
+        Ok(())
+    }
+
+    fn is_empty(&self) -> bool {
+        self.queue.is_empty() && self.steps.1.is_empty()
+    }
+
     /// Wakes or starts a worker, if jobs wait and none has been woken for them.
     pub fn wake(self: &Arc<Self>, spawn: Spawn<'_, T>) {
-        let mut set = self.set.lock();
-        if self.queue.is_empty() || !set.can_wake(self.sizes) {
+        self.wake_under(self.set.lock(), spawn);
+    }
+
+    fn wake_under(self: &Arc<Self>, mut set: MutexGuard<'_, WorkerSet>, spawn: Spawn<'_, T>) {
+        if self.is_empty() || !set.can_wake(self.sizes) {
             return;
         }
         set.is_waking = true;
@@ -136,6 +159,8 @@ impl<T> Pool<T> {
 
 impl<T> Worker<T> {
     /// The next job, or `None` when this worker should end. With no core and no keep-alive it never blocks.
+    ///
+    /// Before it takes a job it runs a step, if one waits. So jobs and steps take turns, and neither starves the other.
     pub fn next(&mut self, spawn: Spawn<'_, T>) -> Option<T> {
         loop {
             match self.state {
@@ -146,17 +171,26 @@ impl<T> Worker<T> {
                     self.pool.publish(set);
                     self.state = WorkerState::Working;
                 }
-                WorkerState::Working => match self.pool.queue.try_recv() {
-                    Ok(job) => {
-                        if self.pool.can_wake.load(SeqCst) && !self.pool.queue.is_empty() {
-                            self.pool.wake(spawn);
+                WorkerState::Working => {
+                    let step = self.pool.steps.1.try_recv().inspect(|_| self.pass_on_wake_up(spawn));
+                    let has_run_step = step.map(|step| step()).is_ok();
+                    match self.pool.queue.try_recv() {
+                        Ok(job) => {
+                            self.pass_on_wake_up(spawn);
+                            return Some(job);
                         }
-                        return Some(job);
+                        Err(_) if has_run_step => {}
+                        Err(_) => self.become_idle(),
                     }
-                    Err(_) => self.become_idle(),
-                },
+                }
                 WorkerState::Retired => return None,
             }
+        }
+    }
+
+    fn pass_on_wake_up(&self, spawn: Spawn<'_, T>) {
+        if self.pool.can_wake.load(SeqCst) && !self.pool.is_empty() {
+            self.pool.wake(spawn);
         }
     }
 
@@ -165,7 +199,7 @@ impl<T> Worker<T> {
     fn become_idle(&mut self) {
         let Sizes { core, keep_alive, .. } = self.pool.sizes;
         let mut set = self.pool.set.lock();
-        if !self.pool.queue.is_empty() {
+        if !self.pool.is_empty() {
             return;
         }
         if set.closed || set.workers > core && keep_alive.is_zero() {

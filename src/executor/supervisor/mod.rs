@@ -15,10 +15,10 @@ use serde::Serialize;
 use crate::error::Result;
 use crate::executor::policy::PoolKind;
 use crate::executor::services::acquisition::Acquisition;
-use crate::executor::services::cancellations::Cancellations;
 use crate::executor::services::completion::Completion;
 use crate::executor::services::listener::Listener;
 use crate::executor::services::monitor::Monitor;
+use crate::executor::services::notices::Notices;
 use crate::executor::services::pruning::Pruning;
 use crate::executor::services::renewal::Renewal;
 use crate::executor::services::resolver::{Inbox, Resolver};
@@ -128,8 +128,8 @@ impl Executors {
         self.spawn(state, "renewal", Part::Renewal, Drained, renewal)?;
         self.spawn(state, "complete", Part::Completion, Drained, Completion::new(state.clone()))?;
         self.spawn(state, "monitor", Part::Renewal, Drained, Monitor::new(state.clone()))?;
-        let signal = state.wakeups.subscribe(WakeTopic::Cancellation);
-        self.spawn(state, "cancel", Part::Renewal, Drained, Cancellations { state: state.clone(), signal })?;
+        let signal = state.wakeups.subscribe(WakeTopic::Notice);
+        self.spawn(state, "notices", Part::Renewal, Drained, Notices { state: state.clone(), signal })?;
         if let Some(signal) = state.resolver_signal.clone() {
             state.wakeups.job_pool.get_or_init(|| Arc::<ExecutorState>::downgrade(state));
             let resolver = Resolver { state: state.clone(), signal };

@@ -7,7 +7,7 @@ use std::time::Instant;
 use crate::executor::policy::suspects;
 use crate::executor::policy::{Charge, PoolKind, SourceId};
 use crate::executor::signal::AtomicInstant;
-use crate::executor::state::{ExecutorState, Lease, LeaseFlags, LeaseGuard, QueuedJob, TimerLease};
+use crate::executor::state::{ExecutorState, Lease, LeaseFlags, LeaseGuard, QueuedJob, Runner, TimerLease};
 use crate::model::{ClaimedJob, Flags, Lane};
 use crate::time::DbTime;
 
@@ -48,7 +48,8 @@ impl ClaimedBatch {
             attempts: job.attempts,
             crashes: job.crashes,
             is_keyed: job.is_keyed,
-            records_start: job.flags.contains(Flags::RECORDS_START),
+            is_workflow: matches!(state.handlers[handler].runner, Runner::Workflow(_)),
+            stored_flags: job.flags,
             retry: job.retry,
             metadata: job.metadata,
             timer: job.series.map(|series| {

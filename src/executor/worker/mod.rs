@@ -5,6 +5,7 @@ pub(super) mod inline_claim;
 pub(super) mod outcome;
 pub(crate) mod program;
 pub(super) mod run;
+mod workflow;
 
 use std::sync::Arc;
 
@@ -41,7 +42,7 @@ fn run_blocking(state: &Arc<ExecutorState>, job: QueuedJob) {
             run.end_with(catch_panic(|| handler(payload, attempt)));
         }
         Runner::Transactional(handler) => run.transact(handler),
-        Runner::Async(_) => unreachable!("async handlers have a pool of their own"),
+        Runner::Async(_) | Runner::Workflow(_) => unreachable!("async handlers have a pool of their own"),
     }
 }
 

@@ -4,23 +4,24 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use crate::executor::policy::OUTCOME_UNKNOWN;
-use crate::executor::state::{JobSource, Lease, Registered};
-use crate::job::{ErrorKind, Failure, JobError, JobResult, RetryPolicy};
+use crate::executor::state::{JobSource, Lease, Registered, Returned};
+use crate::job::{ErrorKind, Failure, JobError, RetryPolicy};
 use crate::model::RunOutcome;
 use crate::time::format_duration;
-
-const LOGGED_ERROR_BYTES: usize = 500;
 
 pub(crate) fn outcome_of(
     lease: &Lease,
     handler: &Registered,
     source: &JobSource,
-    result: JobResult,
+    result: Returned,
 ) -> RunOutcome {
-    let Err(JobError(kind)) = result else { return RunOutcome::Finished };
+    let kind = match result {
+        Ok(value) => return RunOutcome::Finished(value),
+        Err(JobError(kind)) => kind,
+    };
     match kind {
         ErrorKind::Snooze(delay) => RunOutcome::Snoozed(delay),
-        ErrorKind::GiveUp(reason) => fail(lease, None, &reason),
+        ErrorKind::GiveUp(reason) | ErrorKind::Step(reason, _) => fail(lease, None, &reason),
         ErrorKind::Fail(_) if lease.flags.interrupted.load(SeqCst) || lease.flags.cancelled.load(SeqCst) => {
             interrupted(lease, handler)
         }
@@ -63,24 +64,33 @@ pub(crate) fn cut_off(lease: &Lease, recorded: Option<u32>) -> RunOutcome {
 pub(crate) fn fail(lease: &Lease, retry_in: Option<Duration>, error: &str) -> RunOutcome {
     let attempts = lease.attempts.saturating_add(1);
     let (id, job_type) = (lease.token.id, lease.lane.job_type.as_str());
-    let shown = &error[..error.floor_char_boundary(LOGGED_ERROR_BYTES)];
+    let failure = Box::new(Failure::new(attempts, error));
+    let shown = failure.excerpt();
     match retry_in {
         Some(delay) => {
             log::warn!("job {id} ({job_type}) failed attempt {attempts}, next in {delay:.1?}: {shown:?}")
         }
         None => log::error!("job {id} ({job_type}) is given up after attempt {attempts}: {shown:?}"),
     }
-    let failure = Box::new(Failure::new(attempts, error));
     match retry_in {
         Some(delay) => RunOutcome::Retry(failure, delay),
         None => RunOutcome::Dead(failure),
     }
 }
 
-/// The delay until the next attempt if this one fails, or `None` if it is the last. The job's own policy comes first,
-/// then its source's, and then its handler's.
+/// The delay until the next attempt if this one fails, or `None` if it is the last.
 pub(crate) fn retry_delay(lease: &Lease, handler: &Registered, source: &JobSource) -> Option<Duration> {
+    delay_after(lease.attempts.saturating_add(1), lease, handler, source)
+}
+
+/// The job's own policy comes first, then its source's, and then its handler's.
+pub(crate) fn delay_after(
+    attempt: u32,
+    lease: &Lease,
+    handler: &Registered,
+    source: &JobSource,
+) -> Option<Duration> {
     let own: Option<RetryPolicy> = lease.retry.as_deref().and_then(|text| text.parse().ok());
     let policy = own.as_ref().or(source.retry.as_ref()).unwrap_or(&handler.retry);
-    policy.delay_after(lease.attempts.saturating_add(1), fastrand::f64()).filter(|_| !handler.at_most_once)
+    policy.delay_after(attempt, fastrand::f64()).filter(|_| !handler.at_most_once)
 }

@@ -1,9 +1,11 @@
-//! A program as a handler: the payload on its standard input, and its exit status as the outcome.
+//! A program as a handler: the payload on its standard input, its exit status as the outcome, and its standard
+//! output as the result if someone waits for that.
 
+use std::collections::VecDeque;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Child, ChildStderr, Command, ExitStatus, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,8 +14,8 @@ use crossbeam_channel::{Receiver, RecvTimeoutError};
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process_group};
 
-use crate::executor::state::{Attempt, StopReason};
-use crate::job::JobResult;
+use crate::executor::state::{Attempt, Returned, StopReason};
+use crate::job::payload;
 
 const STOP_CHECK: Duration = Duration::from_millis(20);
 /// The time from SIGTERM to SIGKILL. It must be shorter than shutdown's grace, or the job could not be freed in time.
@@ -25,11 +27,11 @@ const SHUTDOWN_AFTER_SIGNAL: Duration = Duration::from_secs(2);
 /// The same for any other exit status, which a program that traps the signal may choose. It is short because it holds
 /// a thread after every ordinary failure.
 const SHUTDOWN_AFTER_EXIT: Duration = Duration::from_millis(200);
-/// How long to wait for the rest of standard error, which a process that the program left behind may keep open.
-const ERROR_OUTPUT_WAIT: Duration = Duration::from_millis(200);
+/// How long to wait for the rest of an output, which a process that the program left behind may keep open.
+const OUTPUT_WAIT: Duration = Duration::from_millis(200);
 const ERROR_TAIL_BYTES: usize = 16 << 10;
 
-pub(crate) fn run(words: &[String], payload: String, attempt: &Attempt) -> JobResult {
+pub(crate) fn run(words: &[String], payload: String, attempt: &Attempt) -> Returned {
     let mut group =
         Group::start().map_err(|error| format!("cannot start /bin/sh to watch over the program: {error}"))?;
     let lease = &attempt.lease;
@@ -41,6 +43,7 @@ pub(crate) fn run(words: &[String], payload: String, attempt: &Attempt) -> JobRe
         .env("FUSEE_SCHEDULED_AT", lease.scheduled_at().to_rfc3339_opts(SecondsFormat::AutoSi, true))
         .env("FUSEE_METADATA", lease.metadata.as_deref().unwrap_or("{}"))
         .stdin(Stdio::piped())
+        .stdout(if lease.is_awaited() { Stdio::piped() } else { Stdio::inherit() })
         .stderr(Stdio::piped())
         .process_group(0)
         .spawn()
@@ -49,22 +52,20 @@ pub(crate) fn run(words: &[String], payload: String, attempt: &Attempt) -> JobRe
     group.id = Some(Pid::from_child(&child));
 
     let (mut input, errors) = (child.stdin.take().expect("piped"), child.stderr.take().expect("piped"));
-    let tail = Arc::new(Mutex::new(Vec::new()));
+    // One byte more than a result may have is enough to refuse it.
+    let output = child.stdout.take().map(|output| Tail::of(output, payload::MAX_BYTES + 1)).transpose()?;
+    let errors = Tail::of(errors, ERROR_TAIL_BYTES)?;
     let exit = in_background(move || child.wait())?;
-    let errors_closed = in_background({
-        let tail = tail.clone();
-        move || keep_tail(errors, &tail)
-    })?;
     // A program need not read its input, so a closed pipe is no error. The newline is for those that read a line.
     in_background(move || input.write_all(payload.as_bytes()).and_then(|()| input.write_all(b"\n")))?;
 
     let ending = wait(&exit, &group, attempt)?;
     if ending.is_ok_and(|status| status.success()) {
         group.id = None;
-        return Ok(());
+        return output.map(|output| payload::encode_value(&output.into_text())).transpose();
     }
     drop(group);
-    let _ = errors_closed.recv_timeout(ERROR_OUTPUT_WAIT);
+    let errors = errors.into_text();
     if let Ok(status) = ending
         && shutdown_window(status).is_some_and(|window| attempt.excuse_if_shutdown_begins(window))
     {
@@ -74,7 +75,7 @@ pub(crate) fn run(words: &[String], payload: String, attempt: &Attempt) -> JobRe
         );
     }
     let headline = ending.map_or_else(|reason| reason.to_string(), |status| status.to_string());
-    Err(match String::from_utf8_lossy(&tail.lock()).trim() {
+    Err(match errors.trim() {
         "" => headline.into(),
         errors => format!("{errors} ({headline})").into(),
     })
@@ -199,12 +200,29 @@ fn in_background<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -
     Ok(result)
 }
 
-fn keep_tail(mut errors: ChildStderr, tail: &Mutex<Vec<u8>>) {
-    let mut buffer = [0; 8192];
-    while let Ok(length @ 1..) = errors.read(&mut buffer) {
-        let mut tail = tail.lock();
-        tail.extend(&buffer[..length]);
-        let excess = tail.len().saturating_sub(ERROR_TAIL_BYTES);
-        tail.drain(..excess);
+/// The end of what a program writes to one of its outputs.
+struct Tail {
+    bytes: Arc<Mutex<VecDeque<u8>>>,
+    closed: Receiver<()>,
+}
+
+impl Tail {
+    fn of(mut output: impl Read + Send + 'static, most: usize) -> io::Result<Self> {
+        let bytes = Arc::<Mutex<VecDeque<_>>>::default();
+        let (tail, mut buffer) = (bytes.clone(), [0; 8192]);
+        let closed = in_background(move || {
+            while let Ok(length @ 1..) = output.read(&mut buffer) {
+                let mut tail = tail.lock();
+                tail.extend(&buffer[..length]);
+                let excess = tail.len().saturating_sub(most);
+                tail.drain(..excess);
+            }
+        })?;
+        Ok(Self { bytes, closed })
+    }
+
+    fn into_text(self) -> String {
+        let _ = self.closed.recv_timeout(OUTPUT_WAIT);
+        String::from_utf8_lossy(self.bytes.lock().make_contiguous()).into_owned()
     }
 }

@@ -7,12 +7,13 @@ use std::time::{Duration, Instant};
 use crate::executor::policy::{Isolation, StartRule};
 use crate::executor::signal::{catch_panic, catch_panic_async};
 use crate::executor::state::{
-    Attempt, ExecutorState, JobFuture, JobSource, Outcome, OwnTransaction, QueuedJob, Runner, TransactionalFn,
+    Attempt, ExecutorState, JobSource, Outcome, OwnTransaction, QueuedJob, Returned, Runner, TransactionalFn,
+    WorkflowRun,
 };
 use crate::executor::worker::outcome;
-use crate::job::{JobResult, Placement, Series, TaskName};
-use crate::model::RunOutcome;
-use crate::store::NotCommitted;
+use crate::job::{Placement, Series, TaskName};
+use crate::model::{Flags, RunOutcome};
+use crate::store::{NotCommitted, Transaction};
 
 /// A faulty timer is postponed and not put aside for good, because another instance may know its zone or its syntax.
 const FAULTY_RECHECK: Duration = Duration::from_secs(600);
@@ -73,24 +74,32 @@ impl Run {
     /// The count of crashes to record with the start, if the start must be recorded at all.
     fn start_to_record(&self) -> Option<u32> {
         let lease = &self.job.lease;
-        self.crashes_if_started().or(lease.records_start.then_some(lease.crashes))
+        self.crashes_if_started()
+            .or(lease.stored_flags.contains(Flags::RECORDS_START).then_some(lease.crashes))
     }
 
     fn may_start(&self) -> bool {
-        let lease = &self.job.lease;
-        !self.state.stopping.is_open()
-            && lease.is_valid(Instant::now())
-            && !lease.flags.cancelled.load(SeqCst)
+        !self.state.stopping.is_open() && self.job.lease.is_valid(Instant::now()) && !self.is_cancelled()
+    }
+
+    /// A workflow that has a history starts even when it is cancelled, in order to compensate.
+    fn is_cancelled(&self) -> bool {
+        self.job.lease.flags.cancelled.load(SeqCst) && !self.job.lease.has_history()
     }
 
     /// Fetches the payload and records the start, where those are needed. `None` if the job must not start.
     pub fn prepare(mut self) -> Option<Self> {
         // A cancelled job is not started. Dropping it releases the lock, and the store ends the job at that write.
-        if self.job.lease.flags.cancelled.load(SeqCst) {
+        if self.is_cancelled() {
             return None;
         }
         let refusal = self.plan_firing().or_else(|| match self.job.start_rule {
             StartRule::GiveUp(reason) => Some(outcome::fail(&self.job.lease, None, reason)),
+            _ if self.job.lease.has_history() && !self.job.lease.is_workflow => Some(outcome::fail(
+                &self.job.lease,
+                None,
+                "it began as a workflow, and its handler is no longer one",
+            )),
             StartRule::MayStart { isolation: Isolation::Any, .. } => None,
             StartRule::MayStart { isolation, .. } => {
                 self.is_in_quarantine =
@@ -136,7 +145,7 @@ impl Run {
             StartRule::MayStart { .. } => series.plan(now, threshold),
         });
         let Some(firing) = plan.firing else {
-            return Some(RunOutcome::Finished);
+            return Some(RunOutcome::Finished(None));
         };
         let lateness = (firing.fired_at - firing.scheduled_at).to_std().unwrap_or_default();
         // Catching up can make thousands of firings late in a row. Logging only the 1st, 2nd, 4th and so on avoids a flood.
@@ -159,7 +168,7 @@ impl Run {
             return Some(RunOutcome::Deferred(FAULTY_RECHECK));
         }
         let name = self.task_declared_elsewhere()?;
-        match self.persist(|_| is_declared(source, name)) {
+        match self.persist(|| is_declared(source, name)) {
             Some(true) => None,
             Some(false) => {
                 // Only the first postponement finds the row at the series' own time, so this is logged once.
@@ -178,19 +187,11 @@ impl Run {
     }
 
     fn fetch_payload(&self) -> Option<String> {
-        self.persist(|run| run.source().payload(run.job.lease.token)).flatten()
+        self.persist(|| self.source().payload(self.job.lease.token)).flatten()
     }
 
-    /// Repeats a call that the job needs before it can start, for as long as it may start.
-    fn persist<T>(&self, mut call: impl FnMut(&Self) -> crate::Result<T>) -> Option<T> {
-        let health = &self.state.starting;
-        while self.may_start() {
-            match health.attempt(|| call(self)) {
-                Ok(value) => return Some(value),
-                Err(_) => drop(self.state.stopping.wait(health.pause())),
-            }
-        }
-        None
+    fn persist<T>(&self, call: impl FnMut() -> crate::Result<T>) -> Option<T> {
+        self.state.persist(|| self.may_start(), call)
     }
 
     pub fn start(&mut self) -> (String, Attempt) {
@@ -200,12 +201,22 @@ impl Run {
 
     pub async fn await_handler(&mut self) {
         let (payload, attempt) = self.start();
-        let Runner::Async(handler) = &self.state.handlers[self.job.lease.handler].runner else {
-            unreachable!("this pool has only async handlers")
+        let handler = match &self.state.handlers[self.job.lease.handler].runner {
+            Runner::Async(handler) => handler,
+            Runner::Workflow(workflow) => {
+                let run = WorkflowRun {
+                    state: self.state.clone(),
+                    recorded_crashes: self.crashes_if_started(),
+                    attempt,
+                };
+                let outcome = catch_panic_async(async { Ok(workflow(payload, run.clone()).await) }).await;
+                self.ending = Ending::Outcome(outcome.unwrap_or_else(|panic| run.halted(&panic.to_string())));
+                return;
+            }
+            _ => unreachable!("this pool has only async handlers"),
         };
-
         let until_stopped = async {
-            let future: JobFuture = handler(payload, attempt.clone());
+            let future = handler(payload, attempt.clone());
             tokio::select! {
                 biased;
                 result = future => result,
@@ -218,7 +229,11 @@ impl Run {
 
     fn begin_attempt(&self) -> Attempt {
         let (lease, timeout) = (&self.job.lease, self.state.handlers[self.job.lease.handler].timeout);
-        lease.flags.timeout_at.set(timeout.map(|timeout| Instant::now() + timeout));
+        // A workflow's timeout is for each of its steps.
+        lease
+            .flags
+            .timeout_at
+            .set(timeout.filter(|_| !lease.is_workflow).map(|timeout| Instant::now() + timeout));
         lease.flags.running.store(true, Relaxed);
         let attempt = self.attempt();
         self.state.observers.starting(&attempt);
@@ -233,14 +248,15 @@ impl Run {
             transaction: handler.database.map(|_| OwnTransaction { is_foreign: source.is_foreign }),
             is_last: outcome::retry_delay(lease, handler, source).is_none(),
             stop_signal: self.state.stop_signal.clone(),
+            step: None,
         }
     }
 
-    pub fn end_with(&mut self, result: JobResult) {
+    pub fn end_with(&mut self, result: Returned) {
         self.ending = Ending::Outcome(self.outcome_of(result));
     }
 
-    fn outcome_of(&self, result: JobResult) -> RunOutcome {
+    fn outcome_of(&self, result: Returned) -> RunOutcome {
         outcome::outcome_of(
             &self.job.lease,
             &self.state.handlers[self.job.lease.handler],
@@ -253,23 +269,25 @@ impl Run {
         let mut payload = self.job.payload.take();
         let timeout = self.state.handlers[self.job.lease.handler].timeout;
         let lease = self.job.lease.clone();
-        let finish =
-            self.source().memory.is_none().then(|| (lease.token, lease.ending(RunOutcome::Finished)));
-        let ended = self.persist(|run| {
-            run.source().store.transaction(timeout, &|| !run.may_start(), finish.clone(), |transaction| {
+        let has_row = self.source().memory.is_none();
+        let ended = self.persist(|| {
+            let work = |transaction: &mut Transaction<'_>| {
                 // The wait for a connection may have been long. An error with no reason means "never started".
-                if !run.may_start() {
+                if !self.may_start() {
                     return Err(None);
                 }
                 let payload = payload.take().expect("a transaction that began is not repeated");
-                catch_panic(|| handler(payload, transaction, run.begin_attempt())).map_err(Some)
-            })
+                catch_panic(|| handler(payload, transaction, self.begin_attempt())).map_err(Some)
+            };
+            let finish = |value: &Option<Arc<str>>| {
+                has_row.then(|| (lease.token, lease.ending(RunOutcome::Finished(value.clone()))))
+            };
+            self.source().store.transaction(timeout, &|| !self.may_start(), work, finish)
         });
         let Some(Some(result)) = ended else { return };
-        let counts_crashes = finish.is_some();
         let has_timed_out = lease.flags.timeout_at.has_passed(Instant::now());
         match result {
-            Ok(_) if finish.is_none() => self.end_with(Ok(())),
+            Ok(committed) if !has_row => self.end_with(Ok(committed.value)),
             Ok(committed) => {
                 self.state.counters.finished.fetch_add(1, Relaxed);
                 self.state.wakeups.follow_up(committed.wake_hints);
@@ -285,7 +303,7 @@ impl Run {
                     Ending::Outcome(outcome::interrupted(&lease, &self.state.handlers[lease.handler]));
             }
             Err(NotCommitted::Work { cut_off: true, .. } | NotCommitted::Commit { cut_off: true, .. })
-                if counts_crashes && !has_timed_out =>
+                if has_row && !has_timed_out =>
             {
                 self.ending = Ending::Outcome(outcome::cut_off(&lease, self.crashes_if_started()));
             }

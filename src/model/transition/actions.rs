@@ -1,11 +1,11 @@
 //! The transitions that operators and applications cause: actions, replacements and edits of a series.
 
-use super::{Answer, Step};
-use crate::job::{Due, Placement, Series, ValidJob};
+use super::{Answer, Draft};
+use crate::job::{Placement, Series, ValidJob};
 use crate::model::{Action, Effect, Flags, JobState, Refusal, State, state_of_series};
 use crate::time::DbTime;
 
-impl Step<'_> {
+impl Draft<'_> {
     pub(super) fn act(&mut self, action: Action) -> Answer {
         let row = self.row;
         self.admit(action)?;
@@ -17,13 +17,11 @@ impl Step<'_> {
                 self.next.change.attempts = Some(attempts);
                 self.end_lock();
             }
-            // The lock and version stay, so the job keeps its key and its slot until its handler has stopped.
-            Action::Cancel if row.visible_state() == JobState::Running => {
-                self.require_uncancelled()?;
-                self.flags |= Flags::CANCELLED;
-                self.add_if(row.unique_key().is_some(), Effect::GiveUpUniqueKey);
+            Action::Cancel if row.visible_state() == JobState::Running || row.has_history() => {
+                self.request_cancellation()?;
             }
-            Action::Cancel => self.cancel_now()?,
+            Action::Terminate if row.has_history() => self.cancel(),
+            Action::Cancel | Action::Terminate => self.cancel_now()?,
             Action::Suspend => {
                 self.move_to(State::Suspended, None);
                 self.add_if(row.has_key, Effect::RecheckKey);
@@ -40,21 +38,37 @@ impl Step<'_> {
         let (row, state) = (self.row, self.row.visible_state());
         let has_own_call = match action {
             _ if state.has_ended() => false,
-            Action::Cancel | Action::Suspend | Action::Resume => row.is_task,
+            Action::Cancel | Action::Terminate | Action::Suspend | Action::Resume => row.is_task,
             _ => row.series.is_some(),
         };
         if has_own_call {
             return Err(Refusal::HasOwnCalls);
         }
-        if action != Action::Cancel {
+        // A cancelled workflow must run to compensate, so it takes the actions that any other job does.
+        if !matches!(action, Action::Cancel | Action::Terminate) && !row.has_history() {
             self.require_uncancelled()?;
         }
         self.require(action.states().contains(&state))
     }
 
     /// A job with the cancel flag can only end as cancelled. Any other change would let it run again.
-    fn require_uncancelled(&self) -> Answer {
+    pub(super) fn require_uncancelled(&self) -> Answer {
         if self.row.is_cancelled() { Err(Refusal::WrongState(JobState::Cancelled)) } else { Ok(()) }
+    }
+
+    /// Leaves it to the job's owner to end it. A live lock and its version stay, so the job keeps its key and its slot
+    /// until its handler has stopped.
+    fn request_cancellation(&mut self) -> Answer {
+        let row = self.row;
+        self.require_uncancelled()?;
+        self.flags |= Flags::CANCELLED;
+        self.add_if(row.unique_key().is_some(), Effect::GiveUpUniqueKey);
+        match row.has_live_lock() {
+            true if row.has_history() => self.notify(),
+            true => {}
+            false => self.wake(),
+        }
+        Ok(())
     }
 
     /// Ends the row at once. If an earlier call has set the cancel flag, that call was the winner, and this one is told so.
@@ -63,19 +77,21 @@ impl Step<'_> {
         self.require_uncancelled()
     }
 
-    fn reschedule(&mut self, due_at: DbTime) {
+    pub(super) fn reschedule(&mut self, due_at: DbTime) {
         match self.row.state {
             State::Suspended => self.move_to(State::Suspended, Some(due_at)),
             _ => self.place(Some(due_at)),
         }
     }
 
-    fn revive(&mut self) {
+    pub(super) fn revive(&mut self) {
         let row = self.row;
         (self.next.change.attempts, self.next.change.crashes) = (Some(0), Some(0));
         self.place(Some(row.now));
         self.flags.set(Flags::FOLLOWED_UP, row.is_linked(|links| links.follow_up.is_some()));
-        self.add_if(row.unique_key().is_some(), Effect::RetakeUniqueKey);
+        self.add_if(row.unique_key().is_some() && !row.is_cancelled(), Effect::RetakeUniqueKey);
+        self.add_if(row.flags.contains(Flags::KEEPS_RESULT), Effect::DropResult);
+        self.add_if(row.has_history(), Effect::ReopenSteps);
         self.add_if(row.exclusive_key().is_some() && !row.has_key, Effect::RestoreKey);
         // A timer's last firing runs again as a plain job. With its spent series it would finish without running.
         self.next.change.clears_series =
@@ -83,20 +99,18 @@ impl Step<'_> {
     }
 
     /// Gives a job that has not started the priority and due time of a new one. A locked job counts as started unless
-    /// its owner must record a start and has not. Ending that lock makes the owner's attempt to record one fail.
+    /// its owner must record a start and has not. Ending that lock makes the owner's attempt to record one fail. A
+    /// workflow with a history has started, even while it waits.
     pub(super) fn replace(&mut self, job: &ValidJob) -> Answer {
         let row = self.row;
         let is_unstarted = row.flags & (Flags::RECORDS_START | Flags::STARTED) == Flags::RECORDS_START;
         self.require_uncancelled()?;
-        self.require(!row.visible_state().has_ended() && (is_unstarted || !row.has_live_lock()))?;
+        self.require(!row.visible_state().has_ended() && !row.has_history())?;
+        self.require(is_unstarted || !row.has_live_lock())?;
         let change = &mut self.next.change;
         (change.priority, change.attempts, change.crashes) = (Some(job.priority), Some(0), Some(0));
         self.flags |= Flags::RECORDS_START;
-        self.reschedule(match job.due {
-            Due::Now => row.now,
-            Due::After(delay) => row.now + delay,
-            Due::At(time) => DbTime::at_or_after(time),
-        });
+        self.reschedule(job.due.time(row.now));
         Ok(())
     }
 

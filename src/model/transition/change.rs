@@ -1,10 +1,11 @@
 //! What a transition decides: new values for the job's row, and effects on other rows.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::error::Error;
 use crate::job::{Failure, JobId};
-use crate::model::{Flags, JobState, State};
+use crate::model::{Ending, Flags, JobState, Ordinal, State};
 use crate::time::DbTime;
 
 /// The result of one event on one row.
@@ -14,6 +15,8 @@ pub(crate) struct Transition {
     /// Whether the row is deleted. `change` is then empty.
     pub deletes_row: bool,
     pub effects: Vec<Effect>,
+    /// What [`Effect::KeepResult`] and [`Effect::TellParent`] store.
+    pub ending: Option<Ending>,
     /// Why the caller did not get what it asked for.
     pub refusal: Option<Refusal>,
 }
@@ -32,6 +35,7 @@ pub(crate) struct Change {
     pub failure: Option<Failure>,
     /// The series as JSON.
     pub series: Option<String>,
+    pub progress: Option<Arc<str>>,
     pub clears_series: bool,
     pub clears_key: bool,
 }
@@ -81,12 +85,30 @@ pub(crate) enum Effect {
         memberships: bool,
     },
     EnqueueFollowUp,
+    /// Store the event's checkpoint.
+    SaveCheckpoint,
+    /// Store the payload with which the event starts a workflow afresh.
+    ReplacePayload,
+    /// Delete the history from this place on, and cancel the children that were started there.
+    Rewind(Ordinal),
+    /// Open the steps that a workflow died of again, and revive the children among them.
+    ReopenSteps,
+    DropHistory,
+    /// Have the resolver dispose of what a workflow leaves behind.
+    RecheckMail,
+    KeepResult,
+    /// Delete the result of a dead letter that runs again.
+    DropResult,
+    /// Send the job's end to the workflow that waits for it.
+    TellParent,
     /// Copy the timer's row to a new dead letter that has spent this many attempts.
     CopyDeadFiring(u32),
     /// Empty the log of errors, after any copy has been made.
     ClearErrors,
     /// Wake the acquisition threads, because the job may have become runnable.
     Wake,
+    /// Wake the owner, because its workflow has been notified.
+    Notify,
 }
 
 /// How a job ended, for a join that waits for it.

@@ -10,11 +10,14 @@ mod owner;
 mod row;
 #[cfg(test)]
 mod tests;
+mod workflow;
+
+use std::sync::Arc;
 
 pub(crate) use self::change::*;
 pub(crate) use self::row::JobRow;
 use crate::job::{Due, Failure, Links, Placement, Series, ValidJob};
-use crate::model::{Action, Flags, State, TAKEOVERS_COUNTED, Write};
+use crate::model::{Action, Ending, Flags, Ordinal, State, TAKEOVERS_COUNTED, Write};
 use crate::time::DbTime;
 
 /// Something that happens to a stored job.
@@ -29,6 +32,12 @@ pub(crate) enum Event<'a> {
     KeyFreed,
     /// A join has begun to wait for the job.
     Awaited,
+    /// A new job that was to keep its result has found this one holding its unique key.
+    ResultWanted,
+    /// A signal has been sent to the job, or one of its children has ended.
+    Mail,
+    /// An operator has a workflow go on from this place in its history.
+    Restart(Ordinal),
     /// The last member of this join has finished.
     MembersFinished,
     /// The job cannot ever start, for this reason: a member of its join is lost, or its row in the inbox was unsound.
@@ -59,7 +68,9 @@ pub(crate) fn initial_state(job: &ValidJob) -> State {
 /// The flags of a new job's row.
 pub(crate) fn initial_flags(job: &ValidJob) -> Flags {
     let mut flags = Flags::empty();
+    flags.set(Flags::KEEPS_RESULT, job.keeps_result);
     if let Some(links) = &job.links {
+        flags.set(Flags::CHILD, links.workflow.is_some());
         flags.set(Flags::HAS_KEYS, links.has_keys());
         flags.set(Flags::RECORDS_START, links.replaces);
     }
@@ -78,9 +89,9 @@ pub(crate) fn state_of_series(series: &Series) -> (State, DbTime) {
 
 /// Decides what an event does to a row. The row must stay locked until the result has been written.
 pub(crate) fn transition(row: &JobRow, event: Event<'_>) -> Transition {
-    let mut step = Step { row, flags: row.flags, next: Transition::default() };
-    let refusal = step.handle(event).err();
-    let Step { flags, mut next, .. } = step;
+    let mut draft = Draft { row, flags: row.flags, next: Transition::default() };
+    let refusal = draft.handle(event).err();
+    let Draft { flags, mut next, .. } = draft;
     if next.deletes_row {
         next.change = Change::default();
     } else if flags != row.flags {
@@ -90,7 +101,7 @@ pub(crate) fn transition(row: &JobRow, event: Event<'_>) -> Transition {
 }
 
 /// A transition that is being worked out.
-struct Step<'a> {
+struct Draft<'a> {
     row: &'a JobRow,
     flags: Flags,
     next: Transition,
@@ -98,7 +109,7 @@ struct Step<'a> {
 
 type Answer = std::result::Result<(), Refusal>;
 
-impl Step<'_> {
+impl Draft<'_> {
     fn handle(&mut self, event: Event<'_>) -> Answer {
         let row = self.row;
         match event {
@@ -114,6 +125,12 @@ impl Step<'_> {
                 self.require(!row.visible_state().has_ended())?;
                 self.flags |= Flags::JOIN_MEMBER;
             }
+            Event::ResultWanted => {
+                self.require(!row.visible_state().has_ended())?;
+                self.flags |= Flags::KEEPS_RESULT;
+            }
+            Event::Mail => self.receive_mail()?,
+            Event::Restart(from) => self.restart(from)?,
             Event::MembersFinished => {
                 self.require(row.state == State::Joining)?;
                 self.line_up(None);
@@ -153,7 +170,7 @@ impl Step<'_> {
     }
 
     fn has_expired_lock(&self) -> bool {
-        self.row.locked_until > DbTime::default() && !self.row.has_live_lock()
+        self.row.has_owner() && !self.row.has_live_lock()
     }
 
     /// Leaves the row without an owner. Ending an expired lock counts as a takeover, unless the count of crashes is set
@@ -204,6 +221,15 @@ impl Step<'_> {
         }
     }
 
+    /// Sets a job aside until its owner wants it to run again. Unless its order is strict, it lets go of its key.
+    fn postpone(&mut self, due_at: DbTime) {
+        match self.row {
+            row if row.is_schedulers => self.move_to(State::Service, Some(due_at)),
+            row if row.has_key && !row.is_linked(|links| links.is_strict) => self.wait_for_key(Some(due_at)),
+            _ => self.move_to(State::Timer, Some(due_at)),
+        }
+    }
+
     /// Puts the job in line for its key. The key is rechecked now, for the next job if this one held it, and again when
     /// this job comes due.
     fn wait_for_key(&mut self, due_at: Option<DbTime>) {
@@ -217,6 +243,7 @@ impl Step<'_> {
     fn die(&mut self, failure: Failure, keeps_key: bool) {
         let row = self.row;
         self.move_to(State::Dead, Some(row.now));
+        self.report(|| Ending::Dead(failure.message.as_str().into()));
         self.next.change.failure = Some(failure);
         self.next.change.clears_key = row.has_key && !keeps_key;
         self.add_if(row.holds_key() && !keeps_key, Effect::RecheckKey);
@@ -225,12 +252,22 @@ impl Step<'_> {
         self.add_if(has_follow_up && !row.flags.contains(Flags::FOLLOWED_UP), Effect::EnqueueFollowUp);
     }
 
-    fn finish(&mut self) {
+    /// Passes the job's end to those who wait for it.
+    fn report(&mut self, ending: impl FnOnce() -> Ending) {
+        let flags = self.row.flags;
+        self.add_if(flags.contains(Flags::KEEPS_RESULT), Effect::KeepResult);
+        self.add_if(flags.contains(Flags::CHILD), Effect::TellParent);
+        self.next.ending = flags.intersects(Flags::KEEPS_RESULT | Flags::CHILD).then(ending);
+    }
+
+    fn finish(&mut self, value: Option<&Arc<str>>) {
+        self.report(|| Ending::Finished(value.cloned().unwrap_or_else(|| "null".into())));
         self.end(State::Finished, Fate::Finished);
         self.add_if(self.row.has_key, Effect::PassKeyOn);
     }
 
     fn cancel(&mut self) {
+        self.report(|| Ending::Cancelled);
         self.end(State::Cancelled, Fate::Lost);
         self.add_if(self.row.has_key, Effect::RecheckKey);
     }
@@ -239,14 +276,17 @@ impl Step<'_> {
     fn end(&mut self, state: State, fate: Fate) {
         let row = self.row;
         self.move_to(state, Some(row.now));
-        (self.flags, self.next.change.clears_key) = (Flags::empty(), row.has_key);
-        self.next.deletes_row = !row.keeps_history;
+        // These two flags tell whoever deletes the row later what goes with it.
+        self.flags &= Flags::HAS_HISTORY | Flags::KEEPS_RESULT;
+        (self.next.change.clears_key, self.next.deletes_row) = (row.has_key, !row.keeps_history);
+        self.tidy_up();
         self.tell_others(fate);
     }
 
     /// Deletes a dead letter, a task or a piece of history.
     fn discard(&mut self) {
         self.next.deletes_row = true;
+        self.tidy_up();
         if State::ENDED.contains(&self.row.state) {
             let drop_keys = Effect::DropKeys { business_key: true, memberships: false };
             self.add_if(self.row.is_linked(Links::has_keys), drop_keys);

@@ -1,14 +1,14 @@
 //! The transitions that the owner of a lock causes.
 
-use super::{Answer, Step};
+use super::{Answer, Draft};
 use crate::job::{FiringPlan, Placement, Series};
 use crate::model::{Effect, Flags, JobState, LockChange, Refusal, RunOutcome, State, Write, state_of_series};
 
-impl Step<'_> {
+impl Draft<'_> {
     pub(super) fn write(&mut self, write: &Write) -> Answer {
         match write {
             Write::Renew(lock_time) => self.next.change.lock = LockChange::Extend(*lock_time),
-            Write::Start { .. } if self.row.is_cancelled() => {
+            Write::Start { .. } if self.row.is_cancelled() && !self.row.has_history() => {
                 return Err(Refusal::WrongState(JobState::Cancelled));
             }
             Write::Start { crashes } => {
@@ -16,10 +16,13 @@ impl Step<'_> {
                 // Any flag keeps a job off the fast paths, so only a job that may be replaced gets this one.
                 self.flags.set(Flags::STARTED, self.flags.contains(Flags::RECORDS_START));
             }
+            Write::Progress(json) => self.next.change.progress = Some(json.clone()),
+            Write::Checkpoint(checkpoint) => self.checkpoint(checkpoint)?,
             Write::End(outcome, plan) => {
+                self.flags -= Flags::PARKED | Flags::NOTIFIED;
                 self.next.change.crashes = Some(self.crashes_after(outcome));
                 match plan {
-                    _ if self.row.is_cancelled() => self.cancel(),
+                    _ if self.row.is_cancelled() => self.end_cancelled_run(outcome),
                     Some(plan) if !outcome.is_release() => self.end_firing(outcome, plan),
                     _ => self.end_run(outcome),
                 }
@@ -37,27 +40,39 @@ impl Step<'_> {
         }
     }
 
+    /// A cancelled job ends with its lock, whatever its handler reports. A workflow ends only once it has compensated.
+    fn end_cancelled_run(&mut self, outcome: &RunOutcome) {
+        match outcome {
+            _ if !self.row.has_history() => self.cancel(),
+            RunOutcome::Compensated(_) => self.cancel(),
+            // Its owner had not heard of the cancellation.
+            RunOutcome::Finished(_) | RunOutcome::Afresh(_) | RunOutcome::Snoozed(_) => self.run_again(),
+            _ => self.end_run(outcome),
+        }
+    }
+
     fn end_run(&mut self, outcome: &RunOutcome) {
         let row = self.row;
-        let is_strict = row.is_linked(|links| links.is_strict);
         self.next.change.attempts = outcome.failure().map(|failure| failure.attempt);
         match outcome {
-            RunOutcome::Finished => self.finish(),
-            RunOutcome::Dead(failure) => self.die((**failure).clone(), is_strict),
+            RunOutcome::Finished(value) => self.finish(value.as_ref()),
+            RunOutcome::Dead(failure) | RunOutcome::Compensated(Some(failure)) => {
+                self.die((**failure).clone(), row.is_linked(|links| links.is_strict));
+            }
+            RunOutcome::Compensated(None) => self.cancel(),
             RunOutcome::Released { .. } | RunOutcome::ConnectionLost { .. } => self.end_lock(),
             // An edit has disabled the series under this lock, and a delay must not make it runnable again.
             _ if !State::RUNNABLE.contains(&row.state) => self.end_lock(),
-            RunOutcome::Retry(_, delay) | RunOutcome::Snoozed(delay) | RunOutcome::Deferred(delay) => {
-                let due_at = Some(row.now + *delay);
-                self.next.change.failure = outcome.failure().cloned();
-                match outcome {
-                    _ if row.is_schedulers => self.move_to(State::Service, due_at),
-                    RunOutcome::Retry(..) | RunOutcome::Snoozed(_) if row.has_key && !is_strict => {
-                        self.wait_for_key(due_at);
-                    }
-                    _ => self.move_to(State::Timer, due_at),
-                }
+            RunOutcome::Deferred(delay) => {
+                let state = if row.is_schedulers { State::Service } else { State::Timer };
+                self.move_to(state, Some(row.now + *delay));
             }
+            RunOutcome::Retry(_, delay) | RunOutcome::Snoozed(delay) => {
+                self.next.change.failure = outcome.failure().cloned();
+                self.postpone(row.now + *delay);
+            }
+            RunOutcome::Parked(until) => self.park(*until),
+            RunOutcome::Afresh(_) => self.start_afresh(),
         }
     }
 
@@ -73,7 +88,7 @@ impl Step<'_> {
         self.next.change.failure = outcome.failure().cloned();
         match (placement, outcome) {
             (Placement::Over, RunOutcome::Dead(_)) => self.end_run(outcome),
-            (Placement::Over, _) => self.finish(),
+            (Placement::Over, _) => self.finish(None),
             (Placement::Retry(delay), _) => {
                 self.next.change.attempts = Some(outcome.attempts_after(attempts));
                 self.move_to(State::Service, Some(row.now + delay));

@@ -35,6 +35,15 @@ impl JobRow {
         self.locked_until > self.now
     }
 
+    /// Whether it has a lock, live or expired.
+    pub fn has_owner(&self) -> bool {
+        self.locked_until > DbTime::default()
+    }
+
+    pub fn has_history(&self) -> bool {
+        self.flags.contains(Flags::HAS_HISTORY)
+    }
+
     pub fn is_cancelled(&self) -> bool {
         self.flags.contains(Flags::CANCELLED)
     }
@@ -66,6 +75,7 @@ impl JobRow {
             State::Cancelled => JobState::Cancelled,
             _ if self.has_live_lock() => JobState::Running,
             State::Async => JobState::Ready,
+            _ if self.due_at == DbTime::NEVER => JobState::Waiting,
             _ if self.due_at > self.now => JobState::Scheduled,
             State::Waiting => JobState::Waiting,
             State::Timer | State::Service => JobState::Ready,

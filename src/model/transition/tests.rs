@@ -68,7 +68,7 @@ fn for_all(check: impl Fn(&JobRow, Event<'_>, &Transition)) {
     let (failure, replacement) =
         (Box::new(Failure::new(3, "no")), NewJob::from_json("a", "1").into_valid().unwrap());
     let outcomes = [
-        RunOutcome::Finished,
+        RunOutcome::Finished(None),
         RunOutcome::Retry(failure.clone(), second),
         RunOutcome::Snoozed(Duration::ZERO),
         RunOutcome::Deferred(second),
@@ -322,7 +322,7 @@ fn a_timer_dies_with_its_last_firing_and_is_revived_as_a_plain_job() {
 fn only_a_firing_or_a_job_that_finishes_is_a_success() {
     let (series, _) = task();
     let finish = |at: Option<DbTime>| {
-        Write::End(RunOutcome::Finished, at.map(|at| series.plan(at, Duration::MAX).into()))
+        Write::End(RunOutcome::Finished(None), at.map(|at| series.plan(at, Duration::MAX).into()))
     };
     let writes = [finish(None), finish(Some(NOW)), finish(Some(EARLIER)), Write::Start { crashes: 0 }];
     let expected = [(true, true), (true, false), (false, false), (false, false)];

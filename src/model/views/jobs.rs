@@ -20,7 +20,8 @@ pub struct JobInfo {
     pub priority: i32,
     /// Where it stands.
     pub state: JobState,
-    /// When it is or was due. For one that is dead or has ended, when that happened.
+    /// When it is or was due. For one that is dead or has ended, when that happened. For a workflow that waits without
+    /// a time limit, the end of the year 9999.
     pub due_at: DateTime<Utc>,
     /// How many attempts have failed.
     pub attempts: u32,
@@ -49,6 +50,8 @@ pub struct JobDetail {
     pub metadata: Metadata,
     /// Its errors, oldest first. Past 128 Ki characters in all, the oldest are dropped.
     pub failures: Vec<Failure>,
+    /// What its handler last gave to [`Context::report_progress`](crate::Context::report_progress), as JSON text.
+    pub progress: Option<String>,
 }
 
 impl std::ops::Deref for JobDetail {

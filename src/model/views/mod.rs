@@ -7,6 +7,7 @@ mod jobs;
 mod ports;
 mod reason;
 mod status;
+mod steps;
 
 pub use self::activity::Period;
 pub use self::filter::{Bookmark, JobFilter};
@@ -15,3 +16,4 @@ pub use self::jobs::{JobDetail, JobInfo};
 pub use self::ports::{PortInfo, PortState};
 pub use self::reason::{DeadLetterGroup, Reason};
 pub use self::status::{Count, Counts, Status};
+pub use self::steps::{StepInfo, StepState};

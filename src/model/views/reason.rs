@@ -6,7 +6,7 @@ use chrono::{DateTime, SecondsFormat, Utc};
 use serde::Serialize;
 
 use crate::job::{InstanceId, JobId, JobKey, JobType, PortName, QueueName, Rate, TaskName};
-use crate::model::{Count, PortState};
+use crate::model::{Count, PortState, StepInfo};
 
 /// What stands between a job and its end. It displays as a sentence for an operator.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -20,6 +20,10 @@ pub enum Reason {
     KeyHeld { key: JobKey, holder: JobId },
     /// It is a join, and these members have not finished.
     JoinIncomplete { members: Count },
+    /// It is a workflow that waits for this many steps, of which the first ten are given.
+    WorkflowWaits { steps: Vec<StepInfo>, count: Count },
+    /// It is a workflow whose code cannot go on from its history, for this cause. It tries again at that time.
+    Halted { cause: String, retry_at: DateTime<Utc> },
     /// An operator holds it back.
     Suspended,
     /// No live instance has its type's handler and takes its queue.
@@ -57,6 +61,16 @@ impl fmt::Display for Reason {
             }
             Self::JoinIncomplete { members } => {
                 write!(f, "Its join is incomplete: {} unfinished.", jobs(members))
+            }
+            Self::WorkflowWaits { steps, count } => {
+                write!(f, "It waits for {}", Vec::from_iter(steps.iter().map(StepInfo::awaited)).join(", "))?;
+                match count.number() > steps.len() as u64 {
+                    true => write!(f, " and more: {count} steps in all."),
+                    false => write!(f, "."),
+                }
+            }
+            Self::Halted { cause, retry_at } => {
+                write!(f, "It tries again at {}, because {cause}", time(retry_at))
             }
             Self::Suspended => write!(f, "It is suspended."),
             Self::NoInstance { job_type, queue } => {

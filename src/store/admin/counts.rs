@@ -121,7 +121,8 @@ fn estimate(conn: &mut Conn<'_>, status: &mut Status, sample: &Sample, now: DbTi
                 0,
                 DbTime::default(),
             ));
-            let count = match is_whole || Some(place) < last_seen {
+            // Workflows that wait without a time limit lie at the very back.
+            let count = match is_whole || Some(place) < last_seen && visible != Waiting {
                 true => Count::Exactly(jobs),
                 false => Count::About(sample.estimate(*state, lane, visible).max(jobs)),
             };

@@ -52,7 +52,7 @@ pub(crate) fn jobs(conn: &mut Conn<'_>, search: &Search) -> QueryResult<Vec<JobI
 pub(crate) fn job(conn: &mut Conn<'_>, id: JobId) -> QueryResult<Option<JobDetail>> {
     let now = conn.now()?;
     let sql = info_columns(conn.sql("SELECT id, ", []), now).push(
-        ", payload, metadata, {raw}errors{/raw}, seq FROM {jobs} WHERE id = ? AND state <> {State::Spent}",
+        ", payload, metadata, {raw}errors{/raw}, seq, progress FROM {jobs} WHERE id = ? AND state <> {State::Spent}",
         values![id],
     );
     conn.optional_row(sql, |row| {
@@ -64,6 +64,7 @@ pub(crate) fn job(conn: &mut Conn<'_>, id: JobId) -> QueryResult<Option<JobDetai
             payload: row.text(9),
             metadata: read_metadata(row.optional_text(10).as_deref()),
             failures: Failure::parse_log(&row.text(11)),
+            progress: row.optional_text(13),
         })
     })
 }
@@ -119,7 +120,8 @@ pub(crate) fn has_due_jobs(
                 "queue NOT IN (SELECT p.queue FROM {ports} p WHERE p.is_stopped = 1)
                  AND (state = {State::Async} OR (state = {State::Timer} AND due_at <= {now} + 1000000
                         AND (due_at <= {now} OR crashes > 0))
-                    OR (state IN ({State::Waiting}, {State::Joining}) AND ",
+                    OR ((state IN ({State::Waiting}, {State::Joining})
+                        OR state = {State::Timer} AND flags & {Flags::PARKED} <> 0) AND ",
                 [],
             )
             .push(FIRST_DUE, [])

@@ -8,3 +8,4 @@ pub(super) mod manage;
 pub(super) mod ports;
 pub(super) mod schema;
 pub(super) mod subscriptions;
+mod workflows;

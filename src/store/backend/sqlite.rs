@@ -46,7 +46,7 @@ impl Syntax for SqliteBackend {
                         value ->> 'new_due_at' AS new_due_at,
                         value ->> 'new_attempts' AS new_attempts, value ->> 'new_crashes' AS new_crashes,
                         value ->> 'new_error' AS new_error, value ->> 'new_cause' AS new_cause,
-                        value ->> 'new_series' AS new_series
+                        value ->> 'new_series' AS new_series, value ->> 'new_progress' AS new_progress
                     FROM json_each(?)
                  ) WHERE seq = changed_seq"
             }

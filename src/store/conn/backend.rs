@@ -9,6 +9,7 @@ use crate::error::Result;
 use crate::job::{JobId, ValidJob};
 use crate::model::{
     Claim, ClaimRequest, ClaimedJob, LaneHeads, LockToken, Pick, PollRequest, SuccessorRequest, Successors,
+    Write,
 };
 use crate::store::conn::endpoint::Endpoint;
 use crate::store::conn::{Conn, Scope};
@@ -70,6 +71,8 @@ pub(crate) struct RowValues {
     pub new_cause: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub new_series: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub new_progress: Option<String>,
 }
 
 /// Is told each wake-up message, or `None` after a quiet moment, and says whether to go on listening.
@@ -247,6 +250,17 @@ pub(crate) trait Backend: Syntax {
     /// Does what [`Backend::before_commit`] is for, and deletes a job that has no key or flag, without waiting for its
     /// row. False if it left the job.
     fn finish_in_transaction(&self, _conn: &mut Conn<'_>, _token: LockToken) -> Shortcut<bool> {
+        None
+    }
+
+    /// Makes writes of which [`Write::is_simple`] holds in one statement, and returns the indexes of those it left. At the
+    /// end of a handler's transaction, it also does what [`Backend::before_commit`] is for.
+    fn checkpoint(
+        &self,
+        _conn: &mut Conn<'_>,
+        _writes: &[&(LockToken, Write)],
+        _ends_transaction: bool,
+    ) -> Shortcut<Vec<usize>> {
         None
     }
 

@@ -9,16 +9,19 @@ use std::time::Duration;
 
 use diesel::QueryResult;
 
-use crate::job::InstanceId;
+use crate::job::{InstanceId, JobId};
 use crate::model::{LockToken, WakeHints};
 use crate::store::conn::backend::{Backend, Purpose, ServerTraits, SessionMark, Shortcut};
 use crate::store::sql::driver::Driver;
 use crate::store::sql::fault::Fault;
-use crate::store::sql::{Row, Sql, Value};
+use crate::store::sql::{IDS_PER_STATEMENT, Row, Sql, Value};
 use crate::time::{Clock, DbTime};
 
 /// How often a call that loses a deadlock is repeated before its caller hears of it.
 const DEADLOCK_RETRIES: usize = 5;
+const ROWS_PER_INSERT: usize = 1000;
+/// An insert takes no further row once it has this much text. With the largest row, that fits every server's limit.
+const TEXT_BYTES_PER_INSERT: usize = 4 << 20;
 
 /// Which tables a store uses, and as whom.
 #[derive(Clone)]
@@ -29,6 +32,8 @@ pub(crate) struct Scope {
     /// The shortest lock time. A server also ends an engine's transaction that idles this long, which frees the rows
     /// of a frozen process.
     pub lock_time: Duration,
+    /// How long the results that this process writes are kept.
+    pub results_time: Duration,
     /// Whether the tables kept history when that was last read. It only spares a fast path that would be refused.
     pub seems_to_keep_history: Arc<AtomicBool>,
     /// Only the model test turns these off, to compare them with the portable code.
@@ -117,6 +122,12 @@ impl<'a> Conn<'a> {
         chunks.map(|chunk| self.execute(self.backend.push_keys(start(self), chunk))).sum()
     }
 
+    /// Runs a statement on these jobs' rows in a table with a `job_id` column. Its text ends with a condition.
+    pub fn execute_for<'v>(&mut self, jobs: &[JobId], start: impl Fn(&Self) -> Sql<'v>) -> QueryResult<()> {
+        jobs.chunks(IDS_PER_STATEMENT)
+            .try_for_each(|chunk| self.execute(start(self).push_jobs(chunk)).map(drop))
+    }
+
     /// Reads these tokens' rows. `start` ends where their condition goes, and `locking` follows that.
     pub fn rows_of<'v, T>(
         &mut self,
@@ -143,10 +154,18 @@ impl<'a> Conn<'a> {
     where
         'a: 'v,
     {
+        let text_bytes = |row: &[Value<'_>]| row.iter().map(Value::text_bytes).sum::<usize>();
         while let Some(first) = rows.next() {
-            let sql = self.sql("INSERT INTO ", []).push(table, []).push(" VALUES ", []).push(shape, first);
-            let sql =
-                rows.by_ref().take(999).fold(sql, |sql, row| sql.push_varying(", ", []).push(shape, row));
+            let (mut count, mut bytes) = (1, text_bytes(&first));
+            let mut sql =
+                self.sql("INSERT INTO ", []).push(table, []).push(" VALUES ", []).push(shape, first);
+            while count < ROWS_PER_INSERT
+                && bytes < TEXT_BYTES_PER_INSERT
+                && let Some(row) = rows.next()
+            {
+                (count, bytes) = (count + 1, bytes + text_bytes(&row));
+                sql = sql.push_varying(", ", []).push(shape, row);
+            }
             self.execute(sql.push(suffix, []))?;
         }
         Ok(())

@@ -302,7 +302,7 @@ impl Game {
         let failure = Box::new(Failure::new(job.map_or(0, |job| job.attempts) + 1, "no luck"));
         let hours = self.pick([0, 0, 1]);
         let (outcome, end) = match self.random.u8(..14) {
-            0..5 => (RunOutcome::Finished, End::Finish),
+            0..5 => (RunOutcome::Finished(None), End::Finish),
             5 => return (Write::Renew(HOUR * self.random.u32(1..3)), None),
             6 | 7 => return (Write::Start { crashes: self.random.u32(..6) }, None),
             8 => (RunOutcome::Retry(failure, HOUR * hours), End::Retry(hours)),
@@ -339,6 +339,7 @@ impl Game {
                 Write::Renew(time) => {
                     job.lock = Some(Lock { owner, ends: hour + time.div_duration_f32(HOUR) as u32 })
                 }
+                Write::Progress(_) | Write::Checkpoint(_) => {}
                 Write::Start { crashes } => (job.crashes, job.has_started) = (crashes, true),
                 Write::End(_, plan) => {
                     self.expected.end_lock(token.id, end.unwrap());
@@ -363,8 +364,8 @@ impl Game {
 
     pub(super) fn finish_in_transaction(&mut self) {
         let Some(Claimed { owner, token, plan, .. }) = self.some_claim() else { return };
-        let finish = Some((token, Write::End(RunOutcome::Finished, plan.map(Box::new))));
-        let ended = self.stores[owner].transaction(None, &|| false, finish, |_| Ok::<_, ()>(()));
+        let finish = Some((token, Write::End(RunOutcome::Finished(None), plan.map(Box::new))));
+        let ended = self.stores[owner].transaction(None, &|| false, |_| Ok::<_, ()>(()), |()| finish);
         let may_commit = self.is_current(owner, token) && !self.expected.jobs[&token.id].is_cancelled;
         assert_eq!(ended.unwrap().unwrap().is_ok(), may_commit);
         if may_commit {
@@ -476,7 +477,7 @@ impl Game {
         if self.one_in(2) {
             self.apply(claims[size / 2].token.id, Action::Cancel, 0);
         }
-        let finish = (Write::End(RunOutcome::Finished, None), Some(End::Finish));
+        let finish = (Write::End(RunOutcome::Finished(None), None), Some(End::Finish));
         self.write_all(owner, claims.iter().map(|claim| (claim.token, finish.clone())).collect());
         self.note("large");
     }

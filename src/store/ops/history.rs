@@ -11,9 +11,10 @@ use crate::job::JobId;
 use crate::model::{Event, LockToken, State};
 use crate::store::conn::Conn;
 use crate::store::handle::Store;
+use crate::store::ops::results;
 use crate::store::pool::{Access, Caller};
 use crate::store::rows::jobs::Locking;
-use crate::store::rows::{jobs, keys, lanes, read};
+use crate::store::rows::{jobs, lanes, read};
 use crate::store::rules::apply;
 use crate::store::sql::values;
 use crate::time::micros;
@@ -41,7 +42,7 @@ impl Store {
         })
     }
 
-    /// Deletes some of the history and the losses that are too old, and returns how soon to call again.
+    /// Deletes some of the history, the losses and the results that are too old, and returns how soon to call again.
     pub fn prune(&self) -> Result<Duration> {
         self.call(Caller::Engine, Access::Write, move |conn| {
             let keep = history_time(conn)?;
@@ -55,9 +56,10 @@ impl Store {
                 })?;
             }
             // A round that deleted nothing must wait. Otherwise it would spin while another transaction holds the rows.
-            let has_more = prune_losses(conn)? || old.len() == PRUNED_PER_ROUND && pruned > 0;
+            let has_more =
+                prune_losses(conn)? | results::prune(conn)? || old.len() == PRUNED_PER_ROUND && pruned > 0;
             let gap = keep.filter(|keep| !keep.is_zero()).map_or(LONGEST_GAP, |keep| keep.min(LONGEST_GAP));
-            Ok(if has_more { Duration::ZERO } else { gap })
+            Ok(if has_more { Duration::ZERO } else { gap.min(conn.scope.results_time) })
         })
     }
 }
@@ -74,7 +76,7 @@ fn prune_losses(conn: &mut Conn<'_>) -> QueryResult<bool> {
         ORDER BY lost_at LIMIT ?";
     let old =
         conn.rows(conn.sql(select, values![LOSSES_KEPT, PRUNED_PER_ROUND]), |row| Ok(JobId(row.id(0)?)))?;
-    keys::for_jobs(conn, &old, |conn| conn.delete_from("{losses}", "{by_key}").push("lost_at + 0 > 0", []))?;
+    conn.execute_for(&old, |conn| conn.delete_from("{losses}", "{by_key}").push("lost_at + 0 > 0", []))?;
     Ok(old.len() == PRUNED_PER_ROUND)
 }
 

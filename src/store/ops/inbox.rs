@@ -95,14 +95,9 @@ fn take(conn: &mut Conn<'_>, seqs: &[i64]) -> QueryResult<()> {
         CAST(due_at * 1000000 AS {integer}), {raw}retry{/raw}, {raw}exclusive_key{/raw}, {raw}unique_key{/raw},
         {raw}business_key{/raw}, {raw}metadata{/raw} FROM {inbox} WHERE ";
     let rows = conn.rows(conn.sql(select, []).push_varying(&those, []).push(" ORDER BY seq", []), read)?;
-    let keys: Vec<_> =
-        rows.iter().filter_map(|(job, _)| Some(job.links.as_ref()?.unique.as_ref()?.as_str())).collect();
-    if !keys.is_empty() {
-        conn.backend.fail_if_keys_are_held(conn, &keys)?;
-    }
     conn.execute(conn.delete_from("{inbox}", "{by_key}").push_varying(&those, []))?;
     let (jobs, refusals): (Vec<_>, Vec<_>) = rows.into_iter().unzip();
-    arrival::enqueue(conn, &jobs)?;
+    arrival::enqueue_at_once(conn, &jobs)?;
     for (job, refusal) in jobs.iter().zip(refusals).filter_map(|(job, refusal)| Some((job, refusal?))) {
         log::error!("job {} ({}) from the inbox is a dead letter: {refusal}", job.id, job.job_type);
         let reason = format!("its row in the inbox was refused: {refusal}");

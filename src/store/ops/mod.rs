@@ -7,6 +7,8 @@ pub(super) mod history;
 pub(super) mod inbox;
 pub(super) mod owned;
 pub(super) mod resolver;
+pub(super) mod results;
 pub(super) mod sessions;
 pub(super) mod timers;
 pub(super) mod transaction;
+pub(super) mod workflows;

@@ -1,6 +1,6 @@
 //! An owner's writes to its jobs. Each is fenced by id, version and owner, so a stale owner changes nothing.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
@@ -10,13 +10,15 @@ use diesel::result::Error::RollbackTransaction;
 use crate::error::Result;
 use crate::job::QueueName;
 use crate::model::{
-    Event, JobKind, LockToken, RunOutcome, State, SuccessorRequest, Successors, Write, WriteResult, Written,
+    Event, Flags, JobKind, JobRow, LockToken, RunOutcome, State, SuccessorRequest, Successors, Write,
+    WriteResult, Written,
 };
 use crate::store::conn::Conn;
+use crate::store::conn::backend::{Backend, Shortcut};
 use crate::store::handle::Store;
 use crate::store::pool::{Access, Caller};
 use crate::store::rows::jobs::Locking;
-use crate::store::rows::{jobs, read};
+use crate::store::rows::{jobs, read, steps};
 use crate::store::rules::{apply, unique};
 use crate::store::sql::fault::Fault;
 use crate::store::sql::{Sql, values};
@@ -39,17 +41,17 @@ impl Store {
         self.call_urgently(move |conn| Ok(write(conn, &writes, &SuccessorRequest::default())?.write_results))
     }
 
-    /// For each of these jobs, whether it has been cancelled under this instance's lock.
-    pub fn cancelled(&self, tokens: Vec<LockToken>) -> Result<Vec<bool>> {
+    /// For each of these locks, its job's flags if that has been cancelled or notified under it, and otherwise none.
+    pub fn notices(&self, tokens: Vec<LockToken>) -> Result<Vec<Flags>> {
         self.call(Caller::Engine, Access::Read, move |conn| {
-            let flagged =
-                jobs::matching(conn, &tokens, Locking::None, |sql| sql.push("flags <> 0 AND ", []))?;
-            let cancelled: HashSet<_> = flagged
+            let noticed = "flags & ({Flags::CANCELLED} | {Flags::NOTIFIED}) <> 0 AND ";
+            let rows = jobs::matching(conn, &tokens, Locking::None, |sql| sql.push(noticed, []))?;
+            let flags: HashMap<_, _> =
+                rows.iter().map(|row| ((row.token.id, row.token.version), row.flags)).collect();
+            Ok(tokens
                 .iter()
-                .filter(|row| row.is_cancelled())
-                .map(|row| (row.token.id, row.token.version))
-                .collect();
-            Ok(tokens.iter().map(|token| cancelled.contains(&(token.id, token.version))).collect())
+                .map(|token| flags.get(&(token.id, token.version)).copied().unwrap_or_default())
+                .collect())
         })
     }
 
@@ -88,17 +90,16 @@ fn write(
     writes: &[(LockToken, Write)],
     request: &SuccessorRequest,
 ) -> QueryResult<Written> {
-    let (finished, mut left): (Vec<_>, Vec<_>) =
+    let (finished, others): (Vec<_>, Vec<_>) =
         (0..writes.len()).partition(|&at| may_go_fast(conn, &writes[at].1));
+    let (simple, mut left): (Vec<_>, Vec<_>) = others.into_iter().partition(|&at| writes[at].1.is_simple());
     let mut taken = Successors::default();
-    if !finished.is_empty() {
-        let tokens: Vec<_> = finished.iter().map(|&at| writes[at].0).collect();
-        match conn.fast_path(|backend, conn| backend.finish(conn, &tokens, request, &mut taken)) {
-            Some(Ok(missed)) => left.extend(missed.into_iter().map(|at| finished[at])),
-            Some(Err(error)) if !Fault::of(&error).is_about_a_row() => return Err(error),
-            _ => left.extend(finished),
-        }
-    }
+    left.extend(try_fast_path(conn, simple, |backend, conn, places| {
+        backend.checkpoint(conn, &Vec::from_iter(places.iter().map(|&at| &writes[at])), false)
+    })?);
+    left.extend(try_fast_path(conn, finished, |backend, conn, places| {
+        backend.finish(conn, &Vec::from_iter(places.iter().map(|&at| writes[at].0)), request, &mut taken)
+    })?);
     let mut write_results = vec![WriteResult::Written; writes.len()];
     if !left.is_empty() {
         match conn.retrying(|conn| write_through_model(conn, writes, &left, &mut write_results)) {
@@ -110,6 +111,19 @@ fn write(
         }
     }
     Ok(Written { write_results, wake_hints: conn.wake_hints, taken })
+}
+
+/// Offers the writes at these places to a fast path, and returns the places of those that it has not made.
+fn try_fast_path(
+    conn: &mut Conn<'_>,
+    places: Vec<usize>,
+    path: impl FnOnce(&dyn Backend, &mut Conn<'_>, &[usize]) -> Shortcut<Vec<usize>>,
+) -> QueryResult<Vec<usize>> {
+    match conn.fast_path(|backend, conn| (!places.is_empty()).then(|| path(backend, conn, &places))?) {
+        Some(Ok(missed)) => Ok(missed.into_iter().map(|at| places[at]).collect()),
+        Some(Err(error)) if !Fault::of(&error).is_about_a_row() => Err(error),
+        _ => Ok(places),
+    }
 }
 
 fn may_go_fast(conn: &Conn<'_>, write: &Write) -> bool {
@@ -140,10 +154,18 @@ fn write_through_model(
             results[at] =
                 if busy.get(&writes[at].0).is_some() { WriteResult::Busy } else { WriteResult::Lost };
         }
-        let events =
-            fenced.iter().filter_map(|&at| Some((held.get(&writes[at].0)?, Event::Write(&writes[at].1))));
-        for (&at, refusal) in fenced.iter().zip(apply::events(conn, events)?) {
-            results[at] = if refusal.is_none() { WriteResult::Written } else { WriteResult::Lost };
+        // A run that is dropped can release its lock before its last checkpoint is saved. The second write must wait
+        // for the next group, or both would be decided on the same row.
+        let mut checkpointed = HashSet::new();
+        let (fenced, second): (Vec<_>, Vec<_>) = fenced.into_iter().partition(|&at| match &writes[at] {
+            (token, Write::Checkpoint(_)) => checkpointed.insert(token.id),
+            (token, _) => !checkpointed.contains(&token.id),
+        });
+        second.into_iter().for_each(|at| results[at] = WriteResult::Busy);
+        let rows: Vec<_> = fenced.iter().filter_map(|&at| Some((at, held.get(&writes[at].0)?))).collect();
+        let refusals = apply::events(conn, rows.iter().map(|&(at, row)| (row, Event::Write(&writes[at].1))))?;
+        for ((at, row), refusal) in rows.into_iter().zip(refusals) {
+            results[at] = if refusal.is_none() { written(row, &writes[at].1) } else { WriteResult::Lost };
         }
         Ok(())
     });
@@ -154,6 +176,8 @@ fn write_through_model(
         // A refusal of the read is about the table, not about a row.
         (Fault::Refused, _) if !has_read => return Err(error),
         (Fault::LockTimeout, &[only]) => results[only] = WriteResult::Busy,
+        // Its owner hears of a cancellation from its next write, or from the thread that looks for those.
+        (Fault::Refused, &[only]) if is_repeat(conn, &writes[only])? => results[only] = WriteResult::Written,
         (Fault::Refused, &[only]) => results[only] = WriteResult::Refused(error.to_string().into()),
         (Fault::LockTimeout | Fault::Refused, _) => {
             let mut halves = places.chunks(places.len().div_ceil(2));
@@ -164,17 +188,38 @@ fn write_through_model(
     Ok(())
 }
 
-/// Ends a job's lock as the last statements of its handler's transaction. A cancelled job's lock counts as lost.
+fn written(row: &JobRow, write: &Write) -> WriteResult {
+    match write.checkpoint() {
+        Some(_) if row.is_cancelled() => WriteResult::WrittenAndCancelled,
+        _ => WriteResult::Written,
+    }
+}
+
+/// Whether this is a checkpoint that has been written before, in a commit whose answer was lost. Unlike an outcome, a
+/// checkpoint leaves the version as it is, so the fence lets it through again.
+fn is_repeat(conn: &mut Conn<'_>, (token, write): &(LockToken, Write)) -> QueryResult<bool> {
+    let Some(last) = write.checkpoint().and_then(|checkpoint| checkpoint.records.last()) else {
+        return Ok(false);
+    };
+    steps::exists(conn, token.id, last.entry.ordinal)
+}
+
+/// Makes an owner's write as the last statements of its handler's transaction. The transaction must not commit once its
+/// job is cancelled, unless it is a compensation, so the lock then counts as lost.
 pub(crate) fn finish_in_transaction(
     conn: &mut Conn<'_>,
-    (token, write): (LockToken, Write),
+    ending: (LockToken, Write),
     longest_wait: Duration,
 ) -> QueryResult<WriteResult> {
-    let may_go_fast = may_go_fast(conn, &write);
-    match conn
-        .fast_path(|backend, conn| may_go_fast.then(|| backend.finish_in_transaction(conn, token))?)
-        .transpose()?
-    {
+    let (token, write) = (ending.0, &ending.1);
+    let fast_path = |backend: &dyn Backend, conn: &mut Conn<'_>| match write {
+        _ if may_go_fast(conn, write) => backend.finish_in_transaction(conn, token),
+        _ if write.is_simple() => {
+            Some(backend.checkpoint(conn, &[&ending], true)?.map(|missed| missed.is_empty()))
+        }
+        _ => None,
+    };
+    match conn.fast_path(fast_path).transpose()? {
         Some(true) => return Ok(WriteResult::Written),
         Some(false) => {}
         None => conn.before_commit()?,
@@ -183,9 +228,12 @@ pub(crate) fn finish_in_transaction(
     let began = Instant::now();
     loop {
         let is_held = match jobs::owned(conn, &[token], Locking::Skip)?.get(&token) {
-            Some(row) if row.is_cancelled() => false,
-            Some(row) if unique::held_by_others(conn, [row].into_iter())?.is_empty() => {
-                return apply::to_one(conn, row, Event::Write(&write)).map(|_| WriteResult::Written);
+            Some(row) if row.is_cancelled() && write.outcome().is_some() => false,
+            Some(row)
+                if unique::held_by_others(conn, write.outcome().map(|_| row).into_iter())?.is_empty() =>
+            {
+                let is_written = apply::to_one(conn, row, Event::Write(write))?;
+                return Ok(if is_written { WriteResult::Written } else { WriteResult::Lost });
             }
             Some(_) => true,
             None => jobs::owned(conn, &[token], Locking::None)?.get(&token).is_some(),

@@ -1,4 +1,4 @@
-//! Acts on rechecks: hands free exclusive keys to their next jobs, and starts or fails joins.
+//! Acts on rechecks: hands free exclusive keys to their next jobs, starts or fails joins, and wakes workflows.
 //!
 //! One instance at a time runs it. It reads a key's state after it has seen the recheck, so no hand-over is missed. It
 //! never waits for a job's row.
@@ -17,7 +17,7 @@ use crate::store::pool::{Access, Caller};
 use crate::store::rows::locks::Lock;
 use crate::store::rows::rechecks::{FIRST_DUE, HELD_RETRY, Rechecks};
 use crate::store::rows::{locks, rechecks};
-use crate::store::rules::{exclusive, joins};
+use crate::store::rules::{exclusive, joins, workflows};
 
 /// What one round did.
 #[derive(Default)]
@@ -56,10 +56,14 @@ fn round(conn: &mut Conn<'_>) -> QueryResult<Resolved> {
         return Ok(Resolved { again_in: Some(HELD_RETRY), ..Resolved::default() });
     }
     let (mut keys, mut news) = (BTreeSet::new(), BTreeMap::<JobId, joins::News>::new());
+    let (mut with_mail, mut abandoned) = (BTreeSet::new(), BTreeSet::new());
     for recheck in &due {
+        let ids = recheck.names().flat_map(str::parse::<JobId>);
         match recheck.kind {
             RecheckKind::Key => keys.extend(recheck.names()),
-            _ => recheck.names().flat_map(str::parse).for_each(|id| news.entry(id).or_default().add(recheck)),
+            RecheckKind::Mail => with_mail.extend(ids),
+            RecheckKind::Abandoned => abandoned.extend(ids),
+            _ => ids.for_each(|id| news.entry(id).or_default().add(recheck)),
         }
     }
     let mut later = Rechecks::default();
@@ -67,6 +71,8 @@ fn round(conn: &mut Conn<'_>) -> QueryResult<Resolved> {
         later.add(RecheckKind::Key, key, HELD_RETRY, None);
     }
     news.into_iter().try_for_each(|(id, news)| joins::settle(conn, id, news, &mut later))?;
+    workflows::cancel_children(conn, &abandoned, &mut later)?;
+    workflows::deliver_mail(conn, &with_mail, &mut later)?;
     later.save(conn)?;
     Ok(Resolved { wake_hints: conn.wake_hints, again_in: Some(Duration::ZERO), inbox_has_rows: false })
 }

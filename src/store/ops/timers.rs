@@ -158,6 +158,7 @@ impl TimerRow {
             metadata: None,
             series: Some(series.to_json()),
             links: None,
+            keeps_result: false,
         }
     }
 }

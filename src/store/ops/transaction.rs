@@ -13,7 +13,7 @@ use crate::store::conn::Conn;
 use crate::store::conn::backend::{EMPTY_WRITE, Purpose};
 use crate::store::handle::Store;
 use crate::store::ops::{enqueue, owned};
-use crate::store::sql::driver::{DatabaseConnection, Driver};
+use crate::store::sql::driver::{AsConnection, DatabaseConnection, Driver, DriverRef};
 use crate::store::sql::fault::Fault;
 
 /// How long a transaction may idle if its handler has no timeout. Without any limit, a frozen process would hold its
@@ -30,8 +30,14 @@ impl Transaction<'_> {
     }
 }
 
+impl AsConnection for Transaction<'_> {
+    fn driver(&mut self) -> DriverRef<'_> {
+        DriverRef(self.0)
+    }
+}
+
 pub(crate) struct Committed<T> {
-    value: T,
+    pub value: T,
     pub wake_hints: WakeHints,
 }
 
@@ -54,15 +60,15 @@ pub(crate) enum NotCommitted<E> {
 }
 
 impl Store {
-    /// Runs `work` in a transaction, which ends with the given write to its job.
+    /// Runs `work` in a transaction, which ends with the write to its job that `finish` makes of its value.
     ///
     /// The outer error means that `work` never ran, and `None` that `give_up` said so before a connection was free.
     pub fn transaction<T, E>(
         &self,
         timeout: Option<Duration>,
         give_up: &dyn Fn() -> bool,
-        finish: Option<(LockToken, Write)>,
         work: impl FnOnce(&mut Transaction<'_>) -> Result<T, E>,
+        finish: impl FnOnce(&T) -> Option<(LockToken, Write)>,
     ) -> Result<Option<Result<Committed<T>, NotCommitted<E>>>> {
         let limit = self.connections.timeout;
         let Some(turn) = self.connections.transaction_permit(give_up)? else { return Ok(None) };
@@ -73,11 +79,11 @@ impl Store {
             Ok(loan)
         })?;
         let result = work(&mut Transaction(loan.conn(&self.connections.scope).driver));
-        let wants_commit = result.is_ok();
+        let finish = result.as_ref().ok().map(finish);
         let ending = self.connections.limited(&turn.checkout, limit, move |scope| {
             let conn = &mut loan.conn(scope);
             let commit_result =
-                if wants_commit { commit(conn, finish, limit / 2) } else { Ok(WriteResult::Lost) };
+                finish.map_or(Ok(WriteResult::Lost), |finish| commit(conn, finish, limit / 2));
             let is_fit = tidy_up(conn, matches!(commit_result, Ok(WriteResult::Written))).is_ok();
             let wake_hints = conn.wake_hints;
             if is_fit {
@@ -106,7 +112,7 @@ impl Store {
     ) -> Result<T, E> {
         let (asked, timeout) = (Instant::now(), self.connections.timeout);
         let result = self
-            .transaction(None, &|| asked.elapsed() >= timeout, None, work)?
+            .transaction(None, &|| asked.elapsed() >= timeout, work, |_| None)?
             .ok_or(Error::Busy(timeout))?;
         result.map(|committed| committed.value).map_err(|not_committed| match not_committed {
             NotCommitted::Work { error, .. } => error,

@@ -62,6 +62,7 @@ fn row_values(token: LockToken, change: &Change) -> RowValues {
         new_error: change.failure.as_ref().map(Failure::to_entry),
         new_cause: change.failure.as_ref().map(Failure::cause),
         new_series: change.series.clone(),
+        new_progress: change.progress.as_deref().map(String::from),
     }
 }
 
@@ -75,7 +76,7 @@ fn numbers(row: &RowValues) -> [(&'static str, Option<i64>); 4] {
 }
 
 fn text_bytes(row: &RowValues) -> usize {
-    row.new_error.iter().chain(&row.new_series).map(String::len).sum()
+    row.new_error.iter().chain(&row.new_series).chain(&row.new_progress).map(String::len).sum()
 }
 
 impl Shared {
@@ -119,7 +120,7 @@ fn write_joined(conn: &mut Conn<'_>, shared: &Shared, rows: &[RowValues]) -> Que
         "{{update_changed}} SET {}{priority}, series = {series},
             state = COALESCE(new_state, state), due_at = COALESCE(new_due_at, due_at),
             attempts = COALESCE(new_attempts, attempts), crashes = COALESCE(new_crashes, crashes),
-            cause = COALESCE(new_cause, cause),
+            cause = COALESCE(new_cause, cause), progress = COALESCE(new_progress, progress),
             errors = CASE WHEN new_error IS NULL THEN errors ELSE {{error_log}} END
          {{from_changes}}",
         shared.assignments()

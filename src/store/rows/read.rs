@@ -31,6 +31,14 @@ pub(crate) fn state(row: &dyn Row, column: usize) -> QueryResult<State> {
         .ok_or_else(|| DeserializationError(format!("no job has the state {number}").into()))
 }
 
+/// Reads one of some values by its place among them. Any other number is a later release's.
+pub(crate) fn one_of<T: Copy>(all: &[T], row: &dyn Row, column: usize) -> QueryResult<T> {
+    let number = row.int(column)?;
+    let unknown =
+        || DeserializationError(format!("this release does not know the stored number {number}").into());
+    all.get(number as usize).copied().ok_or_else(unknown)
+}
+
 pub(crate) fn flags(row: &dyn Row, column: usize) -> QueryResult<Flags> {
     row.int(column).map(Flags::from_bits_retain)
 }
@@ -49,6 +57,7 @@ pub(crate) fn push_visible_state(sql: Sql<'_>, now: DbTime) -> Sql<'_> {
             WHEN state = {State::Finished} THEN {JobState::Finished}
             WHEN state = {State::Cancelled} THEN {JobState::Cancelled}
             WHEN locked_until > ? THEN {JobState::Running}
+            WHEN due_at = {NEVER} THEN {JobState::Waiting}
             WHEN state <> {State::Async} AND due_at > ? THEN {JobState::Scheduled}
             WHEN state = {State::Waiting} THEN {JobState::Waiting}
             ELSE {JobState::Ready} END",

@@ -1,4 +1,4 @@
-//! Rechecks: requests that the resolver look at an exclusive key or a join.
+//! Rechecks: requests that the resolver look at an exclusive key, a join, a workflow's mail or a child to cancel.
 //!
 //! A recheck is a new row in the commit that causes it, so leaving one never waits for another transaction. Most are
 //! due at once, and share rows in the table `nudges`. A keyed job that is due later has a row of its own in `due_keys`,
@@ -12,8 +12,8 @@ use diesel::QueryResult;
 use crate::job::{Due, JobId};
 use crate::model::{NAMES_PER_RECHECK, RecheckKind};
 use crate::store::conn::Conn;
+use crate::store::rows::insert;
 use crate::store::rows::insert::DueTime;
-use crate::store::rows::{insert, keys};
 use crate::store::sql::{IDS_PER_STATEMENT, Row, list, values};
 use crate::time::DbTime;
 
@@ -43,7 +43,11 @@ pub(crate) struct Recheck {
 
 impl Rechecks {
     pub fn key(&mut self, key: &str) {
-        self.add(RecheckKind::Key, key, Duration::ZERO, None);
+        self.now(RecheckKind::Key, key);
+    }
+
+    pub fn now(&mut self, kind: RecheckKind, name: impl ToString) {
+        self.add(kind, name, Duration::ZERO, None);
     }
 
     /// Rechecks a waiting job's key when the job comes due.
@@ -85,7 +89,7 @@ impl Rechecks {
 }
 
 impl Recheck {
-    /// The keys or the ids of joins. No key holds a line break.
+    /// The keys or the ids of jobs. No key holds a line break.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.names.split('\n')
     }
@@ -95,7 +99,7 @@ impl Recheck {
 pub(crate) fn withdraw(conn: &mut Conn<'_>, jobs: &[JobId]) -> QueryResult<()> {
     jobs.chunks(IDS_PER_STATEMENT).try_for_each(|chunk| {
         let select = conn.sql("SELECT job_id, due_at FROM {due_keys} {by_key} WHERE TRUE", []);
-        let rows = conn.rows(keys::with_jobs(select, chunk), read_due_key)?;
+        let rows = conn.rows(select.push_jobs(chunk), read_due_key)?;
         delete_due_keys(conn, &rows)
     })
 }

@@ -178,6 +178,7 @@ impl Plan<'_> {
         let time = |time| Value::from(DbTime::at_or_after(time));
         let when = |applies: bool| applies.then_some(Value::from(self.now));
         let goes_by_time = matches!(part.state(), Some(State::Timer | State::Waiting | State::Service));
+        let is_waiting_in = |state| filter.state == Some(JobState::Waiting) && part.state() == Some(state);
         let conditions = [
             (" AND id = ?", filter.id.map(Value::from)),
             (" AND job_type = ?", filter.job_type.as_ref().map(|name| name.as_str().into())),
@@ -191,11 +192,10 @@ impl Plan<'_> {
             (" AND due_at < ?", filter.due_before.map(time)),
             (" AND series IS NOT NULL AND priority = ?", tasks.map(|tasks| lane_priority(tasks).into())),
             // The state implies these, and the index can use them.
-            (" AND due_at > ?", when(filter.state == Some(JobState::Scheduled))),
-            (
-                " AND due_at <= ?",
-                when(goes_by_time && matches!(filter.state, Some(JobState::Ready | JobState::Waiting))),
-            ),
+            (" AND due_at > ? AND due_at < {NEVER}", when(filter.state == Some(JobState::Scheduled))),
+            (" AND due_at <= ?", when(goes_by_time && filter.state == Some(JobState::Ready))),
+            (" AND (due_at <= ? OR due_at = {NEVER})", when(is_waiting_in(State::Waiting))),
+            (" AND due_at = ?", is_waiting_in(State::Timer).then_some(DbTime::NEVER.into())),
         ];
         let set = conditions.into_iter().filter_map(|(condition, value)| Some((condition, value?)));
         let sql = set.fold(part.narrow(select), |sql, (condition, value)| sql.push(condition, [value]));

@@ -1,47 +1,61 @@
-//! Carries out transitions: the changes to the jobs' own rows, and the effects on keys, joins and follow-ups.
+//! Carries out transitions: the changes to the jobs' own rows, and the effects on keys, joins, follow-ups and workflows.
 //!
 //! Nothing here waits for another job's row. Whatever may let another job start leaves a recheck in the same commit,
 //! and the resolver acts on that afterwards. So a caller's open transaction does not hold up the jobs that it left alone.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
 
 use diesel::QueryResult;
 
 use crate::job::{Due, JobId};
-use crate::model::{Effect, Event, JobRow, KeyKind, RecheckKind, Refusal, State, Transition, transition};
+use crate::model::{
+    Effect, Event, JobRow, KeyKind, Ordinal, RecheckKind, Refusal, RunOutcome, State, Transition, Write,
+    transition,
+};
 use crate::store::conn::Conn;
 use crate::store::rows::rechecks::Rechecks;
-use crate::store::rows::{changes, keys, rechecks};
-use crate::store::rules::{arrival, exclusive, joins, unique};
-use crate::store::sql::{list, values};
+use crate::store::rows::{changes, keys, rechecks, results, steps};
+use crate::store::rules::{arrival, exclusive, joins, unique, workflows};
+use crate::store::sql::values;
+use crate::time::DbTime;
+
+/// An event on a row, and what the state machine has made of it.
+struct Decision<'a> {
+    row: &'a JobRow,
+    event: Event<'a>,
+    next: Transition,
+}
 
 /// Applies one event to each of these rows, which this transaction must hold. It returns each one's refusal, if any.
 pub(crate) fn events<'a>(
     conn: &mut Conn<'_>,
     events: impl IntoIterator<Item = (&'a JobRow, Event<'a>)>,
 ) -> QueryResult<Vec<Option<Refusal>>> {
-    let mut steps: Vec<_> = events.into_iter().map(|(row, event)| (row, transition(row, event))).collect();
+    let decide = |(row, event)| Decision { row, event, next: transition(row, event) };
+    let mut decisions: Vec<_> = events.into_iter().map(decide).collect();
     // This effect can refuse its transition, so it comes before anything is written.
-    for (row, step) in steps.iter_mut().filter(|(_, step)| step.effects.contains(&Effect::RetakeUniqueKey)) {
-        if let Some(holder) = unique::retake(conn, row)? {
-            *step = Transition { refusal: Some(Refusal::UniqueKeyTaken(holder)), ..Transition::default() };
+    for Decision { row, next, .. } in &mut decisions {
+        if next.effects.contains(&Effect::RetakeUniqueKey)
+            && let Some(holder) = unique::retake(conn, row)?
+        {
+            *next = Transition { refusal: Some(Refusal::UniqueKeyTaken(holder)), ..Transition::default() };
         }
     }
-    changes::write(conn, steps.iter().map(|(row, step)| (row.token, &step.change)))?;
-    let deleted: Vec<_> =
-        steps.iter().filter(|(_, step)| step.deletes_row).map(|(row, _)| row.token).collect();
-    changes::delete(conn, &deleted)?;
+    changes::write(conn, decisions.iter().map(|it| (it.row.token, &it.next.change)))?;
+    let deleted = decisions.iter().filter(|it| it.next.deletes_row).map(|it| it.row.token);
+    changes::delete(conn, &Vec::from_iter(deleted))?;
 
     // The effects run in the order in which `Effect` lists them.
-    let mut effects = BTreeMap::<Effect, Vec<&JobRow>>::new();
-    for (row, step) in &steps {
-        step.effects.iter().for_each(|&effect| effects.entry(effect).or_default().push(row));
+    let mut effects = BTreeMap::<Effect, Vec<&Decision<'_>>>::new();
+    for decision in &decisions {
+        decision.next.effects.iter().for_each(|&effect| effects.entry(effect).or_default().push(decision));
     }
     let mut rechecks = Rechecks::default();
-    effects.into_iter().try_for_each(|(effect, rows)| carry_out(conn, effect, &rows, &mut rechecks))?;
+    effects
+        .into_iter()
+        .try_for_each(|(effect, decisions)| carry_out(conn, effect, &decisions, &mut rechecks))?;
     rechecks.save(conn)?;
-    Ok(steps.into_iter().map(|(_, step)| step.refusal).collect())
+    Ok(decisions.into_iter().map(|decision| decision.next.refusal).collect())
 }
 
 /// Applies the same event to all of these rows, and returns those that it fitted.
@@ -59,10 +73,21 @@ pub(crate) fn to_one(conn: &mut Conn<'_>, row: &JobRow, event: Event<'_>) -> Que
     Ok(events(conn, [(row, event)])?[0].is_none())
 }
 
-fn carry_out(conn: &mut Conn<'_>, effect: Effect, rows: &[&JobRow], later: &mut Rechecks) -> QueryResult<()> {
-    let ids: Vec<_> = rows.iter().map(|row| row.token.id).collect();
+fn carry_out(
+    conn: &mut Conn<'_>,
+    effect: Effect,
+    decisions: &[&Decision<'_>],
+    later: &mut Rechecks,
+) -> QueryResult<()> {
+    let (ids, rows): (Vec<_>, Vec<_>) = decisions.iter().map(|it| (it.row.token.id, it.row)).unzip();
+    let (rows, now) = (rows.as_slice(), rows[0].now);
+    let endings = decisions.iter().filter_map(|it| Some((it.row, it.next.ending.as_ref()?)));
+    let mut writes = decisions.iter().filter_map(|it| match it.event {
+        Event::Write(write) => Some((it.row.token.id, write)),
+        _ => None,
+    });
     let mut keyed = rows.iter().filter_map(|row| Some((row.token.id, row.exclusive_key()?)));
-    let mut recheck_joins = |kind| ids.iter().for_each(|id| later.add(kind, id, Duration::ZERO, None));
+    let mut recheck = |kind| ids.iter().for_each(|id| later.now(kind, id));
     match effect {
         Effect::RetakeUniqueKey => {}
         Effect::GiveUpUniqueKey => unique::give_up(conn, rows)?,
@@ -82,9 +107,9 @@ fn carry_out(conn: &mut Conn<'_>, effect: Effect, rows: &[&JobRow], later: &mut 
         Effect::RecheckKeyAt(time) => {
             keyed.for_each(|(id, key)| later.key_when_due(id, key, Due::At(time.to_utc())))
         }
-        Effect::CheckMembers => recheck_joins(RecheckKind::Unmarked),
+        Effect::CheckMembers => recheck(RecheckKind::Unmarked),
         // Deleting the member rows here would lock them, and hold up the members' own ends.
-        Effect::ForgetMembers => recheck_joins(RecheckKind::MemberGone),
+        Effect::ForgetMembers => recheck(RecheckKind::MemberGone),
         Effect::AcceptLosses => ids.iter().try_for_each(|&join| joins::accept_losses(conn, join))?,
         Effect::NotifyJoins(fate) => joins::notify(conn, &ids, fate, later)?,
         Effect::RememberLoss => {
@@ -96,13 +121,33 @@ fn carry_out(conn: &mut Conn<'_>, effect: Effect, rows: &[&JobRow], later: &mut 
                 [business_key.then_some(KeyKind::Business), memberships.then_some(KeyKind::Member)];
             let kinds =
                 [KeyKind::Unique, KeyKind::Predecessor].into_iter().chain(optional.into_iter().flatten());
-            keys::delete(conn, &ids, &format!("kind IN ({})", list(kinds.map(|kind| kind as i64))))?;
+            keys::delete(conn, &ids, kinds)?;
         }
         Effect::EnqueueFollowUp => {
             let follow_up =
                 |row: &&JobRow| Some(row.links.as_ref()?.follow_up.as_deref()?.following(row.token.id));
             arrival::insert(conn, &rows.iter().filter_map(follow_up).collect::<Vec<_>>())?;
             conn.wake_hints.has_released = true;
+        }
+        Effect::SaveCheckpoint => {
+            let checkpoints: Vec<_> =
+                writes.filter_map(|(id, write)| Some((id, write.checkpoint()?))).collect();
+            workflows::save_checkpoints(conn, &checkpoints, now, later)?;
+        }
+        Effect::ReplacePayload => writes.try_for_each(|(id, write)| replace_payload(conn, id, write))?,
+        Effect::Rewind(from) => workflows::rewind(conn, rows, from, later)?,
+        Effect::ReopenSteps => rows.iter().try_for_each(|row| workflows::reopen_steps(conn, row))?,
+        Effect::DropHistory => steps::delete_from(conn, &ids, Ordinal::default())?,
+        Effect::RecheckMail => recheck(RecheckKind::Mail),
+        Effect::KeepResult => {
+            results::insert(conn, &Vec::from_iter(endings.map(|(row, ending)| (row.token.id, ending))), now)?;
+            conn.wake_hints.has_results = true;
+        }
+        Effect::DropResult => results::delete(conn, &ids, DbTime::NEVER)?,
+        Effect::TellParent => {
+            let ends = endings
+                .filter_map(|(row, ending)| Some((row.links.as_ref()?.workflow?, row.token.id, ending)));
+            workflows::tell_parents(conn, &Vec::from_iter(ends), later)?;
         }
         Effect::CopyDeadFiring(attempts) => {
             ids.iter().try_for_each(|&id| copy_dead_firing(conn, id, attempts))?
@@ -112,8 +157,14 @@ fn carry_out(conn: &mut Conn<'_>, effect: Effect, rows: &[&JobRow], later: &mut 
             conn.execute_on(&Vec::from_iter(rows.iter().map(|row| row.token)), |conn| conn.sql(clear, []))?;
         }
         Effect::Wake => conn.wake_hints.has_released = true,
+        Effect::Notify => conn.wake_hints.has_notices = true,
     }
     Ok(())
+}
+
+fn replace_payload(conn: &mut Conn<'_>, id: JobId, write: &Write) -> QueryResult<()> {
+    let Some(RunOutcome::Afresh(payload)) = write.outcome() else { return Ok(()) };
+    conn.execute(conn.sql("UPDATE {jobs} SET payload = ? WHERE id = ?", values![&**payload, id])).map(drop)
 }
 
 /// The copy keeps the scheduler's queue, because the job pool may not read these tables.

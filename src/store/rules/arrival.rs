@@ -1,7 +1,5 @@
 //! Stores new jobs together with their keys, their members and their first rechecks.
 
-use std::time::Duration;
-
 use diesel::QueryResult;
 
 use crate::job::{JobId, ValidJob};
@@ -10,7 +8,7 @@ use crate::store::conn::Conn;
 use crate::store::rows::insert;
 use crate::store::rows::rechecks::Rechecks;
 use crate::store::rules::unique;
-use crate::store::sql::values;
+use crate::store::sql::{IDS_PER_STATEMENT, values};
 
 /// Stores jobs, and returns the id that stands for each. That is another job's if a unique key is taken.
 pub(crate) fn enqueue(conn: &mut Conn<'_>, jobs: &[ValidJob]) -> QueryResult<Vec<JobId>> {
@@ -18,6 +16,14 @@ pub(crate) fn enqueue(conn: &mut Conn<'_>, jobs: &[ValidJob]) -> QueryResult<Vec
         return unique::enqueue(conn, jobs);
     }
     insert(conn, jobs).map(|()| jobs.iter().map(|job| job.id).collect())
+}
+
+/// As [`enqueue`], for the engine's own threads. It fails, and does not wait, if a transaction holds one of the unique keys.
+pub(crate) fn enqueue_at_once(conn: &mut Conn<'_>, jobs: &[ValidJob]) -> QueryResult<Vec<JobId>> {
+    let keys: Vec<_> =
+        jobs.iter().filter_map(|job| Some(job.links.as_ref()?.unique.as_ref()?.as_str())).collect();
+    keys.chunks(IDS_PER_STATEMENT).try_for_each(|keys| conn.backend.fail_if_keys_are_held(conn, keys))?;
+    enqueue(conn, jobs)
 }
 
 /// Stores jobs that have no unique key, or have taken theirs already.
@@ -29,7 +35,7 @@ pub(crate) fn insert(conn: &mut Conn<'_>, jobs: &[ValidJob]) -> QueryResult<()> 
         rows.extend(links.members.iter().map(|&member| (KeyKind::Member, job.id.to_string(), member)));
         rows.extend(links.predecessor.map(|running| (KeyKind::Predecessor, job.id.to_string(), running)));
         match (initial_state(job), &links.exclusive) {
-            (State::Joining, _) => later.add(RecheckKind::Unmarked, job.id, Duration::ZERO, None),
+            (State::Joining, _) => later.now(RecheckKind::Unmarked, job.id),
             (State::Waiting, Some(key)) => later.key_when_due(job.id, key.as_str(), job.due),
             _ => {}
         }

@@ -13,7 +13,7 @@ use crate::model::{Event, Fate, KeyKind, RecheckKind, State};
 use crate::store::conn::Conn;
 use crate::store::rows::jobs::Locking;
 use crate::store::rows::rechecks::{HELD_RETRY, Recheck, Rechecks};
-use crate::store::rows::{jobs, keys, read};
+use crate::store::rows::{jobs, read};
 use crate::store::rules::{apply, unique};
 use crate::store::sql::{IDS_PER_STATEMENT, Row, values};
 
@@ -49,7 +49,7 @@ pub(crate) fn notify(
     for chunk in ended.chunks(IDS_PER_STATEMENT) {
         let select = "SELECT name, job_id, kind FROM {keys} {by_job}
             WHERE {uncovered} kind IN ({KeyKind::Member}, {KeyKind::Predecessor})";
-        let sql = keys::with_jobs(conn.sql(select, []), chunk).push(" {for_update}", []);
+        let sql = conn.sql(select, []).push_jobs(chunk).push(" {for_update}", []);
         let read_one =
             |row: &dyn Row| Ok((row.text(0), JobId(row.id(1)?), row.int(2)? == KeyKind::Member as i64));
         for (join, job, is_member) in conn.rows(sql, read_one)? {
@@ -70,7 +70,7 @@ fn has_died(member: JobId) -> String {
 fn mark_as_lost(conn: &mut Conn<'_>, members: &[JobId]) -> QueryResult<()> {
     let update =
         "UPDATE {keys} {by_job} SET kind = {KeyKind::LostMember} WHERE {uncovered} kind = {KeyKind::Member}";
-    keys::for_jobs(conn, members, |conn| conn.sql(update, []))
+    conn.execute_for(members, |conn| conn.sql(update, []))
 }
 
 pub(crate) fn accept_losses(conn: &mut Conn<'_>, join: JobId) -> QueryResult<()> {

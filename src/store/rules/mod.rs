@@ -1,4 +1,4 @@
-//! What must hold between tables: a job's transitions, and the keys, joins and ports that go with them.
+//! What must hold between tables: a job's transitions, and the keys, joins, ports and histories that go with them.
 
 pub(super) mod apply;
 pub(super) mod arrival;
@@ -6,3 +6,4 @@ pub(super) mod exclusive;
 pub(super) mod joins;
 pub(super) mod ports;
 pub(super) mod unique;
+pub(super) mod workflows;

@@ -11,7 +11,7 @@ use crate::job::{PortLimits, PortName, QueueName, Throttle};
 use crate::model::{Claim, ClaimRequest, Event, LockToken};
 use crate::store::conn::Conn;
 use crate::store::rows::jobs::Locking;
-use crate::store::rows::{jobs, keys, read};
+use crate::store::rows::{jobs, read};
 use crate::store::rules::apply;
 use crate::store::sql::{Row, Sql, values};
 use crate::time::DbTime;
@@ -134,6 +134,6 @@ pub(crate) fn free_slots(
         })?;
         freed.extend(apply::to_all(conn, &held, Event::Revoke)?.into_iter().map(|row| row.token.id));
     }
-    keys::for_jobs(conn, &freed, |conn| delete_slots(conn, queue))?;
+    conn.execute_for(&freed, |conn| delete_slots(conn, queue))?;
     Ok(slots.len() - freed.len())
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use diesel::QueryResult;
 
 use crate::job::{JobId, ValidJob};
-use crate::model::{Event, JobRow, KeyKind, transition};
+use crate::model::{Event, Flags, JobRow, KeyKind, transition};
 use crate::store::conn::Conn;
 use crate::store::rows::jobs;
 use crate::store::rows::jobs::Locking;
@@ -28,9 +28,26 @@ pub(crate) fn enqueue(conn: &mut Conn<'_>, jobs: &[ValidJob]) -> QueryResult<Vec
         if *holder != job.id && job.links.as_ref().is_some_and(|links| links.replaces) {
             *holder = replace(conn, *holder, &key, job)?;
         }
+        if *holder != job.id && job.keeps_result {
+            want_result(conn, *holder)?;
+        }
         Ok(*holder)
     };
     jobs.iter().map(stand_in).collect()
+}
+
+/// Has a key's holder keep its result. Its row is locked only if it does not do that yet.
+fn want_result(conn: &mut Conn<'_>, holder: JobId) -> QueryResult<()> {
+    if jobs::by_id(conn, holder, Locking::None)?.is_some_and(|row| row.flags.contains(Flags::KEEPS_RESULT)) {
+        return Ok(());
+    }
+    jobs::by_id(conn, holder, Locking::Wait)?
+        .map_or(Ok(()), |row| apply::to_one(conn, &row, Event::ResultWanted).map(drop))
+}
+
+/// The job that holds a key, without a lock.
+pub(crate) fn holder(conn: &mut Conn<'_>, key: &str) -> QueryResult<Option<JobId>> {
+    Ok(holders(conn, &[key], "")?.pop().map(|(_, job)| job))
 }
 
 /// Asks for keys, and returns the job that stands for each new one.

@@ -2,17 +2,20 @@
 
 use crate::job::Failure;
 use crate::model::{
-    JobState, KeyKind, LARGE_CLAIM, NAMES_PER_RECHECK, RecheckKind, State, TAKEOVERS_COUNTED,
+    Flags, JobState, KeyKind, LARGE_CLAIM, NAMES_PER_RECHECK, RecheckKind, Stage, State, StepKind,
+    TAKEOVERS_COUNTED,
 };
+use crate::time::DbTime;
 
 /// The tables, indexes, functions, constraints and the channel for wake-ups. Any other name in a template is a typing mistake.
 #[rustfmt::skip]
 pub(super) const OBJECTS: &[&str] = &[
-    "activity", "claim", "due_keys", "due_keys_due_at", "finish", "finish_one", "inbox", "inbox_chk_2",
+    "activity", "checkpoint", "claim", "due_keys", "due_keys_due_at", "finish", "finish_one", "inbox", "inbox_chk_2",
     "insert_jobs", "instances", "jobs", "jobs_lane", "jobs_turn", "keys", "keys_job_id", "lane", "locks",
-    "losses", "losses_lost_at", "migrations", "nudges", "nudges_due_at", "pass_on", "ports", "replicas",
-    "replicas_session_id", "sessions", "sessions_backup", "sessions_owner", "settings", "slots",
-    "subscriptions", "survey", "take_turn", "trails", "wake",
+    "losses", "losses_lost_at", "messages", "messages_job_id", "migrations", "nudges", "nudges_due_at", "pass_on",
+    "ports", "replicas", "replicas_session_id", "results", "results_expires_at", "sessions", "sessions_backup",
+    "sessions_owner", "settings", "signal_keys", "slots", "steps", "subscriptions", "survey", "take_turn", "trails",
+    "wake",
 ];
 
 macro_rules! constants {
@@ -26,7 +29,8 @@ macro_rules! constants {
                 "LAST_RECHECK_KIND" => RecheckKind::ALL.last().map(|&kind| kind as i64),
                 "NAMES_PER_RECHECK" => Some(NAMES_PER_RECHECK as i64),
                 "LARGE_CLAIM" => Some(LARGE_CLAIM as i64),
-                _ => None,
+                "NEVER" => Some(DbTime::NEVER.0),
+                _ => Flags::from_name(name.strip_prefix("Flags::")?).map(|flags| flags.bits()),
             }
         }
     };
@@ -38,4 +42,6 @@ constants! {
     Failure: LOG_LENGTH;
     KeyKind: Unique, Business, Member, LostMember, Predecessor;
     RecheckKind: Key;
+    Stage: Open, Fatal;
+    StepKind: Job, Compensation, Deadline, Rollback;
 }

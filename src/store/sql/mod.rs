@@ -36,6 +36,12 @@ pub(crate) enum Value<'a> {
     Postgres(postgres::Value<'a>),
 }
 
+impl Value<'_> {
+    pub fn text_bytes(&self) -> usize {
+        if let Self::Text(Some(text)) = self { text.len() } else { 0 }
+    }
+}
+
 macro_rules! value_from {
     ($($type:ty => |$value:ident| $convert:expr;)*) => {$(
         impl<'a> From<$type> for Value<'a> {
@@ -112,6 +118,15 @@ impl<'a> Sql<'a> {
         let is_empty = list.text.ends_with('(')
             && list.values.last().is_none_or(|(offset, _)| *offset < list.text.len());
         list.push_varying(if is_empty { "NULL)" } else { ")" }, [])
+    }
+
+    /// Narrows a condition to the rows of these jobs, in a table with a `job_id` column.
+    #[must_use]
+    pub fn push_jobs(self, jobs: &[JobId]) -> Self {
+        match *jobs {
+            [only] => self.push(" AND job_id = ?", [only.into()]),
+            _ => self.push_list(" AND job_id", jobs.iter().map(|&id| id.into())),
+        }
     }
 
     pub fn text(&self) -> &str {

@@ -44,6 +44,7 @@ pub(crate) fn usual_fragment(name: &str) -> Option<Fragment> {
         "raw" | "/raw" => "",
         // The `errors` column with `new_error` before it, cut to its limit.
         "error_log" => "SUBSTR(CONCAT(new_error, COALESCE(errors, '')), 1, {Failure::LOG_LENGTH})",
+        "shortened_body" => "SUBSTR(body, 1, 1000)",
         _ => return None,
     }))
 }

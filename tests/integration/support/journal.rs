@@ -8,6 +8,7 @@ use chrono::{DateTime, Utc};
 use fusee::JobId;
 use serde::{Deserialize, Serialize};
 
+use super::saga::StepRun;
 use super::wait_for;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -45,6 +46,23 @@ impl Journal {
 
     pub fn record_adoption(&self, session: &str, instance: &str) {
         self.append("adoptions", &(session, instance));
+    }
+
+    pub fn record_step(&self, run: &StepRun) {
+        self.append("steps", run);
+    }
+
+    pub fn step_runs(&self) -> Vec<StepRun> {
+        self.read("steps")
+    }
+
+    pub fn record_stop(&self, instance: &str) {
+        self.append("stops", &instance);
+    }
+
+    /// Whether an instance has come to the moment at which it was to stop.
+    pub fn has_stopped(&self, instance: &str) -> bool {
+        self.read::<String>("stops").iter().any(|stopped| stopped == instance)
     }
 
     fn append(&self, file: &str, event: &impl Serialize) {

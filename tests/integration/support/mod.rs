@@ -6,6 +6,7 @@ mod db;
 pub mod journal;
 pub mod process;
 pub mod proxy;
+pub mod saga;
 pub mod script;
 pub mod server;
 pub mod web;

@@ -10,17 +10,20 @@ use std::time::Duration;
 use fusee::{Engine, EngineBuilder, Schedule, Session};
 use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, setrlimit};
 
+use super::saga::Stopper;
 use super::script::{Stage, Step, timer};
 use super::{Db, Setting, db, wait_for, wait_until};
 
 const ORDERS: &str = "FUSEE_TEST_INSTANCE";
 const REPLICATES: &str = "FUSEE_TEST_REPLICATES";
+const STOPS_AT: &str = "FUSEE_TEST_STOPS_AT";
 
 #[derive(serde::Serialize, serde::Deserialize)]
 enum Order {
     ArmReplicated(Vec<u32>, u64),
     OccupyTimerThread(u32),
     DropEngine,
+    CountHeld,
 }
 
 /// If this process was started as an instance, it runs one and answers each line of input, until that closes.
@@ -35,6 +38,10 @@ pub fn serve_if_instance() {
     let inherited = connections();
     let mut builder =
         stage.handlers().into_iter().fold(Engine::builder(&db::settings(&pairs)), EngineBuilder::handler);
+    if let Ok(moment) = std::env::var(STOPS_AT) {
+        builder = builder
+            .hook(Stopper { stage: stage.clone(), moments_left: moment.parse::<u32>().unwrap().into() });
+    }
     if std::env::var_os(REPLICATES).is_some() {
         builder = builder.on_adoption(stage.adoption_hook());
     }
@@ -49,6 +56,10 @@ pub fn serve_if_instance() {
                 engine.as_ref().unwrap().client().local_timers().arm(timer).unwrap();
             }
             Order::DropEngine => engine = None,
+            Order::CountHeld => {
+                println!("{}", engine.as_ref().unwrap().stats().held);
+                continue;
+            }
         }
         println!("{}", connections().difference(&inherited).count());
     }
@@ -103,6 +114,16 @@ impl Process {
         Self::spawn(db, name, instance_command(db, name, settings).env(REPLICATES, "1"))
     }
 
+    /// An instance whose workflows wait at the gate at this moment. See [`Stopper`].
+    pub fn stopping_at(db: &Db, name: &str, moment: u32, settings: &[Setting<'_>]) -> Self {
+        Self::spawn(db, name, instance_command(db, name, settings).env(STOPS_AT, moment.to_string()))
+    }
+
+    /// How many locks the instance believes that it holds.
+    pub fn held(&mut self) -> usize {
+        self.ask(Order::CountHeld).parse().unwrap()
+    }
+
     pub fn arm_replicated(&mut self, numbers: impl IntoIterator<Item = u32>, millis: u64) {
         self.ask(Order::ArmReplicated(Vec::from_iter(numbers), millis));
     }
@@ -120,16 +141,19 @@ impl Process {
 
     /// On SQLite, a process that is frozen inside a write would stop everyone, so that is tried again.
     pub fn freeze(&self, db: &Db) {
-        wait_until("a freeze outside any transaction", || {
-            self.signal(Signal::STOP);
-            wait_until("the freeze", || self.is_frozen());
-            let probe = "PRAGMA busy_timeout = 0; BEGIN IMMEDIATE; ROLLBACK";
-            let is_clear = db.flavor.servers() || db.connect().batch_execute(probe).is_ok();
-            if !is_clear {
-                self.signal(Signal::CONT);
-            }
-            is_clear
-        });
+        wait_until("a freeze outside any transaction", || self.try_freeze(db));
+    }
+
+    /// False if the process runs on, because it was inside a write to SQLite.
+    pub fn try_freeze(&self, db: &Db) -> bool {
+        self.signal(Signal::STOP);
+        wait_until("the freeze", || self.is_frozen());
+        let probe = "PRAGMA busy_timeout = 0; BEGIN IMMEDIATE; ROLLBACK";
+        let is_clear = db.flavor.servers() || db.connect().batch_execute(probe).is_ok();
+        if !is_clear {
+            self.signal(Signal::CONT);
+        }
+        is_clear
     }
 
     pub fn signal(&self, signal: Signal) {

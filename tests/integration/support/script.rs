@@ -121,7 +121,7 @@ impl Drop for Visit<'_> {
 }
 
 impl Stage {
-    /// In the order of [`TYPES`], and then [`Blank`]'s.
+    /// In the order of [`TYPES`], and then [`Blank`]'s and the saga's.
     pub fn handlers(&self) -> Vec<Handler> {
         let [first, second, third, fourth] = std::array::from_fn(|_| self.clone());
         vec![
@@ -132,6 +132,8 @@ impl Stage {
             })),
             Handler::blocking(move |job: Script<3>, context| fourth.play(job, context, None)).at_most_once(),
             Handler::blocking(|Blank, _| Ok(())),
+            self.saga(),
+            super::saga::double(),
         ]
     }
 

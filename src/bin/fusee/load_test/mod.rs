@@ -16,7 +16,7 @@ use self::audit::report::Report;
 pub use self::options::Options;
 use self::options::{Bench, Workload, tuned};
 pub use self::process::instance::run as run_instance;
-use self::workloads::{chaos, pages, steady, timed};
+use self::workloads::{chaos, flows, pages, steady, timed};
 use crate::Sources;
 use crate::interrupt::Interrupt;
 use crate::output::Output;
@@ -62,6 +62,7 @@ fn measure<'a>(settings: &Settings, bench: impl FnOnce(Client) -> Bench<'a>) -> 
     let mut bench = bench(Client::connect(settings)?);
     let mut report = Report::new(&bench, settings);
     timed::store_unrunnable_jobs(&bench)?;
+    report.sleeping_rss_mb = flows::put_to_sleep(&bench)?;
     bench.began = bench.client.now()?;
     let (bench, bank) = (&bench, bench.bank());
     let result = bank.create().map_err(Into::into).and_then(|()| {
@@ -70,6 +71,7 @@ fn measure<'a>(settings: &Settings, bench: impl FnOnce(Client) -> Bench<'a>) -> 
             Drain | Recovery | Serial | Join | Burst => timed::drain(bench, &mut report),
             EnqueueBulk | EnqueueSingle | EnqueueWithin => timed::enqueue(bench, &mut report),
             Latency | Timers => timed::lateness(bench, &mut report),
+            Steps | StepsLatency | FanOut | Replay | Signals => flows::run(bench, &mut report),
             Steady => steady::run(bench, &mut report),
             Pages => pages::run(bench, &mut report),
             Chaos => chaos::run(bench, &mut report),

@@ -1,5 +1,6 @@
 //! The command's options, and the context that every workload is given.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::ensure;
@@ -34,6 +35,9 @@ pub struct Options {
     /// Store this many timers for next year first, to see what they cost
     #[arg(long, default_value_t = 0, value_name = "N")]
     pub future_timers: u64,
+    /// Have this many workflows go to sleep for a year first, to see what they cost
+    #[arg(long, default_value_t = 0, value_name = "N")]
+    pub sleeping: u64,
     /// Keep a REPEATABLE READ transaction open meanwhile
     #[arg(long)]
     pub open_transaction: bool,
@@ -86,7 +90,17 @@ pub enum Workload {
     Steady,
     /// Time the status, a look-up and each page of the dashboard, with 50,000 jobs stored
     Pages,
-    /// Move money in 20,000 transactional jobs while instances are killed and frozen, and audit the tables
+    /// Work off 5,000 workflows of 10 steps
+    Steps,
+    /// Time 200 workflows of 10 steps, one at a time, from the enqueue call to the result
+    StepsLatency,
+    /// Have one workflow run 10,000 children at once
+    FanOut,
+    /// Have one workflow make 10,000 steps, and time its replay
+    Replay,
+    /// Send one workflow 10,000 signals, each once it has dealt with the last
+    Signals,
+    /// Move money in 20,000 transactional jobs and workflows while instances are killed and frozen, and audit the tables
     Chaos,
 }
 
@@ -100,7 +114,14 @@ impl Workload {
             Self::Serial | Self::EnqueueSingle | Self::EnqueueWithin | Self::Chaos => 20_000,
             Self::Latency => 300,
             Self::Timers => 2_000,
+            Self::Steps => 5_000,
+            Self::StepsLatency => 200,
+            Self::FanOut | Self::Replay | Self::Signals => 10_000,
         }
+    }
+
+    pub fn is_of_workflows(self) -> bool {
+        matches!(self, Self::Steps | Self::StepsLatency | Self::FanOut | Self::Replay | Self::Signals)
     }
 }
 
@@ -127,7 +148,7 @@ pub fn tuned(sources: &Sources) -> Sources {
 }
 
 impl Bench<'_> {
-    pub fn bank(&self) -> Box<dyn Bank> {
+    pub fn bank(&self) -> Arc<dyn Bank> {
         bank::open(self.client.clone(), &self.prefix)
     }
 

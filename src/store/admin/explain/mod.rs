@@ -7,8 +7,8 @@ use diesel::QueryResult;
 
 use crate::error::Result;
 use crate::job::{InstanceId, JobId, JobKey, JobType, Series};
-use crate::model::{Count, InstanceInfo, JobInfo, JobState, Lane, PortState, Reason, State};
-use crate::store::admin::inspect;
+use crate::model::{Count, InstanceInfo, JobDetail, JobInfo, JobState, Lane, PortState, Reason, State};
+use crate::store::admin::{inspect, workflows};
 use crate::store::conn::Conn;
 use crate::store::handle::{Store, Via};
 use crate::store::rows::lanes::Part;
@@ -33,13 +33,16 @@ impl Store {
     }
 }
 
-fn reason(conn: &mut Conn<'_>, job: &JobInfo, elsewhere: &[InstanceInfo]) -> QueryResult<Reason> {
+fn reason(conn: &mut Conn<'_>, job: &JobDetail, elsewhere: &[InstanceInfo]) -> QueryResult<Reason> {
     let sql = conn.sql("SELECT state, owner, locked_until, series FROM {jobs} WHERE id = ?", values![job.id]);
     let row = conn.optional_row(sql, |row| {
         let series = row.optional_text(3).and_then(|json| Series::from_json(&json).ok());
         Ok((read::state(row, 0)?, InstanceId(row.id(1)?), row.time(2)?.to_utc(), series))
     })?;
     let Some((stored, instance, until, series)) = row else { return Ok(Reason::Ended) };
+    if let Some(reason) = workflows::reason(conn, job)? {
+        return Ok(reason);
+    }
     let living = instances::living(conn)?;
     if matches!(job.state, JobState::Scheduled | JobState::Ready)
         && let Some(reason) =

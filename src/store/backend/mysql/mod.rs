@@ -63,7 +63,8 @@ impl Syntax for MysqlBackend {
                     new_attempts BIGINT PATH '$.new_attempts', new_crashes BIGINT PATH '$.new_crashes',
                     new_error MEDIUMTEXT CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.new_error',
                     new_cause VARCHAR(200) CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.new_cause',
-                    new_series MEDIUMTEXT CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.new_series'
+                    new_series MEDIUMTEXT CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.new_series',
+                    new_progress TEXT CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.new_progress'
                  )) AS changes STRAIGHT_JOIN {jobs} {by_key} ON seq = changed_seq"
             }
             "from_changes" => "",

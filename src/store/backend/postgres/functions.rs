@@ -6,7 +6,7 @@ use super::idle_millis;
 use crate::job::{InstanceId, ValidJob};
 use crate::model::{
     Claim, ClaimRequest, ClaimedJob, JobKind, LaneHeads, LockToken, PollRequest, Slice, State,
-    SuccessorRequest, Successors, initial_flags, initial_state,
+    SuccessorRequest, Successors, Write, initial_flags, initial_state,
 };
 use crate::store::conn::{Conn, Scope};
 use crate::store::ops::acquire;
@@ -101,6 +101,41 @@ pub(super) fn finish(
     });
     conn.wake_hints.has_rechecks |= has_rechecks;
     result.map(|_| missed)
+}
+
+pub(super) fn checkpoint(
+    conn: &mut Conn<'_>,
+    writes: &[&(LockToken, Write)],
+    ends_transaction: bool,
+) -> QueryResult<Vec<usize>> {
+    let checkpoints = (1..).zip(writes).filter_map(|(place, (_, write))| Some((place, write.checkpoint()?)));
+    let entries: Vec<_> = checkpoints
+        .flat_map(|(place, it)| it.records.iter().map(move |record| (place, &record.entry)))
+        .collect();
+    let details: Vec<_> = entries.iter().map(|(_, entry)| entry.detail.to_column()).collect();
+    let Scope { instance, lock_time, results_time, .. } = *conn.scope;
+    let sql = call(conn).push(
+        "{checkpoint}(?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        values![
+            instance,
+            if ends_transaction { idle_millis(lock_time) } else { 0 },
+            results_time,
+            Value::Ids(writes.iter().map(|(token, _)| token.id.0).collect()),
+            ints(writes, |(token, _)| token.version),
+            sparse_texts(writes, |(_, write)| write.value()),
+            ints(&entries, |(place, _)| *place),
+            ints(&entries, |(_, entry)| entry.ordinal.0),
+            ints(&entries, |(_, entry)| entry.key.occurrence.into()),
+            ints(&entries, |(_, entry)| entry.kind as i64),
+            ints(&entries, |(_, entry)| entry.stage as i64),
+            texts(&entries, |(_, entry)| Some(&entry.key.name)),
+            sparse_texts(&details, Option::as_deref),
+            texts(&entries, |(_, entry)| entry.text.as_deref()),
+        ],
+    );
+    let missed = conn.rows(sql, |row| Ok(row.int(0)? as usize - 1))?;
+    conn.wake_hints.has_results |= writes.iter().any(|(_, write)| write.value().is_some());
+    Ok(missed)
 }
 
 /// Only inserts and calls of functions are prepared. Functions pin their own plans, while a plan that was kept from

@@ -12,7 +12,9 @@ use diesel::{Connection, PgConnection, QueryResult};
 use self::listener::Notifications;
 use crate::error::{Error, Result};
 use crate::job::ValidJob;
-use crate::model::{Claim, ClaimRequest, LaneHeads, LockToken, PollRequest, SuccessorRequest, Successors};
+use crate::model::{
+    Claim, ClaimRequest, LaneHeads, LockToken, PollRequest, SuccessorRequest, Successors, Write,
+};
 use crate::store::conn::backend::{
     Backend, Channel, EMPTY_WRITE, Purpose, RowValues, ServerTraits, SessionMark, Shortcut,
 };
@@ -53,11 +55,14 @@ impl Syntax for PostgresBackend {
                  ELSE left(concat(new_error, errors), {Failure::LOG_LENGTH}
                     - strpos(reverse(left(concat(new_error, errors), {Failure::LOG_LENGTH})), chr(30))) END"
             }
+            // In a SQL_ASCII database `left` may cut a character, which the server would refuse to send as text.
+            "shortened_body" => "{raw}left(body, 1000){/raw}",
             "from_changes" => {
                 "FROM (
                     SELECT unnest(?) AS id, unnest(?) AS new_state,
                         unnest(?) AS new_due_at, unnest(?) AS new_attempts, unnest(?) AS new_crashes,
-                        unnest(?) AS new_error, unnest(?) AS new_cause, unnest(?) AS new_series
+                        unnest(?) AS new_error, unnest(?) AS new_cause, unnest(?) AS new_series,
+                        unnest(?) AS new_progress
                  ) changes WHERE {jobs}.id = changes.id"
             }
             _ => return usual_fragment(name),
@@ -238,6 +243,7 @@ impl Backend for PostgresBackend {
             postgres::sparse_texts(rows, |row| row.new_error.as_deref()),
             postgres::sparse_texts(rows, |row| row.new_cause.as_deref()),
             postgres::sparse_texts(rows, |row| row.new_series.as_deref()),
+            postgres::sparse_texts(rows, |row| row.new_progress.as_deref()),
         ];
         conn.execute(conn.sql(template, columns)).map(drop)
     }
@@ -285,6 +291,15 @@ impl Backend for PostgresBackend {
 
     fn finish_in_transaction(&self, conn: &mut Conn<'_>, token: LockToken) -> Shortcut<bool> {
         Some(functions::finish_one(conn, token))
+    }
+
+    fn checkpoint(
+        &self,
+        conn: &mut Conn<'_>,
+        writes: &[&(LockToken, Write)],
+        ends_transaction: bool,
+    ) -> Shortcut<Vec<usize>> {
+        Some(functions::checkpoint(conn, writes, ends_transaction))
     }
 
     fn channel(&self) -> Option<&'static dyn Channel> {

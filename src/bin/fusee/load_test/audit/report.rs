@@ -21,12 +21,17 @@ pub struct Report {
     pub jobs: u64,
     instances: u16,
     jobs_per_s: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub steps_per_s: Option<f64>,
     seconds: Option<f64>,
     p50_ms: Option<f64>,
     p99_ms: Option<f64>,
     min_ms: Option<f64>,
     /// The peak memory of the instance that used the most.
     pub peak_rss_mb: Option<f64>,
+    /// The memory of an instance once it has put the workflows of `--sleeping` to sleep.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sleeping_rss_mb: Option<f64>,
     pub worker_cpu_s: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub wal_bytes_per_job: Option<u64>,
@@ -37,6 +42,9 @@ pub struct Report {
     /// Jobs that overlapped or swapped with one that a key or a join puts before them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub out_of_turn: Option<u64>,
+    /// How often a workflow's function ran from the top after its first time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replays: Option<u64>,
     pub conflicts: u64,
     /// The jobs that each instance finished.
     pub shares: Vec<u64>,
@@ -132,6 +140,9 @@ impl Report {
         if let (Some(rate), Some(seconds)) = (self.jobs_per_s, self.seconds) {
             rows.push(row!["throughput", format!("{} jobs/s ({seconds} s)", HumanCount(rate as u64))]);
         }
+        rows.extend(self.steps_per_s.map(|rate| row!["steps", format!("{}/s", HumanCount(rate as u64))]));
+        rows.extend(self.replays.map(|replays| row!["replays", replays]));
+        rows.extend(self.sleeping_rss_mb.map(|rss| row!["with the sleepers", format!("{rss} MiB")]));
         if let (Some(min), Some(p50), Some(p99)) = (self.min_ms, self.p50_ms, self.p99_ms) {
             rows.push(row!["delay", format!("least {min} ms, median {p50} ms, p99 {p99} ms")]);
         }

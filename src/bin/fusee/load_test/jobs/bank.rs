@@ -1,16 +1,18 @@
 //! A small banking application that stands in for the user's own tables, in SQL that every database accepts.
 
-// Without a database feature, `open` creates no `SqlBank`, so the after_insert of this file is unused.
+// Without a database feature, `open` creates no `SqlBank`, so the rest of this file is unused.
 #![cfg_attr(not(any(feature = "sqlite", feature = "postgres", feature = "mysql")), allow(unused))]
 
 use std::marker::PhantomData;
+use std::sync::Arc;
 use std::time::Duration;
 
 use diesel::query_dsl::LoadQuery;
 use diesel::sql_types::BigInt;
-use diesel::{QueryResult, QueryableByName, RunQueryDsl, sql_query};
+use diesel::{QueryableByName, RunQueryDsl, sql_query};
 use fusee::{
-    Client, Context, DatabaseConnection, DatabaseKind, Handler, Job, JobResult, NewJob, RetryPolicy,
+    Client, Context, DatabaseConnection, DatabaseKind, Handler, Job, JobResult, NewJob, RetryPolicy, Signal,
+    Step, Workflow,
 };
 use serde::{Deserialize, Serialize};
 
@@ -32,6 +34,27 @@ impl Job for Transfer {
     const TYPE: &str = "transfer";
 }
 
+impl Transfer {
+    pub fn is_workflow(&self) -> bool {
+        self.n % 4 == 1
+    }
+}
+
+/// A transfer as a workflow. It debits, sleeps, has a child work out the amount, awaits its approval, and credits.
+#[derive(Serialize, Deserialize)]
+pub struct SlowTransfer(pub Transfer);
+
+impl Job for SlowTransfer {
+    const TYPE: &str = "slow-transfer";
+}
+
+#[derive(Serialize, Deserialize)]
+struct Quote(u32);
+
+impl Job for Quote {
+    const TYPE: &str = "quote";
+}
+
 /// The contents of the bank's tables, for the audit.
 pub struct BankState {
     /// The transfers whose producer's transaction committed.
@@ -44,14 +67,21 @@ pub struct BankState {
 
 type AfterInsert = Box<dyn Fn(&Probe, &Context) -> JobResult + Send + Sync>;
 
-pub trait Bank: Sync {
+pub trait Bank: Send + Sync {
     fn create(&self) -> fusee::Result<()>;
     fn remove(&self) -> fusee::Result<()>;
     /// Records and enqueues transfers in one transaction, which it then commits or rolls back.
     fn order(&self, transfers: &[Transfer], commit: bool) -> fusee::Result<()>;
-    fn handler(&self) -> Handler;
+    fn handlers(&self) -> Vec<Handler>;
     /// A transactional handler that inserts a row for each job and then calls `after_insert`.
     fn probe_handler(&self, after_insert: AfterInsert) -> Handler;
+    /// The same as a workflow's step.
+    fn probe_step(
+        &self,
+        flow: &Workflow,
+        n: u64,
+        after_insert: fn(u64) -> JobResult<u64>,
+    ) -> Step<'static, u64>;
     /// Commits a transaction that enqueues `job`. Without a job it inserts one plain row, as a baseline.
     fn insert_one(&self, n: u64, job: Option<NewJob>) -> fusee::Result<()>;
     /// Keeps a snapshot open while `wait` runs.
@@ -64,9 +94,9 @@ pub trait Bank: Sync {
     fn numbers(&self, sql: &str) -> fusee::Result<Vec<i64>>;
 }
 
-pub fn open(client: Client, prefix: &str) -> Box<dyn Bank> {
+pub fn open(client: Client, prefix: &str) -> Arc<dyn Bank> {
     crate::connection::with_connection_type!(client.database_kind(), C => {
-        Box::new(SqlBank::<C> { client, prefix: prefix.to_owned(), connection: PhantomData })
+        Arc::new(SqlBank::<C> { client, prefix: prefix.to_owned(), connection: PhantomData })
     })
 }
 
@@ -151,20 +181,44 @@ where
                 self.prefix,
                 rows.join(",")
             ))?;
-            self.client.within(connection).enqueue_many(transfers.iter().map(super::transfer_job))?;
+            let mut within = self.client.within(connection);
+            let ids = within.enqueue_many(transfers.iter().map(super::transfer_job))?;
+            for (id, _) in ids.into_iter().zip(transfers).filter(|(_, transfer)| transfer.is_workflow()) {
+                within.signal(id, Signal::new("approval", ()))?;
+            }
             is_complete = true;
             if commit { Ok(()) } else { Err(diesel::result::Error::RollbackTransaction.into()) }
         });
         if is_complete && !commit { Ok(()) } else { result }
     }
 
-    fn handler(&self) -> Handler {
-        let prefix = self.prefix.clone();
-        let handler = move |transfer: Transfer, connection: &mut C, _: &Context| -> JobResult {
-            apply(connection, &prefix, transfer)?;
-            if fastrand::u32(..FAILURE_ODDS) == 0 { Err("a planned failure".into()) } else { Ok(()) }
-        };
-        Handler::transactional(handler).retry(RetryPolicy::forever(Duration::from_millis(50)))
+    fn handlers(&self) -> Vec<Handler> {
+        let (prefix, flow_prefix) = (self.prefix.clone(), self.prefix.clone());
+        let handlers = [
+            Handler::transactional(move |transfer: Transfer, connection: &mut C, _| {
+                let changes =
+                    [(transfer.from, -i64::from(transfer.amount)), (transfer.to, transfer.amount.into())];
+                book(connection, &prefix, changes.into(), Some(transfer.n))
+            }),
+            Handler::workflow(move |SlowTransfer(transfer), flow| {
+                transfer_slowly::<C>(transfer, flow, flow_prefix.clone())
+            }),
+            Handler::blocking_with_result(|Quote(amount), _| Ok(amount)),
+        ];
+        handlers.map(|handler| handler.retry(RetryPolicy::forever(Duration::from_millis(50)))).into()
+    }
+
+    fn probe_step(
+        &self,
+        flow: &Workflow,
+        n: u64,
+        after_insert: fn(u64) -> JobResult<u64>,
+    ) -> Step<'static, u64> {
+        let insert = format!("INSERT INTO {}effects (n) VALUES ({n})", self.prefix);
+        flow.transactional_step("step", move |connection: &mut C, _| {
+            connection.batch_execute(&insert)?;
+            after_insert(n)
+        })
     }
 
     fn probe_handler(&self, after_insert: AfterInsert) -> Handler {
@@ -223,17 +277,36 @@ where
     }
 }
 
-fn apply(connection: &mut impl DatabaseConnection, prefix: &str, transfer: Transfer) -> QueryResult<()> {
-    let amount = i64::from(transfer.amount);
-    let mut changes = [(transfer.from, -amount), (transfer.to, amount)];
+async fn transfer_slowly<C: DatabaseConnection>(
+    transfer: Transfer,
+    flow: Workflow,
+    prefix: String,
+) -> JobResult {
+    let booking = |name, change, effect| {
+        let prefix = prefix.clone();
+        flow.transactional_step(name, move |connection: &mut C, _| {
+            book(connection, &prefix, vec![change], effect)
+        })
+    };
+    booking("debit", (transfer.from, -i64::from(transfer.amount)), None).await?;
+    flow.sleep("pause", Duration::from_millis(transfer.n % 50)).await?;
+    let (amount, ()) = tokio::try_join!(flow.run("quote", Quote(transfer.amount)), flow.signal("approval"))?;
+    booking("credit", (transfer.to, amount), Some(transfer.n)).await
+}
+
+/// Changes some balances, and records that a transfer has taken effect if this is its last part.
+fn book(
+    connection: &mut impl DatabaseConnection,
+    prefix: &str,
+    mut changes: Vec<(u32, i64)>,
+    effect: Option<u64>,
+) -> JobResult {
     // Update the accounts in the order of their ids, so that two transfers cannot deadlock.
     changes.sort_unstable();
-    let updates = changes.map(|(id, change)| {
-        format!("UPDATE {prefix}accounts SET balance = balance + {change} WHERE id = {id};")
+    let updates = changes.iter().map(|(id, change)| {
+        format!("UPDATE {prefix}accounts SET balance = balance + {change} WHERE id = {id}")
     });
-    connection.batch_execute(&format!(
-        "{} INSERT INTO {prefix}effects (n) VALUES ({})",
-        updates.concat(),
-        transfer.n
-    ))
+    let insert = effect.map(|n| format!("INSERT INTO {prefix}effects (n) VALUES ({n})"));
+    connection.batch_execute(&Vec::from_iter(updates.chain(insert)).join("; "))?;
+    if fastrand::u32(..FAILURE_ODDS) == 0 { Err("a planned failure".into()) } else { Ok(()) }
 }

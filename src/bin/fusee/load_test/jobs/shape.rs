@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::bank::Bank;
 
 pub static RUNS: Mutex<Runs> =
-    Mutex::new(Runs { numbers: Vec::new(), lateness_ms: Vec::new(), spans: Vec::new() });
+    Mutex::new(Runs { numbers: Vec::new(), lateness_ms: Vec::new(), spans: Vec::new(), starts: 0 });
 
 #[derive(clap::Args, Clone, Serialize, Deserialize)]
 #[command(next_help_heading = "Varying the jobs")]
@@ -29,9 +29,9 @@ pub struct Shape {
     /// Add this many bytes of random text to each payload
     #[arg(long, default_value_t = 0, value_name = "N")]
     pub payload_bytes: usize,
-    /// The kind of handler. A transactional one inserts a row
-    #[arg(long, value_enum, default_value_t = Kind::Blocking)]
-    pub handler: Kind,
+    /// The kind of handler or step. A transactional one inserts a row [default: blocking handlers, async steps]
+    #[arg(long, value_enum)]
+    pub handler: Option<Kind>,
     /// Have each run take this long
     #[arg(long, value_name = "DURATION", value_parser = fusee::parse_duration)]
     sleep: Option<Duration>,
@@ -75,6 +75,8 @@ pub struct Runs {
     pub numbers: Vec<u64>,
     pub lateness_ms: Vec<f64>,
     pub spans: Vec<Span>,
+    /// How often a workflow's function has run from the top.
+    pub starts: u64,
 }
 
 impl Runs {
@@ -82,6 +84,7 @@ impl Runs {
         self.numbers.append(&mut more.numbers);
         self.lateness_ms.append(&mut more.lateness_ms);
         self.spans.append(&mut more.spans);
+        self.starts += more.starts;
     }
 }
 
@@ -115,7 +118,7 @@ impl Shape {
             sleep.into_iter().for_each(std::thread::sleep);
             record(probe, context)
         };
-        let handler = || match self.handler {
+        let handler = || match self.handler.unwrap_or(Kind::Blocking) {
             Kind::Blocking => Handler::blocking(move |probe, context| blocking(&probe, context)),
             Kind::Transactional => bank.probe_handler(Box::new(blocking)),
             Kind::Async => Handler::asynchronous(move |probe, context| async move {

@@ -68,6 +68,7 @@ impl<'a> Fleet<'a> {
         let Bench { options, prefix, .. } = self.bench;
         let spec = InstanceSpec {
             has_blocked_jobs: self.bench.options.blocked > 0,
+            has_sleepers: self.bench.options.sleeping > 0,
             sources: self.sources.clone(),
             workload: options.workload,
             prefix: prefix.clone(),

@@ -7,13 +7,14 @@ use std::time::{Duration, Instant};
 use anyhow::Context as _;
 use chrono::{DateTime, Utc};
 use crossbeam_channel::RecvTimeoutError;
-use fusee::{Client, Engine, EngineBuilder, ListenerPort};
+use fusee::{Client, Engine, EngineBuilder, ListenerPort, NewJob};
 use rustix::time::ClockId;
 use serde::{Deserialize, Serialize};
 
 use crate::Sources;
-use crate::load_test::jobs::shape::{RUNS, Runs, Shape, clock, unix_millis};
-use crate::load_test::jobs::{STOPPED_QUEUE, bank, transfer_port};
+use crate::load_test::jobs::flows::{Flow, STEPS, value_of};
+use crate::load_test::jobs::shape::{Kind, RUNS, Runs, Shape, clock, unix_millis};
+use crate::load_test::jobs::{STOPPED_QUEUE, bank, flows, transfer_port};
 use crate::load_test::options::Workload;
 
 const REPORT_INTERVAL: Duration = Duration::from_millis(5);
@@ -31,6 +32,7 @@ pub struct InstanceSpec {
     /// How many jobs this instance is to enqueue itself.
     pub produce: u64,
     pub has_blocked_jobs: bool,
+    pub has_sleepers: bool,
 }
 
 /// A message from an instance to the parent. The first one means that the instance is ready. `runs` holds the runs
@@ -51,10 +53,14 @@ pub fn run() -> anyhow::Result<()> {
     spec.sources.set.push("jobExecutorStarter.startOnSystemStartup=false".to_owned());
     let settings = spec.sources.load()?;
     let bank = bank::open(Client::connect(&settings)?, &spec.prefix);
-    let handlers = match spec.workload {
-        Workload::Chaos => vec![bank.handler()],
+    let mut handlers = match spec.workload {
+        Workload::Chaos => bank.handlers(),
+        workload if workload.is_of_workflows() => Vec::new(),
         workload => spec.shape.handlers(&*bank, matches!(workload, Workload::Serial | Workload::Join)),
     };
+    if spec.workload.is_of_workflows() || spec.has_sleepers {
+        handlers.extend(flows::handlers(bank.clone(), spec.shape.handler.unwrap_or(Kind::Async)));
+    }
     drop(bank);
     let mut builder = handlers.into_iter().fold(Engine::builder(&settings), EngineBuilder::handler);
     if spec.workload == Workload::Chaos {
@@ -91,7 +97,8 @@ pub fn run() -> anyhow::Result<()> {
         }
         let update = progress(&engine);
         if std::mem::replace(&mut last_reported, update.finished) != update.finished
-            || !update.runs.numbers.is_empty()
+            || update.runs.numbers.len() + update.runs.lateness_ms.len() > 0
+            || update.runs.starts > 0
         {
             publish(&update)?;
         }
@@ -104,7 +111,19 @@ pub fn run() -> anyhow::Result<()> {
 
 pub fn produce(client: &Client, workload: Workload, shape: &Shape, jobs: u64) -> anyhow::Result<()> {
     std::thread::sleep(SETTLING_TIME);
-    if workload == Workload::Latency {
+    if workload == Workload::StepsLatency {
+        for n in 0..jobs {
+            std::thread::sleep(Duration::from_millis(10));
+            let began = Instant::now();
+            let sum: u64 =
+                client.wait_for(client.enqueue(NewJob::new(Flow::Steps(n)).keep_result())?, None)?;
+            RUNS.lock().lateness_ms.push(began.elapsed().as_secs_f64() * 1e3);
+            anyhow::ensure!(
+                sum == (n * STEPS..(n + 1) * STEPS).map(value_of).sum::<u64>(),
+                "a result is wrong"
+            );
+        }
+    } else if workload == Workload::Latency {
         let start = Instant::now();
         for n in 0..jobs {
             std::thread::sleep(

@@ -131,7 +131,10 @@ fn inject_faults(
                 .apply_all(&JobFilter { state: Some(JobState::Dead), ..Default::default() }, Action::Revive)
                 .unwrap_or(0);
         }
-        let left = status.jobs.total() - bench.options.future_timers - bench.options.blocked;
+        let left = status.jobs.total()
+            - bench.options.future_timers
+            - bench.options.blocked
+            - bench.options.sleeping;
 
         let done = committed.saturating_sub(left);
         if done > bar.position() {

@@ -16,7 +16,7 @@ use crate::load_test::options::{Bench, Options, Workload, tuned};
 use crate::load_test::process::fleet::Fleet;
 use crate::load_test::process::instance;
 
-const JOBS_PER_CALL: u64 = 1000;
+pub const JOBS_PER_CALL: u64 = 1000;
 const BYTES_PER_CALL: u64 = 16 << 20;
 const LOG_POSITION: &str = "SELECT (pg_current_wal_insert_lsn() - '0/0')::bigint AS n";
 const SINGLE_CALLERS: u64 = 8;

@@ -1,0 +1,153 @@
+//! What the executor does for a workflow while that holds its lock: it saves checkpoints, reads, and lends threads.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use crate::config::Timeout;
+use crate::error::Result;
+use crate::executor::policy::PoolKind;
+use crate::executor::state::{Attempt, Lease, Registered, WorkflowRun};
+use crate::executor::worker::outcome;
+use crate::job::{JobResult, RetryPolicy};
+use crate::model::{Checkpoint, RunOutcome, Write};
+use crate::store::{NotCommitted, Store, Transaction};
+
+impl WorkflowRun {
+    pub fn lease(&self) -> &Arc<Lease> {
+        &self.attempt.lease
+    }
+
+    fn handler(&self) -> &Registered {
+        &self.state.handlers[self.lease().handler]
+    }
+
+    /// The limit on one attempt of a step that has none of its own.
+    pub fn step_timeout(&self) -> Timeout {
+        self.handler().timeout
+    }
+
+    /// The delay after a step's attempt has failed, or `None` if that was its last. Without a policy of its own, a step
+    /// has its workflow's.
+    pub fn step_retry_delay(&self, own: Option<&RetryPolicy>, attempt: u32) -> Option<Duration> {
+        let source = &self.state.sources[self.lease().source_id];
+        match own {
+            Some(policy) => policy.delay_after(attempt, fastrand::f64()),
+            None => outcome::delay_after(attempt, self.lease(), self.handler(), source),
+        }
+    }
+
+    /// Whether a step may start. None does once shutdown has begun or the lock is in doubt.
+    pub fn may_go_on(&self) -> bool {
+        !self.state.stopping.is_open() && self.lease().is_valid(Instant::now())
+    }
+
+    /// Has the first checkpoint after a crash clear the count of crashes. For a type that runs at most once, that count is
+    /// the record of its start, and must stay.
+    pub fn with_progress(&self, checkpoint: Checkpoint) -> Checkpoint {
+        let is_suspect =
+            self.lease().crashes > 0 && !self.handler().at_most_once && !checkpoint.records.is_empty();
+        Checkpoint {
+            resets_crashes: is_suspect && !self.lease().flags.has_progressed.swap(true, SeqCst),
+            ..checkpoint
+        }
+    }
+
+    /// Commits a checkpoint together with those of other workflows. False if it will never be written.
+    pub fn save(&self, checkpoint: Arc<Checkpoint>) -> impl Future<Output = bool> + Send + use<> {
+        let (waiter, answer) = tokio::sync::oneshot::channel();
+        self.state.write_and_tell(self.lease(), Write::Checkpoint(checkpoint), move |is_written| {
+            _ = waiter.send(is_written)
+        });
+        async { answer.await.unwrap_or(false) }
+    }
+
+    /// Reads the database off the runtime, and tries again through an outage. `None` if the workflow must stop first.
+    pub async fn read<T: Send + 'static>(
+        self,
+        call: impl Fn(&Store) -> Result<T> + Send + 'static,
+    ) -> Option<T> {
+        let state = self.state.clone();
+        let _turn = state.workflow_reads.acquire().await.ok()?;
+        let read = move || self.state.persist(|| self.may_go_on(), || call(&self.state.store));
+        tokio::task::spawn_blocking(read).await.ok()?
+    }
+
+    /// Runs a blocking step on the job pool. That has no workers in the test kit and during shutdown.
+    pub fn on_pool(&self, step: impl FnOnce() + Send + 'static) {
+        let spawn = |worker| super::spawn(&self.state, PoolKind::Threads, worker);
+        if let Err(step) = self.state.pools[PoolKind::Threads as usize].push_step(Box::new(step), &spawn) {
+            tokio::task::spawn_blocking(step);
+        }
+    }
+
+    /// Runs a step in the transaction that writes its checkpoint. `work` returns `None` if the step must not commit.
+    ///
+    /// The result is `None` for such a step, and an outcome if the workflow must give up its lock.
+    pub fn transact(
+        &self,
+        timeout: Timeout,
+        work: impl FnOnce(&mut Transaction<'_>) -> JobResult<Option<Checkpoint>>,
+    ) -> Result<Option<JobResult>, RunOutcome> {
+        let (lease, mut work) = (self.lease(), Some(work));
+        let ended = self.state.persist(
+            || self.may_go_on(),
+            || {
+                let work = |transaction: &mut Transaction<'_>| {
+                    let work = work.take().expect("a transaction that began is not repeated");
+                    work(transaction).map_err(Some)?.map(Arc::new).ok_or(None)
+                };
+                let finish =
+                    |checkpoint: &Arc<Checkpoint>| Some((lease.token, Write::Checkpoint(checkpoint.clone())));
+                self.state.store.transaction(timeout, &|| !self.may_go_on(), work, finish)
+            },
+        );
+        match ended.flatten() {
+            Some(Ok(committed)) => {
+                self.state.wakeups.follow_up(committed.wake_hints);
+                Ok(Some(Ok(())))
+            }
+            None | Some(Err(NotCommitted::Work { error: None, .. })) => Ok(None),
+            Some(Err(NotCommitted::LockLost | NotCommitted::RowHeld)) => Err(lease.release()),
+            // The commit may have gone through, which only a replay can tell.
+            Some(Err(
+                NotCommitted::Work { cut_off: true, .. } | NotCommitted::Commit { cut_off: true, .. },
+            )) => Err(self.crashed()),
+            Some(Err(NotCommitted::Work { error: Some(error), .. })) => Ok(Some(Err(error))),
+            Some(Err(NotCommitted::Commit { error, .. })) => {
+                Ok(Some(Err(format!("the commit failed: {error}").into())))
+            }
+        }
+    }
+
+    /// The outcome of a workflow that cannot go on until its code is mended. It spends an attempt.
+    pub fn halted(&self, cause: &str) -> RunOutcome {
+        let delay = self.step_retry_delay(None, self.attempt.number());
+        outcome::fail(self.lease(), delay, &format!("the workflow is halted: {cause}"))
+    }
+
+    /// The outcome of a workflow that has failed for good.
+    pub fn failed(&self, error: &str) -> RunOutcome {
+        outcome::fail(self.lease(), None, error)
+    }
+
+    /// The outcome of a workflow whose steps were cut off.
+    pub fn interrupted(&self) -> RunOutcome {
+        outcome::interrupted(self.lease(), self.handler())
+    }
+
+    /// The outcome of a workflow that does not know what its last commit did.
+    pub fn crashed(&self) -> RunOutcome {
+        match self.lease().flags.has_progressed.load(SeqCst) {
+            true => outcome::cut_off(self.lease(), Some(1)),
+            false => outcome::cut_off(self.lease(), self.recorded_crashes),
+        }
+    }
+
+    /// Waits until the workflow has been notified of mail or of its cancellation, or must stop.
+    pub async fn notice(attempt: Attempt) {
+        let has_notice =
+            || attempt.lease.flags.notified.swap(false, SeqCst) || attempt.interruption().is_some();
+        attempt.until(|| has_notice().then_some(())).await;
+    }
+}

@@ -1,0 +1,84 @@
+//! Durable workflows: async functions whose steps are recorded, so that they can be replayed after a crash or a wait.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `handle`, `step`, `call` | What the function calls, and the futures that it gets |
+//! | `history` | Decides what each of those futures does next. It does no I/O |
+//! | `driver` | Polls the function, and does the I/O that the history asks for |
+//! | `execution` | One function with its history, from its start to its outcome |
+//! | `cache` | Keeps long executions while they wait, so that they need no replay |
+
+mod cache;
+mod call;
+mod driver;
+mod execution;
+mod handle;
+mod history;
+mod step;
+
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use self::cache::Cache;
+pub use self::call::Wait;
+use self::execution::Execution;
+pub use self::handle::Workflow;
+pub use self::step::Step;
+use crate::engine::{Client, Handler, decode, off_the_runtime};
+use crate::executor::{Runner, WorkflowRun};
+use crate::job::{Firing, Job, JobId, JobResult, JobType, NewJob, ValidJob, payload};
+use crate::model::RunOutcome;
+use crate::store::Via;
+
+impl Handler {
+    /// Runs a job as a durable [`Workflow`]. Its retry policy and its timeout are the defaults for its steps.
+    ///
+    /// Each firing of a timer or a task of this type enqueues a workflow, which starts once the last has ended.
+    pub fn workflow<J: Job, T: Serialize, F>(
+        function: impl Fn(J, Workflow) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = JobResult<T>> + Send + 'static,
+    {
+        let (function, cache) = (Arc::new(function), Arc::new(Cache::default()));
+        Self::new(JobType::new(J::TYPE), move |client| {
+            Runner::Workflow(Box::new(move |json, run| {
+                let (function, cache, client) = (function.clone(), cache.clone(), client.clone());
+                if let Some(firing) = run.lease().firing() {
+                    return Box::pin(off_the_runtime(move || {
+                        enqueue_for_firing(&client, &run, firing, json)
+                    }));
+                }
+                let payload_bytes = json.len();
+                let code = move |flow| -> driver::Code {
+                    Box::pin(async move {
+                        let job = match decode(json) {
+                            Ok(job) => job,
+                            Err(error) => return Workflow::halt(&flow, error.to_string()).await,
+                        };
+                        payload::encode_value(&function(job, flow).await?)
+                    })
+                };
+                Box::pin(async move { Execution::run(run, client, &cache, payload_bytes, code).await })
+            }))
+        })
+    }
+}
+
+/// A timer's row is used again for each firing and may be in other tables, so it cannot hold a history. The workflow's id
+/// follows from the firing, so a firing that is repeated after a crash gives its steps the same idempotency keys.
+fn enqueue_for_firing(client: &Client, run: &WorkflowRun, firing: Firing, json: String) -> RunOutcome {
+    let lease = run.lease();
+    let id = JobId::derived(lease.token.id, firing.scheduled_at);
+    let job =
+        NewJob::from_json(&lease.lane.job_type, json).unique_replacing(format!("timer {}", lease.token.id));
+    let enqueue = || match client.jobs().get(id)? {
+        Some(_) => Ok(()),
+        None => {
+            let job = client.through_hooks(ValidJob { id, ..job.into_valid()? })?;
+            client.enqueue_via(&mut Via::Engine, vec![job]).map(drop)
+        }
+    };
+    enqueue().map_or_else(|error| run.halted(&error.to_string()), |()| RunOutcome::Finished(None))
+}
