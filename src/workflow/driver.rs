@@ -146,6 +146,7 @@ impl Driver {
             return false;
         }
         let is_timer_due = |time: Duration| !time.is_zero() && self.heard_at.elapsed() >= time;
+        self.has_notice |= self.run.take_notice();
         // Mail that is being read may be from before the notice, so the notice stands until that has come.
         if self.call.is_none() && std::mem::take(&mut self.has_notice)
             || history.time_to_first_timer().is_some_and(is_timer_due)
@@ -197,6 +198,11 @@ impl Driver {
         if self.call.is_none() && !is_running {
             return self.is_cut_off || self.shared.wakeup.is_woken.load(SeqCst);
         }
+        // With no step running, nothing can happen before the answer, and notices are looked for after it.
+        if !is_running {
+            poll_fn(|context| self.poll_events(context)).await;
+            return true;
+        }
         let attempt = self.run.attempt.clone();
         let mut notice = self.notice.take().unwrap_or_else(|| WorkflowRun::notice(attempt.clone()).boxed());
         let timer = timer.map(|time| self.heard_at + time);
@@ -216,7 +222,7 @@ impl Driver {
             true if attempt.interruption().is_some() => {
                 self.shared.history.lock().exit = Some(Exit::Abort(self.run.interrupted()));
             }
-            true => self.has_notice = true,
+            true => self.has_notice |= self.run.take_notice(),
             false => self.notice = Some(notice),
         }
         true

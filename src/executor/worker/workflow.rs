@@ -144,10 +144,15 @@ impl WorkflowRun {
         }
     }
 
-    /// Waits until the workflow has been notified of mail or of its cancellation, or must stop.
+    /// Whether the workflow has been notified of mail or of its cancellation since this was last asked.
+    pub fn take_notice(&self) -> bool {
+        self.lease().flags.notified.swap(false, SeqCst)
+    }
+
+    /// Waits until the workflow is notified, or must stop.
     pub async fn notice(attempt: Attempt) {
         let has_notice =
-            || attempt.lease.flags.notified.swap(false, SeqCst) || attempt.interruption().is_some();
+            || attempt.lease.flags.notified.load(SeqCst) || attempt.interruption().is_some();
         attempt.until(|| has_notice().then_some(())).await;
     }
 }
