@@ -45,7 +45,8 @@ impl Jobs<'_> {
         self.client.store().steps(&mut self.via, id, after, limit as usize)
     }
 
-    /// Has a workflow that is not running start again from the top, with its input and an empty history.
+    /// Has a workflow that is not running start again from the top, with its input and an empty history. A
+    /// restart cannot be part of a caller's transaction.
     pub fn restart(&mut self, id: JobId) -> Result<()> {
         self.rewind(id, None)
     }
@@ -59,11 +60,17 @@ impl Jobs<'_> {
     }
 
     fn rewind(&mut self, id: JobId, from: Option<(String, Option<u32>)>) -> Result<()> {
-        self.client.check_reach(&self.via).and(self.client.check_write(&self.via))?;
+        // On MySQL, the deletion would lock the gaps in which other workflows write, until the caller commits.
+        if matches!(self.via, Via::Caller(_)) {
+            return Err(Error::Invalid(
+                "a restart commits by itself, and cannot join a transaction".to_owned(),
+            ));
+        }
+        self.client.check_write(&self.via)?;
         let place = from.as_ref().map_or("the top".to_owned(), |(name, _)| format!("the step {name:?}"));
-        self.client.store().restart(&mut self.via, id, from)?;
+        self.client.store().restart(id, from)?;
         let enqueuer = &self.client.table_sets().main.enqueuer;
-        [WakeTopic::Async, WakeTopic::Recheck]
+        [WakeTopic::Async, WakeTopic::Recheck, WakeTopic::Notice]
             .into_iter()
             .for_each(|topic| enqueuer.announce(&self.via, topic));
         log::info!("the workflow {id} was restarted from {place}");

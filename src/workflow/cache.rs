@@ -13,9 +13,7 @@ use crate::job::JobId;
 const FEWEST_STEPS: usize = 20;
 const MOST_KEPT: usize = 1000;
 /// What the executions may hold, going by the sizes of their histories. The latest is kept even if it is larger.
-const MOST_BYTES: usize = 64 << 20;
-/// About what an awaited step takes in memory, beyond its text.
-const BYTES_PER_STEP: usize = 500;
+const MOST_BYTES: usize = 128 << 20;
 
 #[derive(Default)]
 pub(super) struct Cache(Mutex<Kept>);
@@ -37,7 +35,7 @@ impl Cache {
         if steps < FEWEST_STEPS {
             return;
         }
-        let (bytes, mut kept) = (bytes + steps * BYTES_PER_STEP, self.0.lock());
+        let mut kept = self.0.lock();
         let mut evicted = Vec::from_iter(kept.take(id));
         while (kept.executions.len() >= MOST_KEPT || kept.bytes + bytes > MOST_BYTES)
             && let Some((_, &oldest)) = kept.by_age.first_key_value()

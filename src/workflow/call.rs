@@ -5,15 +5,14 @@ use std::fmt;
 use std::future::{pending, poll_fn};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::task::{Context, Poll, Wake};
 
 use futures_util::future::BoxFuture;
-use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 
 use super::history::{Call, History, Turn};
+use super::wakeup::Wakeup;
 use crate::engine::Client;
 use crate::executor::WorkflowRun;
 use crate::job::{ErrorKind, JobError, JobId, JobResult, checked_name, payload};
@@ -33,24 +32,6 @@ pub(super) struct Shared {
     /// In the order of their registration.
     pub compensations: Mutex<Vec<BoxFuture<'static, JobResult>>>,
     pub wakeup: Arc<Wakeup>,
-}
-
-/// The waker of a workflow's function. It notes that the function can go on, and wakes whichever task drives it now.
-#[derive(Default)]
-pub(super) struct Wakeup {
-    pub is_woken: AtomicBool,
-    pub driver: AtomicWaker,
-}
-
-impl Wake for Wakeup {
-    fn wake(self: Arc<Self>) {
-        self.wake_by_ref();
-    }
-
-    fn wake_by_ref(self: &Arc<Self>) {
-        self.is_woken.store(true, SeqCst);
-        self.driver.wake();
-    }
 }
 
 /// Runs `work` as this workflow's own code, or with `None` as code that may not ask for steps.

@@ -32,6 +32,7 @@ pub(super) struct Driver {
     notice: Option<BoxFuture<'static, ()>>,
     /// Whether a notice has come since the mail was last asked for.
     has_notice: bool,
+    has_just_read: bool,
     /// When the database's clock was last read.
     heard_at: Instant,
     /// Whether a checkpoint has not been written. No later one may be, or the history would have a hole.
@@ -47,7 +48,7 @@ enum Answer {
 /// How far [`Driver::advance`] has come.
 pub(super) enum Progress {
     Returned(JobResult<Arc<str>>),
-    /// Everything is saved, no step is running, and the code cannot go on under this lock.
+    /// Everything is saved, no step is running that can still end, and the code cannot go on under this lock.
     Idle,
     /// The code must be dropped at once.
     Aborted(RunOutcome),
@@ -63,6 +64,7 @@ impl Driver {
             call: None,
             notice: None,
             has_notice: false,
+            has_just_read: false,
             heard_at: Instant::now(),
             is_cut_off: false,
         }
@@ -145,24 +147,25 @@ impl Driver {
         if history.exit.is_some() {
             return false;
         }
-        let is_timer_due = |time: Duration| !time.is_zero() && self.heard_at.elapsed() >= time;
-        self.has_notice |= self.run.take_notice();
-        // Mail that is being read may be from before the notice, so the notice stands until that has come.
-        if self.call.is_none() && std::mem::take(&mut self.has_notice)
-            || history.time_to_first_timer().is_some_and(is_timer_due)
-        {
+        let is_due = |time: Duration| !time.is_zero() && self.heard_at.elapsed() >= time;
+        if history.time_to_first_timer().is_some_and(is_due) {
             history.forget_news();
         }
         if history.end_waits() | (has_code && history.start_steps()) {
             return true;
         }
-        if self.call.is_none()
-            && let Some(names) = history.take_request_for_news()
-        {
+        // Notices can come faster than the mail is read. So what has been read is used first, and saved before the next
+        // read. Mail that is being read may be from before a notice, which therefore stands until that has come.
+        if self.call.is_some() || self.has_just_read && history.has_unsaved() {
+            return false;
+        }
+        if std::mem::take(&mut self.has_notice) | self.run.take_notice() {
+            history.forget_news();
+        }
+        if let Some(names) = history.take_request_for_news() {
             let id = self.shared.id;
-            self.call = Some(
-                self.run.clone().read(move |store| store.mail(id, names.clone())).map(Answer::News).boxed(),
-            );
+            let read = self.run.clone().read(move |store| store.mail(id, names.clone()));
+            self.call = Some(read.map(Answer::News).boxed());
         }
         false
     }
@@ -192,7 +195,8 @@ impl Driver {
             let history = self.shared.history.lock();
             let timer =
                 history.time_to_first_timer().filter(|time| !time.is_zero() && history.exit.is_none());
-            (history.running > 0, timer)
+            let must_stop = history.stop.is_some() || history.exit.is_some();
+            (history.running > if must_stop { *self.shared.wakeup.unpolled.lock() } else { 0 }, timer)
         };
         self.save();
         if self.call.is_none() && !is_running {
@@ -240,6 +244,7 @@ impl Driver {
     }
 
     fn take_answer(&mut self, answer: Answer) {
+        self.has_just_read = matches!(answer, Answer::News(_));
         match answer {
             Answer::Saved(_, false) => self.cut_off(self.run.interrupted()),
             Answer::Saved(checkpoint, true) => {

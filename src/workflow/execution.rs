@@ -42,13 +42,14 @@ impl Execution {
             Ok(outcome) => outcome,
             Err(cause) => execution.roll_back(&mut driver, cause).await,
         };
-        if !matches!(outcome, RunOutcome::Parked(_)) {
+        // A step that is still running belongs to this lock, and cannot go into the cache.
+        if !matches!(outcome, RunOutcome::Parked(_)) || execution.shared.history.lock().running > 0 {
             execution.function = None;
         }
         driver.wind_down().await;
         let (exit, steps, bytes) = {
             let history = execution.shared.history.lock();
-            (history.exit.clone(), history.steps, history.bytes)
+            (history.exit.clone(), history.steps, history.weight())
         };
         match exit {
             Some(Exit::Abort(outcome)) => return outcome,
@@ -162,6 +163,12 @@ impl Execution {
             return driver
                 .run
                 .halted(&format!("its code no longer reaches the compensation {key}, which must run"));
+        }
+        if let Some(key) = self.shared.history.lock().unheard_ending() {
+            let id = self.shared.id;
+            log::warn!(
+                "job {id} is not polling the branch of its step {key}, so that registers no compensation"
+            );
         }
         self.function = None;
         let mut compensations = std::mem::take(&mut *self.shared.compensations.lock());

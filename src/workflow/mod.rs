@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `handle`, `step`, `call` | What the function calls, and the futures that it gets |
 //! | `history` | Decides what each of those futures does next. It does no I/O |
-//! | `driver` | Polls the function, and does the I/O that the history asks for |
+//! | `driver`, `wakeup` | Polls the function, and does the I/O that the history asks for |
 //! | `execution` | One function with its history, from its start to its outcome |
 //! | `cache` | Keeps long executions while they wait, so that they need no replay |
 
@@ -15,6 +15,7 @@ mod execution;
 mod handle;
 mod history;
 mod step;
+mod wakeup;
 
 use std::sync::Arc;
 

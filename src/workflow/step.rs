@@ -14,6 +14,7 @@ use serde::de::DeserializeOwned;
 use super::call::{Awaited, Shared, as_code_of};
 use super::driver::crashes_at;
 use super::history::{Call, Exit, Turn, Verdict};
+use super::wakeup::count_while_unpolled;
 use crate::config::Timeout;
 use crate::engine::Context;
 use crate::executor::{
@@ -190,12 +191,13 @@ impl Trial {
         let mut work = pin!(catch_panic_async(async { body(context).await }));
         let mut work = poll_fn(|context| as_code_of(None, || work.as_mut().poll(context)));
         // A timer costs more than a short step does, so only a step that has to wait gets one.
-        let result = match (poll_immediate(&mut work).await, deadline) {
-            (Some(result), _) => result,
-            (None, None) => work.await,
-            (None, Some(deadline)) => {
+        let result = match poll_immediate(&mut work).await {
+            Some(result) => result,
+            None => {
+                let deadline = deadline.unwrap_or_else(|| Instant::now() + LONGEST_DELAY);
                 let limited = self.run.attempt.stop_signal.timeout_at(deadline, work);
-                limited.await.unwrap_or_else(|_| Err(StopReason::TimedOut.into()))
+                let result = Box::pin(count_while_unpolled(&self.shared.wakeup, limited)).await;
+                result.unwrap_or_else(|_| Err(StopReason::TimedOut.into()))
             }
         };
         self.end(self.verdict(result));

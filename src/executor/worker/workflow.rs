@@ -151,8 +151,7 @@ impl WorkflowRun {
 
     /// Waits until the workflow is notified, or must stop.
     pub async fn notice(attempt: Attempt) {
-        let has_notice =
-            || attempt.lease.flags.notified.load(SeqCst) || attempt.interruption().is_some();
+        let has_notice = || attempt.lease.flags.notified.load(SeqCst) || attempt.interruption().is_some();
         attempt.until(|| has_notice().then_some(())).await;
     }
 }

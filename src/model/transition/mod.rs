@@ -89,7 +89,12 @@ pub(crate) fn state_of_series(series: &Series) -> (State, DbTime) {
 
 /// Decides what an event does to a row. The row must stay locked until the result has been written.
 pub(crate) fn transition(row: &JobRow, event: Event<'_>) -> Transition {
-    let mut draft = Draft { row, flags: row.flags, next: Transition::default() };
+    let mut draft = Draft {
+        row,
+        is_by_owner: matches!(event, Event::Write(_)),
+        flags: row.flags,
+        next: Transition::default(),
+    };
     let refusal = draft.handle(event).err();
     let Draft { flags, mut next, .. } = draft;
     if next.deletes_row {
@@ -103,6 +108,7 @@ pub(crate) fn transition(row: &JobRow, event: Event<'_>) -> Transition {
 /// A transition that is being worked out.
 struct Draft<'a> {
     row: &'a JobRow,
+    is_by_owner: bool,
     flags: Flags,
     next: Transition,
 }

@@ -86,7 +86,8 @@ impl Draft<'_> {
     /// Disposes of the history and the mail of a job that ends, or whose row is deleted.
     ///
     /// Deleting mail here could wait for a sender's open transaction, so that is left to the resolver. So is a history
-    /// that stays or goes with a result, because the result may be expiring in another transaction.
+    /// that stays or goes with a result, because the result may be expiring in another transaction. And so is one that an
+    /// action ends: in a caller's transaction, MySQL would lock the gaps in which other workflows write.
     pub(super) fn tidy_up(&mut self) {
         let row = self.row;
         let loses_history = row.has_history() && self.next.deletes_row;
@@ -94,7 +95,8 @@ impl Draft<'_> {
         match row.flags.contains(Flags::KEEPS_RESULT) {
             _ if row.flags.contains(Flags::HAS_MAIL) => self.add(Effect::RecheckMail),
             true => self.add_if(loses_history && had_result, Effect::RecheckMail),
-            false => self.add_if(loses_history, Effect::DropHistory),
+            false if self.is_by_owner => self.add_if(loses_history, Effect::DropHistory),
+            false => self.add_if(loses_history, Effect::RecheckMail),
         }
     }
 }

@@ -22,14 +22,10 @@ impl Store {
     }
 
     /// Has a workflow go on from a step, or from the top. Without an occurrence, the step is the last of its name.
-    pub fn restart(&self, via: &mut Via<'_>, id: JobId, from: Option<(String, Option<u32>)>) -> Result<()> {
-        let missing = move || Error::NotFound(format!("there is no workflow {id} that has made a step"));
-        if !self.may_exist(via, id)? {
-            return Err(missing());
-        }
-        self.run(via, Access::Write, move |conn| {
+    pub fn restart(&self, id: JobId, from: Option<(String, Option<u32>)>) -> Result<()> {
+        self.run(&mut Via::Engine, Access::Write, move |conn| {
             let Some(row) = jobs::by_id(conn, id, Locking::Wait)?.filter(|row| row.has_history()) else {
-                return Ok(Err(missing()));
+                return Ok(Err(Error::NotFound(format!("there is no workflow {id} that has made a step"))));
             };
             let start = from.as_ref().map(|(name, occurrence)| place_of(conn, id, name, *occurrence));
             match start.transpose()?.transpose() {
@@ -65,7 +61,7 @@ fn place_of(
 ) -> QueryResult<Result<Ordinal>> {
     let select = "SELECT ordinal, kind FROM {steps} WHERE job_id = ?
         AND (kind = {StepKind::Rollback} OR name = ? AND ? IN (0, occurrence))
-        ORDER BY kind = {StepKind::Rollback} DESC, occurrence DESC LIMIT 1 {latest}";
+        ORDER BY kind = {StepKind::Rollback} DESC, occurrence DESC LIMIT 1";
     let sql = conn.sql(select, values![id, name, occurrence.unwrap_or(0)]);
     Ok(match conn.optional_row(sql, |row| Ok((Ordinal(row.int(0)?), row.int(1)?)))? {
         Some((_, kind)) if kind == StepKind::Rollback as i64 => Err(Error::Conflict(format!(

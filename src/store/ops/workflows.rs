@@ -18,6 +18,8 @@ use crate::store::rows::{jobs, messages, steps};
 use crate::store::rules::unique;
 use crate::time::DbTime;
 
+const FEW_NAMES: usize = 3;
+
 impl Store {
     /// A workflow's entries after a place, in order.
     pub fn history(&self, job: JobId, after: Ordinal) -> Result<Vec<Entry>> {
@@ -32,7 +34,14 @@ impl Store {
     pub fn mail(&self, job: JobId, names: Vec<Arc<str>>) -> Result<(DbTime, HashMap<Arc<str>, Mail>)> {
         self.call(Caller::Client, Access::Read, move |conn| {
             let now = conn.now()?;
-            let mail = names.iter().map(|name| Ok((name.clone(), messages::first(conn, job, name)?)));
+            // With many names, one query finds those that need one of their own.
+            let unread = (names.len() > FEW_NAMES).then(|| messages::signal_names(conn, job)).transpose()?;
+            let mail = names.iter().map(|name| match &unread {
+                Some(unread) if !name.is_empty() && !unread.contains(&**name) => {
+                    Ok((name.clone(), Mail::default()))
+                }
+                _ => Ok((name.clone(), messages::first(conn, job, name)?)),
+            });
             Ok((now, mail.collect::<QueryResult<_>>()?))
         })
     }

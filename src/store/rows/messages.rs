@@ -3,6 +3,8 @@
 //! Rows are read without locks and then deleted by their keys. A delete that went by job would wait, on MySQL, for each
 //! sender's open transaction.
 
+use std::collections::HashSet;
+
 use diesel::QueryResult;
 use uuid::Uuid;
 
@@ -74,10 +76,16 @@ pub(crate) fn unread_signals(conn: &mut Conn<'_>, job: JobId, most: usize) -> Qu
     conn.row(conn.sql(count, values![job, most]), |row| Ok(row.int(0)? as usize))
 }
 
-/// The children whose ends a workflow has not recorded.
-pub(crate) fn ended_children(conn: &mut Conn<'_>, job: JobId) -> QueryResult<Vec<JobId>> {
-    let select = "SELECT child FROM {messages} {by_job} WHERE job_id = ? AND name = ''";
-    conn.rows(conn.sql(select, values![job]), |row| Ok(JobId(row.id(0)?)))
+/// The names of a workflow's unread signals.
+pub(crate) fn signal_names(conn: &mut Conn<'_>, job: JobId) -> QueryResult<HashSet<String>> {
+    let select = "SELECT DISTINCT name FROM {messages} {by_job} WHERE job_id = ? AND name > ''";
+    Ok(HashSet::from_iter(conn.rows(conn.sql(select, values![job]), |row| Ok(row.text(0)))?))
+}
+
+/// The children whose ends a workflow has not recorded, each with its message.
+pub(crate) fn ended_children(conn: &mut Conn<'_>, job: JobId) -> QueryResult<Vec<(MessageId, JobId)>> {
+    let select = "SELECT seq, child FROM {messages} {by_job} WHERE job_id = ? AND name = ''";
+    conn.rows(conn.sql(select, values![job]), |row| Ok((MessageId(row.int(0)?), JobId(row.id(1)?))))
 }
 
 /// Records that a workflow has been sent a signal with this key, and says whether it is the first.

@@ -28,21 +28,32 @@ pub(crate) fn enqueue(conn: &mut Conn<'_>, jobs: &[ValidJob]) -> QueryResult<Vec
         if *holder != job.id && job.links.as_ref().is_some_and(|links| links.replaces) {
             *holder = replace(conn, *holder, &key, job)?;
         }
-        if *holder != job.id && job.keeps_result {
-            want_result(conn, *holder)?;
+        // A workflow's child is refused if its key is taken, and so has no use for the holder's result.
+        if job.keeps_result && job.links.as_ref().is_some_and(|links| links.workflow.is_none()) {
+            *holder = with_result(conn, *holder, &key, job)?;
         }
         Ok(*holder)
     };
     jobs.iter().map(stand_in).collect()
 }
 
-/// Has a key's holder keep its result. Its row is locked only if it does not do that yet.
-fn want_result(conn: &mut Conn<'_>, holder: JobId) -> QueryResult<()> {
-    if jobs::by_id(conn, holder, Locking::None)?.is_some_and(|row| row.flags.contains(Flags::KEEPS_RESULT)) {
-        return Ok(());
+/// Makes sure that a job which stands for a new one keeps its result, and returns that job. A holder's row is locked only
+/// if it does not keep its result yet. If it has ended without one meanwhile, the new job asks for the key again.
+fn with_result(conn: &mut Conn<'_>, mut holder: JobId, key: &str, job: &ValidJob) -> QueryResult<JobId> {
+    let keeps_result = |row: JobRow| row.flags.contains(Flags::KEEPS_RESULT);
+    while holder != job.id && !jobs::by_id(conn, holder, Locking::None)?.is_some_and(keeps_result) {
+        if let Some(row) = jobs::by_id(conn, holder, Locking::Wait)?
+            && apply::to_one(conn, &row, Event::ResultWanted)?
+        {
+            break;
+        }
+        free(conn, key, holder)?;
+        holder = take(conn, [(key.to_owned(), job.id)].into())?[key];
+        if holder == job.id {
+            arrival::insert(conn, std::slice::from_ref(job))?;
+        }
     }
-    jobs::by_id(conn, holder, Locking::Wait)?
-        .map_or(Ok(()), |row| apply::to_one(conn, &row, Event::ResultWanted).map(drop))
+    Ok(holder)
 }
 
 /// The job that holds a key, without a lock.

@@ -19,6 +19,7 @@ use crate::store::rows::messages::Outgoing;
 use crate::store::rows::rechecks::{HELD_RETRY, Rechecks};
 use crate::store::rows::{jobs, messages, results, steps};
 use crate::store::rules::{apply, arrival};
+use crate::store::sql::IDS_PER_STATEMENT;
 use crate::time::DbTime;
 
 /// Stores the checkpoints of workflows whose rows this transaction holds.
@@ -34,7 +35,6 @@ pub(crate) fn save_checkpoints(
         superseded.extend(checkpoint.records.iter().filter_map(|record| Some((job, record.supersedes?))));
         fatal.extend(checkpoint.fatal.iter().map(|&ordinal| (job, ordinal)));
         consumed.extend(&checkpoint.consumed);
-        abandon(&checkpoint.abandoned, later);
     }
     // The entries go first. If this repeats a checkpoint that did commit, their keys refuse it before anything else.
     steps::insert(conn, &entries, now)?;
@@ -43,7 +43,11 @@ pub(crate) fn save_checkpoints(
     messages::delete(conn, &consumed)?;
     let children: Vec<_> =
         checkpoints.iter().flat_map(|(_, checkpoint)| checkpoint.children()).cloned().collect();
-    if children.is_empty() { Ok(()) } else { enqueue_children(conn, &children, later) }
+    if !children.is_empty() {
+        enqueue_children(conn, &children, later)?;
+    }
+    let abandoned = checkpoints.iter().flat_map(|(_, checkpoint)| checkpoint.abandoned.iter().copied());
+    abandon(conn, &Vec::from_iter(abandoned), later)
 }
 
 /// A child whose unique key is taken is not stored. Its workflow is told so, or it would wait for ever.
@@ -75,8 +79,11 @@ pub(crate) fn tell_parents(
     )
 }
 
-fn abandon(children: &[JobId], later: &mut Rechecks) {
-    children.iter().for_each(|child| later.now(RecheckKind::Abandoned, child));
+/// Cancels a few children at once, so that the next can take their unique keys. Many are left to the resolver.
+fn abandon(conn: &mut Conn<'_>, children: &[JobId], later: &mut Rechecks) -> QueryResult<()> {
+    let (first, rest) = children.split_at(children.len().min(IDS_PER_STATEMENT));
+    rest.iter().for_each(|child| later.now(RecheckKind::Abandoned, child));
+    cancel_children(conn, &BTreeSet::from_iter(first.iter().copied()), later)
 }
 
 /// Deletes a history from a place on. The entry that it leaves gives the steps new idempotency keys, and tells an
@@ -88,7 +95,8 @@ pub(crate) fn rewind(
     later: &mut Rechecks,
 ) -> QueryResult<()> {
     let ids: Vec<_> = rows.iter().map(|row| row.token.id).collect();
-    abandon(&steps::open_children(conn, &ids, from)?, later);
+    let children = steps::open_children(conn, &ids, from)?;
+    abandon(conn, &children, later)?;
     steps::delete_from(conn, &ids, from)?;
     let restart = Entry::new(StepKey::of_engine(), StepKind::Restart, Stage::Done, None);
     let entries: Vec<_> =
@@ -120,14 +128,17 @@ fn revive_children(conn: &mut Conn<'_>, workflow: JobId, children: &[JobId]) -> 
     let tokens: Vec<_> = jobs::by_ids(conn, children)?.iter().map(|row| row.token).collect();
     let (dead, others): (Vec<_>, Vec<_>) =
         jobs::by_tokens(conn, &tokens, Locking::Wait)?.into_iter().partition(|row| row.state == State::Dead);
-    let revived = apply::to_all(conn, &dead, Event::Action(Action::Revive))?;
-    let running = others.iter().filter(|row| !row.visible_state().has_ended());
-    Ok(revived
+    let revived: HashSet<_> =
+        apply::to_all(conn, &dead, Event::Action(Action::Revive))?.iter().map(|row| row.token.id).collect();
+    let running = others.iter().filter(|row| !row.visible_state().has_ended()).map(|row| row.token.id);
+    let mut will_report: HashSet<_> = running.chain(revived).collect();
+    // A child that runs again may have died once more since the workflow did. That news is out of date.
+    let (stale, unread): (Vec<_>, Vec<_>) = messages::ended_children(conn, workflow)?
         .into_iter()
-        .chain(running)
-        .map(|row| row.token.id)
-        .chain(messages::ended_children(conn, workflow)?)
-        .collect())
+        .partition(|(_, child)| will_report.contains(child));
+    messages::delete(conn, &Vec::from_iter(stale.into_iter().map(|(message, _)| message)))?;
+    will_report.extend(unread.into_iter().map(|(_, child)| child));
+    Ok(will_report)
 }
 
 /// Wakes the workflows that have mail, and disposes of what those that have ended leave behind.
@@ -144,7 +155,8 @@ pub(crate) fn deliver_mail(
     let mut ended = ids.clone();
     active.iter().for_each(|row| _ = ended.remove(&row.token.id));
     let ended_ids = Vec::from_iter(ended.iter().copied());
-    abandon(&steps::open_children(conn, &ended_ids, Ordinal::default())?, later);
+    let children = steps::open_children(conn, &ended_ids, Ordinal::default())?;
+    abandon(conn, &children, later)?;
     messages::delete_all(conn, &ended_ids)?;
     history.iter().for_each(|row| _ = ended.remove(&row.token.id));
     let forgotten = results::lacking(conn, &Vec::from_iter(ended))?;

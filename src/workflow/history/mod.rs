@@ -28,6 +28,8 @@ use crate::time::DbTime;
 
 const MOST_STEPS: usize = 200_000;
 const MOST_BYTES: usize = 256 << 20;
+/// About what an awaited step takes in memory, beyond its text.
+const BYTES_PER_SLOT: usize = 700;
 
 #[derive(Default)]
 pub(super) struct History {
@@ -52,7 +54,7 @@ pub(super) struct History {
     /// How many steps are running their code.
     pub running: usize,
     pub steps: usize,
-    pub bytes: usize,
+    bytes: usize,
     /// The place of the latest restart.
     pub generation: Ordinal,
     /// Once this is set, only compensations start.
@@ -469,6 +471,23 @@ impl History {
         let others =
             self.unanswered.drain(..).chain(self.passed_deadline).filter(|_| !self.has_begun_rollback);
         self.unsaved.mark_fatal(others.chain(returned));
+    }
+
+    /// About how much memory its execution holds, if the code keeps every value that it has been given.
+    pub fn weight(&self) -> usize {
+        self.bytes + self.slots.len() * BYTES_PER_SLOT
+    }
+
+    /// A step that has ended, and whose branch has not been polled since.
+    pub fn unheard_ending(&self) -> Option<&StepKey> {
+        let is_unheard = |slot: &Slot| {
+            slot.call.as_ref().is_some_and(|it| it.phase == Phase::Ended && it.kind != StepKind::Deadline)
+        };
+        self.slots.iter().find(|(_, slot)| is_unheard(slot)).map(|(key, _)| key)
+    }
+
+    pub fn has_unsaved(&self) -> bool {
+        !self.unsaved.is_empty()
     }
 
     /// What to commit next, if there is anything.

@@ -75,8 +75,12 @@ impl Unsaved {
         !self.discarded.is_empty() || self.records.iter().any(|(_, received)| received.is_some())
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.records.len() + self.discarded.len() + self.abandoned.len() + self.fatal.len() == 0
+    }
+
     pub fn take(&mut self) -> Option<Checkpoint> {
-        if self.records.len() + self.discarded.len() + self.abandoned.len() + self.fatal.len() == 0 {
+        if self.is_empty() {
             return None;
         }
         let mut checkpoint =

@@ -14,6 +14,7 @@ crate::tests! {
         a_cancellation_reaches_the_children_unless_they_are_detached,
         a_revival_revives_the_child_that_the_workflow_died_of,
         a_child_whose_unique_key_is_taken_is_not_enqueued,
+        a_withdrawn_child_leaves_its_unique_key_to_the_next,
     ],
 }
 
@@ -108,15 +109,18 @@ fn a_revival_revives_the_child_that_the_workflow_died_of(db: &Db) {
     });
     let ids = [db.start(0), db.start(0), db.start(0)];
     ids.iter().for_each(|&id| assert_mentions(db.error(id), &["out of order"]));
-    log.add("mended");
     let mut jobs = db.client().jobs();
+    // The first child dies once more, which its parent must not take for the end of the next try.
+    jobs.apply(child_of(db, ids[0], "child"), Action::Revive).unwrap();
+    db.await_dead(child_of(db, ids[0], "child"));
+    log.add("mended");
     jobs.apply(child_of(db, ids[1], "child"), Action::Revive).unwrap();
     jobs.apply(child_of(db, ids[2], "child"), Action::Delete).unwrap();
     db.await_jobs_left(4);
     ids.iter().for_each(|&id| jobs.apply(id, Action::Revive).unwrap());
     ids[..2].iter().for_each(|&id| db.value::<()>(id));
     assert_mentions(db.error(ids[2]), &["out of order"]);
-    assert_eq!([log.count("first"), log.count("second")], [3, 5]);
+    assert_eq!([log.count("first"), log.count("second")], [3, 6]);
 }
 
 fn a_child_whose_unique_key_is_taken_is_not_enqueued(db: &Db) {
@@ -133,4 +137,17 @@ fn a_child_whose_unique_key_is_taken_is_not_enqueued(db: &Db) {
     let (refusal, stand_in, value): (String, JobId, u32) = db.value(db.start(0));
     assert_mentions(refusal, &[&format!("the job {holder} has its unique key")]);
     assert_eq!((stand_in, value), (holder, 2));
+}
+
+fn a_withdrawn_child_leaves_its_unique_key_to_the_next(db: &Db) {
+    let _engine = db.running(async |Flow(round), flow| {
+        let child = || flow.run::<()>("child", NewJob::from_json("unhandled", "0").unique("key"));
+        for _ in 0..10 {
+            flow.race(child(), flow.sleep("limit", Duration::ZERO)).await?;
+        }
+        let again = async { flow.sleep("limit", MOMENT).await.and(flow.start_afresh(Flow(round + 1)).await) };
+        if round < 3 { flow.race(child(), again).await } else { Ok(()) }
+    });
+    db.value::<()>(db.start(0));
+    db.await_jobs_left(0);
 }

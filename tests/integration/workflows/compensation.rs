@@ -2,6 +2,8 @@
 
 use diesel::connection::SimpleConnection;
 use fusee::{Action, Context, Error};
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 
 use super::*;
 use crate::support::assert_mentions;
@@ -14,6 +16,7 @@ crate::tests! {
         a_step_that_completes_after_the_cancellation_is_compensated_first,
         a_transactional_step_does_not_commit_after_the_cancellation,
         a_workflow_is_compensated_in_whatever_state_it_is_cancelled,
+        a_cancellation_does_not_wait_for_steps_that_nobody_polls,
         a_deadline_fails_a_workflow_that_waits_or_works,
     ],
 }
@@ -137,6 +140,28 @@ fn a_workflow_is_compensated_in_whatever_state_it_is_cancelled(db: &Db) {
     let _engine = db.running(function);
     ids.iter().for_each(|&id| assert!(matches!(db.error(id), Error::JobCancelled(_))));
     assert_eq!([log.count("do"), log.count("wait"), log.count("undo")], [6, 1, 6]);
+}
+
+fn a_cancellation_does_not_wait_for_steps_that_nobody_polls(db: &Db) {
+    let log = Log::new();
+    let _engine = db.running(move |Flow(_), flow| async move {
+        flow.compensate(log.step(&flow, "undo"));
+        let branches =
+            ["", "never"].map(|line| flow.step("branch", move |_| async move { Ok(log.until(line).await) }));
+        let mut branches = FuturesUnordered::from_iter(branches);
+        while let Some(ended) = branches.next().await {
+            ended?;
+            log.step(&flow, "between").await?;
+            flow.signal::<()>("never").await?;
+        }
+        Ok(())
+    });
+    let id = db.start(0);
+    log.add("");
+    log.await_line("between");
+    assert!(db.client().jobs().cancel(id).unwrap());
+    assert!(matches!(db.error(id), Error::JobCancelled(_)));
+    assert_eq!(log.count("undo"), 1);
 }
 
 fn a_deadline_fails_a_workflow_that_waits_or_works(db: &Db) {

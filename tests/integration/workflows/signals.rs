@@ -14,6 +14,7 @@ crate::tests! {
         a_replay_sees_the_same_timeout_and_a_late_signal_goes_to_the_next_wait,
         the_loser_of_a_race_consumes_nothing_and_keeps_nothing_open,
         a_signal_reaches_a_workflow_whose_step_is_running,
+        many_names_can_be_awaited_at_once,
         a_signal_is_not_lost_on_a_suspended_workflow,
         unread_signals_carry_over_in_order_while_a_workflow_starts_afresh,
         a_loop_is_not_replayed_for_each_signal_on_any_instance,
@@ -162,6 +163,15 @@ fn a_signal_reaches_a_workflow_whose_step_is_running(db: &Db) {
     log.await_line("0");
     engine.client().signal(signalled, Signal::new("stop", 1)).unwrap();
     assert_eq!([db.value::<u32>(signalled), db.value(timed_out)], [1, 2]);
+}
+
+fn many_names_can_be_awaited_at_once(db: &Db) {
+    let _engine = db.running(async |Flow(count), flow| {
+        flow.all((0..count).map(|n| flow.signal::<u32>(&format!("ok {n}")))).await
+    });
+    let id = db.start(100);
+    (0..100).rev().for_each(|n| db.signal(id, &format!("ok {n}"), n));
+    assert_eq!(db.value::<Vec<u32>>(id), Vec::from_iter(0..100));
 }
 
 fn a_signal_is_not_lost_on_a_suspended_workflow(db: &Db) {
