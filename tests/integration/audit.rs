@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::support::audit::INVARIANTS;
+use crate::support::audit::{INVARIANTS, LATER_INVARIANTS};
 use crate::support::script::*;
 use crate::support::*;
 
@@ -35,12 +35,16 @@ fn the_audit_names_each_broken_invariant(db: &Db) {
         "UPDATE {}keys SET job_id = slot WHERE kind = 0",
         "DELETE FROM {}nudges",
         "UPDATE {}jobs SET owner = id, locked_until = 9000000000000000 WHERE priority = 6",
+        "INSERT INTO {}steps SELECT id, 1, 1, 1, 0, 1, 'a', NULL, NULL FROM {}jobs WHERE priority = 6",
+        "INSERT INTO {}messages (job_id, child, sent_at, state, name, body) SELECT slot, slot, 1, 8, 'a', '0' FROM {}keys",
+        "INSERT INTO {}results SELECT id, 1, 8, '0' FROM {}jobs WHERE priority = 1",
     ];
+    let invariants = [&INVARIANTS[..], &LATER_INVARIANTS].concat();
     for (broken, damage) in damages.into_iter().enumerate() {
         db.sql(damage);
         let violations = db.violations();
         assert_eq!(violations.len(), broken + 1, "after {damage}: {violations:#?}");
-        assert_mentions(&violations[broken], &[INVARIANTS[broken].0]);
+        assert_mentions(&violations[broken], &[invariants[broken].0]);
     }
     assert_mentions(&db.violations()[0], &[&member.to_string()]);
 }

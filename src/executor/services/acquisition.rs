@@ -5,8 +5,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
-use crossbeam_channel::Receiver;
-
 use crate::error::{Error, Result};
 use crate::executor::policy::lanes;
 use crate::executor::policy::{DueLanes, Lanes, PollSchedule, Reservation, SourceId, Target};
@@ -14,9 +12,7 @@ use crate::executor::services::{Next, Service};
 use crate::executor::signal::Latch;
 use crate::executor::state::{ExecutorState, JobSource, LeaseGuard};
 use crate::executor::worker::batch::ClaimedBatch;
-use crate::model::{
-    ClaimRequest, JobKind, Lane, LaneHeads, LockToken, PollRequest, Position, SuccessorRequest,
-};
+use crate::model::{ClaimRequest, JobKind, Lane, LockToken, PollRequest, Position, SuccessorRequest};
 use crate::time::DbTime;
 
 pub(crate) struct Acquisition {
@@ -30,16 +26,8 @@ pub(crate) struct Acquisition {
     clocks: (DbTime, Instant),
     expired_by: DbTime,
     spare_own: bool,
-    poll_under_way: Option<Receiver<PollResult>>,
     /// The room that the claim under way has reserved, which a panic must give back.
     reserved: Option<Reservation>,
-}
-
-struct PollResult {
-    poll: Result<LaneHeads>,
-    take_expired: bool,
-    began: Instant,
-    ended: Instant,
 }
 
 impl Service for Acquisition {
@@ -85,7 +73,6 @@ impl Acquisition {
             clocks: (DbTime::default(), Instant::now()),
             expired_by: DbTime::default(),
             spare_own: false,
-            poll_under_way: None,
             reserved: None,
         }
     }
@@ -96,7 +83,6 @@ impl Acquisition {
         self.state.capacity.withdraw(self.source_id);
         self.post_lanes(DueLanes::default());
         self.schedule.heard_news();
-        self.poll_under_way = None;
         self.expired_by = DbTime::default();
     }
 
@@ -145,18 +131,8 @@ impl Acquisition {
             self.schedule.heard_news();
         }
         let has_work = !self.lanes.pools_with_work(self.due_by()).is_empty();
-        if self.poll_under_way.as_ref().is_some_and(|poll| !poll.is_empty()) {
-            self.await_poll()?;
-        } else if self.poll_under_way.is_none() && self.schedule.next_poll(now, has_work) <= now {
-            if has_work
-                && self.state.is_claiming.load(Relaxed)
-                && !self.schedule.is_stale()
-                && !self.state.config.clock.is_stopped()
-            {
-                self.poll_in_background()
-            } else {
-                self.poll()
-            }?;
+        if self.schedule.next_poll(now, has_work) <= now {
+            self.poll()?;
         } else if has_news {
             self.lanes.reopen();
         }
@@ -168,9 +144,6 @@ impl Acquisition {
         let batch = self.state.budget.fitting(self.source.config.batch_size);
         if let Some(room) = self.state.capacity.reserve(self.source_id, &pools, batch) {
             return self.claim(room, batch, due_by).map(|()| None);
-        }
-        if self.poll_under_way.is_some() {
-            return self.await_poll().map(|()| None);
         }
         let next_poll = self.schedule.next_poll(now, !pools.is_empty());
         let next_timer = self
@@ -190,48 +163,15 @@ impl Acquisition {
     }
 
     fn poll(&mut self) -> Result<()> {
-        let result = self.begin_poll();
-        self.apply_poll(result())
-    }
-
-    /// Polls on another thread, beside the next claims. After many claims a poll has to step over every job that they
-    /// took, and waiting for it would leave the workers idle.
-    fn poll_in_background(&mut self) -> Result<()> {
-        let (result, (answer, poll)) = (self.begin_poll(), crossbeam_channel::bounded(1));
-        self.poll_under_way = Some(poll);
-        self.state.threads.spawn("poll", move || drop(answer.send(result())))
-    }
-
-    fn await_poll(&mut self) -> Result<()> {
-        let result = self.poll_under_way.take().and_then(|poll| poll.recv().ok());
-        result.map_or(Ok(()), |result| self.apply_poll(result))
-    }
-
-    fn begin_poll(&mut self) -> impl FnOnce() -> PollResult + Send + use<> {
-        let (source, take_expired) = (self.source.clone(), self.state.liveness.may_take_expired());
-        let request = PollRequest {
-            kind: source.kind,
-            job_types: source.job_types.clone(),
-            take_expired,
-            depth: self.depth(),
-        };
-        let (state, source_id) = (self.state.clone(), self.source_id);
+        let (state, source, began) = (&self.state, &self.source, Instant::now());
+        let (take_expired, depth) =
+            (state.liveness.may_take_expired(), source.config.batch_size.clamp(8, 256));
+        let request =
+            PollRequest { kind: source.kind, job_types: source.job_types.clone(), take_expired, depth };
         self.schedule.polling();
-        move || {
-            let began = Instant::now();
-            let poll = state.acquisition[source_id].attempt(|| source.poll(request));
-            PollResult { poll, take_expired, began, ended: Instant::now() }
-        }
-    }
-
-    fn depth(&self) -> usize {
-        self.source.config.batch_size.clamp(8, 256)
-    }
-
-    fn apply_poll(&mut self, PollResult { poll, take_expired, began, ended }: PollResult) -> Result<()> {
-        let (state, poll, depth) = (&self.state, poll?, self.depth());
-        self.clocks = (poll.now, ended);
-        self.schedule.polled(began, ended);
+        let poll = self.attempt(|| source.poll(request))?;
+        self.clocks = (poll.now, Instant::now());
+        self.schedule.polled(began, self.clocks.1);
         // Claims take over only the locks that had expired at this poll. A claim that is held up by a stall could
         // otherwise take locks whose live owners were held up by the same stall.
         self.expired_by =

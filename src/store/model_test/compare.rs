@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use super::Game;
 use super::moves::HOUR;
 use super::support::audit;
+use super::workflows::expected::{Flow, NEVER};
 use crate::job::{Failure, InstanceId, JobId};
 use crate::model::{Action, Flags, JobFilter, JobState, State};
 use crate::store::Via;
@@ -28,6 +29,7 @@ struct Columns {
     errors: usize,
     has_key: bool,
     is_cancelled: bool,
+    flow: Flow,
     queue: String,
     payload: String,
 }
@@ -41,7 +43,7 @@ impl Game {
             let expected = Columns {
                 state: job.state,
                 visible: job.visible(hour),
-                due_in: job.due.0.saturating_sub(hour),
+                due_in: if job.due.0 == NEVER { NEVER } else { job.due.0.saturating_sub(hour) },
                 lock: job
                     .lock
                     .map(|lock| (self.stores[lock.owner].instance(), lock.ends.saturating_sub(hour))),
@@ -52,6 +54,7 @@ impl Game {
                 errors: job.errors,
                 has_key: job.has_key,
                 is_cancelled: job.is_cancelled,
+                flow: job.flow,
                 queue: job.spec.queue.clone(),
                 payload: job.spec.payload.clone(),
             };
@@ -105,10 +108,11 @@ impl Game {
             conn.rows(sql, |row| {
                 let (locked_until, owner) = (row.time(3)?, InstanceId(row.id(4)?));
                 assert_eq!(locked_until.0 <= 0, owner.0.is_nil(), "a lock and its owner go together");
+                let flags = read::flags(row, 11)?;
                 let columns = Columns {
                     state: read::state(row, 1)?,
                     visible: read::visible_state(row, 14)?,
-                    due_in: hours(row.time(2)?),
+                    due_in: if row.time(2)? == DbTime::NEVER { NEVER } else { hours(row.time(2)?) },
                     lock: (locked_until.0 > 0).then(|| (owner, hours(locked_until))),
                     version: row.int(5)?,
                     priority: row.int(6)? as i32,
@@ -116,7 +120,14 @@ impl Game {
                     crashes: row.count(8)?,
                     errors: Failure::parse_log(&row.text(9)).len(),
                     has_key: row.int(10)? != 0,
-                    is_cancelled: read::flags(row, 11)?.contains(Flags::CANCELLED),
+                    is_cancelled: flags.contains(Flags::CANCELLED),
+                    flow: Flow {
+                        keeps_result: flags.contains(Flags::KEEPS_RESULT),
+                        has_history: flags.contains(Flags::HAS_HISTORY),
+                        is_parked: flags.contains(Flags::PARKED),
+                        is_notified: flags.contains(Flags::NOTIFIED),
+                        has_mail: flags.contains(Flags::HAS_MAIL),
+                    },
                     queue: row.text(12),
                     payload: row.text(13),
                 };
@@ -154,12 +165,24 @@ impl Game {
         }
         self.shift_times(3);
         // Cancelling a member can make its join a dead letter, which can have a follow-up.
-        for action in [Action::Cancel, Action::Delete].repeat(3) {
+        for action in [Action::Terminate, Action::Delete].repeat(3) {
+            self.execute("UPDATE {nudges} SET due_at = 1 WHERE kind > 3".to_owned());
             store.apply(&mut Via::Engine, &JobFilter::default(), action, None).unwrap();
             while store.resolve().unwrap().again_in.is_some_and(|delay| delay < HOUR / 2) {}
         }
-        store.sweep_slots().unwrap();
-        for table in ["{jobs}", "{keys}", "{nudges}", "{due_keys}", "{slots}"] {
+        self.execute("UPDATE {results} SET expires_at = 1 WHERE expires_at > 1".to_owned());
+        store.sweep_slots().and_then(|()| store.prune()).unwrap();
+        for table in [
+            "{jobs}",
+            "{keys}",
+            "{nudges}",
+            "{due_keys}",
+            "{slots}",
+            "{steps}",
+            "{messages}",
+            "{signal_keys}",
+            "{results}",
+        ] {
             assert_eq!(self.count(format!("SELECT COUNT(*) FROM {table}")), 0, "rows are left in {table}");
         }
     }

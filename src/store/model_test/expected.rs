@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::workflows::expected::{Flow, NEVER, SideTables};
 use crate::job::JobId;
 use crate::model::{Action, JobState, State};
 
@@ -25,6 +26,9 @@ pub struct Spec {
     /// How many firings a timer or a task has. All of them are overdue.
     pub firings: Option<u32>,
     pub is_task: bool,
+    pub keeps_result: bool,
+    /// The workflow that waits for it.
+    pub parent: Option<JobId>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -62,6 +66,7 @@ pub struct Job {
     pub has_started: bool,
     pub has_died: bool,
     pub join: Option<Join>,
+    pub flow: Flow,
 }
 
 /// How a lock ends. Delays are in hours.
@@ -71,8 +76,16 @@ pub enum End {
     Retry(u32),
     Snooze(u32),
     Defer(u32),
-    Release { crashes: u32 },
+    Release {
+        crashes: u32,
+    },
     Die,
+    Park(u32),
+    Afresh,
+    /// After a failure, or else after a cancellation.
+    Compensated {
+        has_failed: bool,
+    },
 }
 
 #[derive(Default)]
@@ -82,6 +95,9 @@ pub struct Expected {
     pub lost: BTreeSet<JobId>,
     /// Jobs that the store makes by itself, with ids that only it knows, and whether each is a dead letter.
     pub unnamed: Vec<(Spec, Option<(u32, usize)>)>,
+    pub side: SideTables,
+    /// The jobs whose mail the resolver has yet to look at.
+    pub mail_rechecks: BTreeSet<JobId>,
     pub history_hours: u32,
     pub hour: u32,
     pub step: usize,
@@ -113,6 +129,7 @@ impl Job {
             State::Suspended | State::Spent => JobState::Suspended,
             State::Joining => JobState::Waiting,
             _ if self.lock.is_some_and(|lock| lock.ends > hour) => JobState::Running,
+            _ if self.due.0 == NEVER => JobState::Waiting,
             _ if self.due.0 > hour => JobState::Scheduled,
             State::Waiting => JobState::Waiting,
             _ => JobState::Ready,
@@ -129,6 +146,11 @@ impl Job {
         (self.lock, self.has_started, self.version) = (None, false, self.version + 1);
     }
 
+    fn run_again(&mut self, now: (u32, usize)) {
+        self.due = now;
+        self.state = self.state_in_line(self.holds_key(), now.0);
+    }
+
     /// The state of a job whose join, if it has one, is out of the way.
     fn state_in_line(&self, held_key: bool, hour: u32) -> State {
         match () {
@@ -143,11 +165,11 @@ impl Job {
 }
 
 impl Expected {
-    fn job(&mut self, id: JobId) -> &mut Job {
+    pub fn job(&mut self, id: JobId) -> &mut Job {
         self.jobs.get_mut(&id).unwrap()
     }
 
-    fn in_hours(&self, hours: u32) -> (u32, usize) {
+    pub fn in_hours(&self, hours: u32) -> (u32, usize) {
         (self.hour + hours, self.step)
     }
 
@@ -187,6 +209,7 @@ impl Expected {
             has_started: false,
             has_died: false,
             join,
+            flow: Flow { keeps_result: spec.keeps_result, ..Flow::default() },
             spec,
         };
         self.jobs.insert(id, job);
@@ -199,13 +222,19 @@ impl Expected {
         let (hour, due) = (self.hour, self.in_hours(spec.delay.unwrap_or(0)));
         match holder {
             None => self.insert(id, spec, None),
-            Some((holder, false)) => return holder,
+            Some((holder, false)) => {
+                self.job(holder).flow.keeps_result |= spec.keeps_result && spec.parent.is_none();
+                return holder;
+            }
             Some((holder, true)) => {
                 let job = self.job(holder);
-                if job.visible(hour) == JobState::Running && (job.has_started || !job.records_start) {
+                let is_running =
+                    job.visible(hour) == JobState::Running && (job.has_started || !job.records_start);
+                if is_running || job.flow.has_history {
                     self.insert(id, spec, Some(holder));
                     return id;
                 }
+                job.flow.keeps_result |= spec.keeps_result;
                 let Spec { job_type, queue, priority, payload, .. } = spec;
                 job.spec = Spec { job_type, queue, priority, payload, ..job.spec.clone() };
                 job.take_lock_away();
@@ -219,7 +248,7 @@ impl Expected {
         id
     }
 
-    fn place(&mut self, id: JobId) {
+    pub fn place(&mut self, id: JobId) {
         let hour = self.hour;
         let job = self.job(id);
         let may_wait =
@@ -240,14 +269,39 @@ impl Expected {
             End::Defer(_) => job.crashes,
             _ => 0,
         };
-        if job.is_cancelled {
-            return self.remove(id, State::Cancelled);
-        }
+        let was_notified = job.flow.is_notified;
+        (job.flow.is_parked, job.flow.is_notified) = (false, false);
+        let end = match end {
+            _ if job.is_cancelled && !job.flow.has_history => return self.remove(id, State::Cancelled),
+            End::Compensated { has_failed } if job.is_cancelled || !has_failed => {
+                return self.remove(id, State::Cancelled);
+            }
+            End::Compensated { .. } => End::Die,
+            End::Finish | End::Afresh | End::Snooze(_) if job.is_cancelled => {
+                return job.run_again((hour, step));
+            }
+            End::Park(hours) => {
+                (job.attempts, job.flow.is_parked) = (0, !was_notified);
+                if was_notified {
+                    return job.run_again((hour, step));
+                }
+                End::Snooze(hours)
+            }
+            End::Afresh => {
+                (job.attempts, job.flow.has_history, job.spec.payload) = (0, true, format!("[{step}]"));
+                job.run_again((hour, step));
+                return self.rewind(id, 0);
+            }
+            end => end,
+        };
         let has_failed = matches!(end, End::Retry(_) | End::Die);
         (job.attempts, job.errors) =
             (job.attempts + u32::from(has_failed), job.errors + usize::from(has_failed));
         match end {
             End::Release { .. } => {}
+            End::Park(_) | End::Afresh | End::Compensated { .. } => {
+                unreachable!("these are dealt with above")
+            }
             End::Finish | End::Die if job.spec.firings.is_some_and(|left| left > 1 || job.spec.is_task) => {
                 let copy = Spec { priority: 0, firings: None, is_task: false, ..job.spec.clone() };
                 let dead_firing = has_failed.then_some((copy, Some((job.attempts, job.errors))));
@@ -262,7 +316,7 @@ impl Expected {
                 self.die(id, keeps_key);
             }
             End::Retry(hours) | End::Snooze(hours) | End::Defer(hours) => {
-                job.due = (hour + hours, step);
+                job.due = (hour.saturating_add(hours), step);
                 let keeps_key = job.is_strict() || matches!(end, End::Defer(_));
                 job.state = match job.state {
                     State::Service => State::Service,
@@ -281,6 +335,7 @@ impl Expected {
             self.unnamed.push((super::follow_up(), None));
         }
         self.tell_joins(id, |join| join.may_die = true);
+        self.report(id, State::Dead);
     }
 
     /// Ends a job for good, as finished or cancelled.
@@ -288,6 +343,10 @@ impl Expected {
         let (now, is_kept) = (self.in_hours(0), self.history_hours > 0);
         let job = self.job(id);
         (job.state, job.due, job.has_key, job.is_cancelled) = (state, now, false, false);
+        let flow = job.flow;
+        job.flow = Flow { keeps_result: flow.keeps_result, has_history: flow.has_history, ..Flow::default() };
+        self.report(id, state);
+        self.tidy_up(id, flow, !is_kept);
         if state == State::Finished {
             self.tell_joins(id, |join| _ = join.unfinished.remove(&id));
         } else {
@@ -322,32 +381,33 @@ impl Expected {
         let (hour, later, now) = (self.hour, self.in_hours(hours), self.in_hours(0));
         let Some(job) = self.jobs.get_mut(&id) else { return false };
         let visible = job.visible(hour);
-        let is_for_timers = matches!(action, Action::Cancel | Action::Suspend | Action::Resume);
+        let is_for_timers =
+            matches!(action, Action::Cancel | Action::Terminate | Action::Suspend | Action::Resume);
         let has_own_calls =
             !job.is_over() && (job.spec.is_task || job.spec.firings.is_some() && !is_for_timers);
-        let was_cancelled = job.is_cancelled;
-        if has_own_calls || !action.states().contains(&visible) || was_cancelled && action != Action::Cancel {
+        let (was_cancelled, has_history) = (job.is_cancelled, job.flow.has_history);
+        let is_too_late =
+            was_cancelled && !has_history && !matches!(action, Action::Cancel | Action::Terminate);
+        if has_own_calls || !action.states().contains(&visible) || is_too_late {
             return false;
         }
         match action {
             Action::SetPriority(priority) => job.spec.priority = priority,
-            Action::Cancel if visible == JobState::Running => {
+            Action::Cancel if was_cancelled && (visible == JobState::Running || has_history) => return false,
+            Action::Cancel if visible == JobState::Running || has_history => {
                 job.is_cancelled = true;
+                if visible == JobState::Running {
+                    job.flow.is_notified |= has_history;
+                } else {
+                    job.take_lock_away();
+                    (job.due, job.flow.is_parked) = (now, false);
+                    self.place(id);
+                }
                 self.unique_keys.retain(|_, holder| *holder != id);
             }
-            Action::Cancel => return self.cancel_at_once(id),
+            Action::Cancel | Action::Terminate => return self.cancel_at_once(id) || has_history,
             Action::Delete => self.delete(id),
-            Action::Revive => {
-                if let Some((key, _)) = &job.spec.unique
-                    && *self.unique_keys.entry(key.clone()).or_insert(id) != id
-                {
-                    return false;
-                }
-                job.unlock();
-                (job.attempts, job.crashes, job.due, job.spec.firings) = (0, 0, now, None);
-                self.place(id);
-                self.job(id).has_key = self.job(id).key().is_some();
-            }
+            Action::Revive => return self.revive_row(id).then(|| self.reopen_steps(id)).is_some(),
             _ => {
                 job.take_lock_away();
                 match action {
@@ -365,7 +425,23 @@ impl Expected {
                 }
             }
         }
-        !was_cancelled
+        true
+    }
+
+    /// False if another job has its unique key.
+    pub fn revive_row(&mut self, id: JobId) -> bool {
+        let (now, job) = (self.in_hours(0), self.jobs.get_mut(&id).unwrap());
+        if let Some((key, _)) = job.spec.unique.as_ref().filter(|_| !job.is_cancelled)
+            && *self.unique_keys.entry(key.clone()).or_insert(id) != id
+        {
+            return false;
+        }
+        job.unlock();
+        (job.attempts, job.crashes, job.due, job.spec.firings) = (0, 0, now, None);
+        self.place(id);
+        self.job(id).has_key = self.job(id).key().is_some();
+        self.side.results.remove(&id);
+        true
     }
 
     /// Says whether this call is the first to cancel the job.
@@ -383,7 +459,9 @@ impl Expected {
     }
 
     pub fn delete(&mut self, id: JobId) {
-        if !State::ENDED.contains(&self.jobs.remove(&id).unwrap().state) {
+        let job = self.jobs.remove(&id).unwrap();
+        self.tidy_up(id, job.flow, true);
+        if !State::ENDED.contains(&job.state) {
             self.lose(id);
         }
     }

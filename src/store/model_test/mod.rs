@@ -1,7 +1,7 @@
 //! Plays random operations on each real database and on a plain model, and compares every row after each of them.
 //!
-//! Three owners mix keys, strict order, unique keys, replacements, joins, follow-ups, a port, timers, tasks, actions and
-//! history. A crash is an owner that never writes again. Times in the model are whole hours: the seconds that a game
+//! Three owners mix keys, strict order, unique keys, replacements, joins, follow-ups, a port, timers, tasks, actions,
+//! history, results and workflows. A crash is an owner that never writes again. Times in the model are whole hours: the seconds that a game
 //! takes never add up to one, and the clock jumps by moving every stored time back.
 //!
 //! `FUSEE_MODEL_GAMES` sets how many games each database plays, and `FUSEE_MODEL_SEED` the first game's seed.
@@ -17,6 +17,7 @@ mod support {
 mod compare;
 mod expected;
 mod moves;
+mod workflows;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -46,6 +47,8 @@ struct Game {
     ids: Vec<JobId>,
     /// How often each thing of note has happened.
     seen: BTreeMap<&'static str, usize>,
+    /// How many entries of histories have been made.
+    entries: i64,
     random: Rng,
 }
 
@@ -80,7 +83,7 @@ fn the_store_agrees_with_the_model() {
             seen = Game::new(&url, seed, seen).play();
         }
         println!("{flavor:?} agreed for {} operations: {seen:?}", games as usize * STEPS);
-        let wanted = "written lost granted joined doomed replaced successor revoked fired pruned large";
+        let wanted = "written lost granted joined doomed replaced successor revoked fired pruned large child woken restarted";
         assert!(games < 2 || wanted.split(' ').all(|it| seen.contains_key(it)), "the games proved little");
     }
 }
@@ -111,6 +114,7 @@ impl Game {
             claims: Vec::new(),
             ids: Vec::new(),
             seen,
+            entries: 0,
             random,
         }
     }
@@ -119,7 +123,7 @@ impl Game {
         for step in 0..STEPS {
             self.expected.step = step;
             let is_crowded = self.expected.jobs.len() > 25;
-            match self.random.u8(..100) {
+            match self.random.u8(..115) {
                 0..10 if is_crowded => self.clear_up(),
                 0..9 => self.enqueue(),
                 9..10 => self.start_series(),
@@ -132,7 +136,8 @@ impl Game {
                 87..93 => self.resolve_fully(),
                 93..97 => self.jump(),
                 97..99 => self.change_and_prune_history(),
-                _ => self.drain_a_large_batch(),
+                99 => self.drain_a_large_batch(),
+                _ => self.play_workflow(),
             }
             self.compare();
         }

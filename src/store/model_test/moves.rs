@@ -7,11 +7,12 @@ use std::time::Duration;
 use chrono::Utc;
 
 use super::expected::{End, Job, Lock, PORT_QUEUE, Spec};
+use super::workflows::expected::NEVER;
 use super::{Claimed, Game, OWNERS, PORT_SESSIONS, SCHEDULER_QUEUE, follow_up};
 use crate::job::{Failure, JobId, JobType, Missed, NewJob, QueueName, Series};
 use crate::model::{
     Action, ClaimRequest, ClaimedJob, Flags, JobFilter, JobKind, LARGE_CLAIM, Lane, LockToken, PollRequest,
-    RunOutcome, Slice, State, SuccessorRequest, Write, WriteResult,
+    RunOutcome, Slice, State, SuccessorRequest, Write,
 };
 use crate::store::pool::{Access, Caller};
 use crate::store::{TimerRow, Via};
@@ -20,7 +21,7 @@ use crate::time::{DbTime, micros};
 pub const HOUR: Duration = Duration::from_secs(3600);
 const HANDLED: [&str; 2] = ["a", "b"];
 
-fn new_job(spec: &Spec) -> NewJob {
+pub fn new_job(spec: &Spec) -> NewJob {
     let mut job =
         NewJob::from_json(spec.job_type, &spec.payload).queue(spec.queue.clone()).priority(spec.priority);
     job = spec.delay.into_iter().fold(job, |job, hours| job.after(HOUR * hours));
@@ -35,6 +36,7 @@ fn new_job(spec: &Spec) -> NewJob {
         Some((key, false)) => job.unique(key).business_key("order"),
         None => job,
     };
+    job = if spec.keeps_result { job.keep_result() } else { job };
     if spec.has_follow_up { job.on_dead(new_job(&follow_up())) } else { job }
 }
 
@@ -57,7 +59,7 @@ impl Game {
     }
 
     /// Mostly a job that exists, and sometimes a recent one that may be gone.
-    fn some_id(&mut self) -> Option<JobId> {
+    pub(super) fn some_id(&mut self) -> Option<JobId> {
         if self.one_in(5) {
             return self.random.choice(&self.ids[self.ids.len().saturating_sub(40)..]).copied();
         }
@@ -73,7 +75,7 @@ impl Game {
         members
     }
 
-    fn some_spec(&mut self, place: usize) -> Spec {
+    pub(super) fn some_spec(&mut self, place: usize) -> Spec {
         let members = self.one_in(4).then(|| self.some_members());
         Spec {
             job_type: if self.one_in(20) { "never handled" } else { self.pick(["a", "a", "b"]) },
@@ -85,6 +87,7 @@ impl Game {
             unique: self.one_in(3).then(|| (self.pick(["u", "v", "w", "x"]).to_owned(), !self.one_in(4))),
             members: members.map(Vec::from_iter).filter(|members| !members.is_empty()),
             has_follow_up: self.one_in(4),
+            keeps_result: self.one_in(4),
             ..Spec::default()
         }
     }
@@ -270,7 +273,7 @@ impl Game {
     }
 
     /// Mostly a current claim, and sometimes a stale one or one in another owner's hands.
-    fn some_claim(&mut self) -> Option<Claimed> {
+    pub(super) fn some_claim(&mut self) -> Option<Claimed> {
         let recent = &self.claims[self.claims.len().saturating_sub(20)..];
         let wants_current = self.random.u8(..4) > 0;
         let fitting: Vec<_> =
@@ -282,7 +285,7 @@ impl Game {
         })
     }
 
-    fn is_current(&self, owner: usize, token: LockToken) -> bool {
+    pub(super) fn is_current(&self, owner: usize, token: LockToken) -> bool {
         let job = self.expected.jobs.get(&token.id);
         job.is_some_and(|job| {
             job.version == token.version && job.lock.is_some_and(|lock| lock.owner == owner)
@@ -300,9 +303,24 @@ impl Game {
     fn some_write(&mut self, claim: Claimed) -> (Write, Option<End>) {
         let job = self.expected.jobs.get(&claim.token.id);
         let failure = Box::new(Failure::new(job.map_or(0, |job| job.attempts) + 1, "no luck"));
+        let (has_history, may_be_workflow) =
+            (job.is_some_and(|job| job.flow.has_history), self.may_be_workflow(&claim));
         let hours = self.pick([0, 0, 1]);
-        let (outcome, end) = match self.random.u8(..14) {
-            0..5 => (RunOutcome::Finished(None), End::Finish),
+        let (outcome, end) = match self.random.u8(..if has_history {
+            24
+        } else if may_be_workflow {
+            17
+        } else {
+            15
+        }) {
+            0..3 => (RunOutcome::Finished(None), End::Finish),
+            3..5 => (RunOutcome::Finished(Some("7".into())), End::Finish),
+            14 => return (Write::Progress("1".into()), None),
+            15..17 => return (Write::Checkpoint(self.plain_checkpoint(claim.token).into()), None),
+            17..20 => (RunOutcome::Parked(DbTime::NEVER), End::Park(NEVER)),
+            20..22 => (RunOutcome::Parked(DbTime::now() + HOUR * hours), End::Park(hours)),
+            22 => (RunOutcome::Compensated(Some(failure)), End::Compensated { has_failed: true }),
+            23 => (RunOutcome::Compensated(None), End::Compensated { has_failed: false }),
             5 => return (Write::Renew(HOUR * self.random.u32(1..3)), None),
             6 | 7 => return (Write::Start { crashes: self.random.u32(..6) }, None),
             8 => (RunOutcome::Retry(failure, HOUR * hours), End::Retry(hours)),
@@ -315,7 +333,7 @@ impl Game {
         (Write::End(outcome, claim.plan.map(Box::new)), Some(end))
     }
 
-    fn write_all(&mut self, owner: usize, writes: Vec<(LockToken, (Write, Option<End>))>) {
+    pub(super) fn write_all(&mut self, owner: usize, writes: Vec<(LockToken, (Write, Option<End>))>) {
         let (most, job_types) = (self.random.usize(..3), handled_types());
         let request = SuccessorRequest { most, lock_time: HOUR, inline_bytes: 99, job_types, queues: None };
         let sent = writes.iter().map(|(token, (write, _))| (*token, write.clone())).collect();
@@ -329,9 +347,8 @@ impl Game {
             if !write.is_plain_finish() {
                 self.take_successors(owner, taken.take());
             }
-            let is_refused = |job: &Job| job.is_cancelled && matches!(write, Write::Start { .. });
-            let is_valid = self.is_current(owner, token) && !is_refused(&self.expected.jobs[&token.id]);
-            assert_eq!(result, if is_valid { WriteResult::Written } else { WriteResult::Lost }, "{write:?}");
+            assert_eq!(result, self.expected_result(owner, token, &write), "{write:?}");
+            let is_valid = result.is_written();
             self.note(if is_valid { "written" } else { "lost" });
             let hour = self.expected.hour;
             let Some(job) = self.expected.jobs.get_mut(&token.id).filter(|_| is_valid) else { continue };
@@ -339,7 +356,8 @@ impl Game {
                 Write::Renew(time) => {
                     job.lock = Some(Lock { owner, ends: hour + time.div_duration_f32(HOUR) as u32 })
                 }
-                Write::Progress(_) | Write::Checkpoint(_) => {}
+                Write::Progress(_) => {}
+                Write::Checkpoint(_) => self.expected.append(token.id, None),
                 Write::Start { crashes } => (job.crashes, job.has_started) = (crashes, true),
                 Write::End(_, plan) => {
                     self.expected.end_lock(token.id, end.unwrap());
@@ -384,6 +402,7 @@ impl Game {
             Action::SetPriority(priority),
             Action::SetAttempts(attempts),
             Action::Cancel,
+            Action::Terminate,
             Action::Suspend,
             Action::Resume,
             Action::Revive,
@@ -409,16 +428,16 @@ impl Game {
     /// Gets rid of a few jobs, so that the table stays small enough for its jobs to meet.
     pub(super) fn clear_up(&mut self) {
         for id in self.random.choose_multiple(self.expected.jobs.keys().copied(), 3) {
-            self.apply(
-                id,
-                if self.expected.jobs[&id].is_over() { Action::Delete } else { Action::Cancel },
-                0,
-            );
+            let job = self.expected.jobs.get(&id);
+            let unfinished =
+                if job.is_some_and(|job| job.is_cancelled) { Action::Terminate } else { Action::Cancel };
+            self.apply(id, if job.is_some_and(Job::is_over) { Action::Delete } else { unfinished }, 0);
         }
     }
 
     /// Makes one round, and says whether another is due.
     pub(super) fn resolve(&mut self) -> bool {
+        self.hold_back_mail();
         self.stores[self.random.usize(..OWNERS)]
             .resolve()
             .unwrap()
@@ -444,21 +463,39 @@ impl Game {
             ", locked_until = CASE WHEN locked_until > 0 THEN locked_until - {by} ELSE locked_until END"
         );
         for (table, more) in [("{jobs}", lock.as_str()), ("{nudges}", ""), ("{due_keys}", "")] {
-            let shift = format!("UPDATE {table} SET due_at = due_at - {by}{more} WHERE due_at <> 0");
-            self.stores[0]
-                .call(Caller::Client, Access::Write, move |conn| conn.execute(conn.sql(&shift, [])))
-                .unwrap();
+            self.execute(format!(
+                "UPDATE {table} SET due_at = due_at - {by}{more} WHERE due_at NOT IN (0, {{NEVER}})"
+            ));
         }
+    }
+
+    pub(super) fn execute(&self, statement: String) {
+        self.stores[0]
+            .call(Caller::Client, Access::Write, move |conn| conn.execute(conn.sql(&statement, [])))
+            .unwrap();
     }
 
     pub(super) fn change_and_prune_history(&mut self) {
         let (hours, hour) = (self.pick([0, 0, 1, 2]), self.expected.hour);
         self.stores[0].declare_history(HOUR * hours, true).unwrap();
         self.expected.history_hours = hours;
+        let expires_results = self.one_in(3);
+        if expires_results {
+            self.execute("UPDATE {results} SET expires_at = 1 WHERE expires_at > 1".to_owned());
+        }
         self.stores[1].prune().unwrap();
-        let before = self.expected.jobs.len();
-        self.expected.jobs.retain(|_, job| !State::ENDED.contains(&job.state) || job.due.0 + hours > hour);
-        (self.expected.jobs.len()..before).for_each(|_| self.note("pruned"));
+        let old = self
+            .expected
+            .jobs
+            .iter()
+            .filter(|(_, job)| State::ENDED.contains(&job.state) && job.due.0 + hours <= hour);
+        for id in Vec::from_iter(old.map(|(&id, _)| id)) {
+            self.expected.delete(id);
+            self.note("pruned");
+        }
+        if expires_results {
+            self.expected.expire_results();
+        }
     }
 
     /// Large claims and large groups of outcomes have fast paths of their own. One job is cancelled while it is locked,

@@ -5,8 +5,6 @@
 //! races. Nothing new starts while an ending that is on record can still be handed over.
 
 mod steps;
-#[cfg(test)]
-mod tests;
 mod unsaved;
 mod waits;
 

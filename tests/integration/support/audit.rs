@@ -5,9 +5,9 @@
 //! | Column | Numbers |
 //! |---|---|
 //! | `jobs.state` | 0 async, 1 timer, 2 waiting, 3 suspended, 4 dead, 5 service, 6 spent, 7 joining, 8 finished, 9 cancelled |
-//! | `jobs.flags` | The bit 2 marks a join's member |
+//! | `jobs.flags` | The bit 2 marks a join's member, and 256 a workflow with a history |
 //! | `keys.kind` | 0 unique, 2 member, 3 lost member, 4 predecessor |
-//! | `nudges.kind` | 0 rechecks an exclusive key, and the others recheck a join |
+//! | `nudges.kind` | 0 rechecks an exclusive key, 1 to 3 a join, and 4 a workflow's mail |
 
 /// Each invariant, with a statement that selects whatever breaks it as a column named `text`.
 ///
@@ -52,7 +52,7 @@ pub const INVARIANTS: [(&str, &str); 8] = [
         "a join with no pending recheck has members left, which are all flagged and neither dead nor ended",
         "SELECT {id} AS text FROM {prefix}jobs j
          WHERE j.state = 7
-           AND NOT EXISTS (SELECT 1 FROM {prefix}nudges n WHERE n.kind <> 0 AND {position}(n.names, {id}) > 0)
+           AND NOT EXISTS (SELECT 1 FROM {prefix}nudges n WHERE n.kind BETWEEN 1 AND 3 AND {position}(n.names, {id}) > 0)
            AND (NOT EXISTS (SELECT 1 FROM {prefix}keys k WHERE k.name = {id} AND k.kind IN (2, 4))
                OR EXISTS (SELECT 1 FROM {prefix}keys k LEFT JOIN {prefix}jobs m ON m.id = k.job_id
                    WHERE k.name = {id} AND k.kind IN (2, 3, 4)
@@ -63,6 +63,25 @@ pub const INVARIANTS: [(&str, &str); 8] = [
         "SELECT {id} AS text FROM {prefix}jobs j JOIN {prefix}ports p ON p.queue = j.queue
          WHERE j.locked_until > {now}
            AND NOT EXISTS (SELECT 1 FROM {prefix}slots s WHERE s.queue = j.queue AND s.job_id = j.id)",
+    ),
+];
+
+/// The same for the tables that the first release does not have.
+pub const LATER_INVARIANTS: [(&str, &str); 3] = [
+    (
+        "a history belongs to a workflow that is flagged for it, to a result, or to a pending recheck",
+        "SELECT {id} AS text FROM (SELECT DISTINCT job_id AS id FROM {prefix}steps) j
+         WHERE NOT EXISTS (SELECT 1 FROM {prefix}jobs w WHERE w.id = j.id AND (w.flags & 256) <> 0)
+           AND NOT EXISTS (SELECT 1 FROM {prefix}results r WHERE r.job_id = j.id) AND {has_no_mail_recheck}",
+    ),
+    (
+        "a message is for a job that has not ended, or has a pending recheck",
+        "SELECT {id} AS text FROM (SELECT DISTINCT job_id AS id FROM {prefix}messages) j
+         WHERE NOT EXISTS (SELECT 1 FROM {prefix}jobs w WHERE w.id = j.id AND w.state < 8) AND {has_no_mail_recheck}",
+    ),
+    (
+        "a job that has a result has ended or died",
+        "SELECT {id} AS text FROM {prefix}jobs j JOIN {prefix}results r ON r.job_id = j.id WHERE j.state NOT IN (4, 8, 9)",
     ),
 ];
 
@@ -111,6 +130,10 @@ impl Dialect {
         };
         statement
             .replace("{has_no_due_key}", has_no_due_key)
+            .replace(
+                "{has_no_mail_recheck}",
+                "NOT EXISTS (SELECT 1 FROM {prefix}nudges n WHERE n.kind = 4 AND {position}(n.names, {id}) > 0)",
+            )
             .replace("{id}", &format!("CONCAT({})", groups.join(", '-', ")))
             .replace("{nobody}", self.nobody)
             .replace("{text}", self.text)
@@ -132,5 +155,9 @@ pub fn violations(
             select(&format!("{} LIMIT {MOST_NAMED}", dialect.expand(statement, prefix, has_due_keys)));
         (!offenders.is_empty()).then(|| format!("{invariant}, but not so for {offenders:?}"))
     };
-    INVARIANTS.into_iter().filter_map(check).collect()
+    INVARIANTS
+        .into_iter()
+        .chain(LATER_INVARIANTS.into_iter().filter(|_| has_due_keys))
+        .filter_map(check)
+        .collect()
 }
