@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::job::{Links, PortLimits, Series, Throttle};
-use crate::model::Load;
+use crate::model::{Detail, Load};
 
 /// Reads a stored value and writes it again. Any field that the type no longer knows is lost on the way.
 fn assert_survives<T: Serialize + DeserializeOwned>(stored: Value) {
@@ -21,11 +21,11 @@ fn links_keep_their_fields() {
     {
         assert_survives::<Links>(json!({
             "exclusive": "order", "is_strict": true, "unique": "once", "business": "4711", "is_join": true,
-            "predecessor": "01a2e0dd-a614-7175-b434-6c6ec26f2239",
+            "predecessor": "01a2e0dd-a614-7175-b434-6c6ec26f2239", "workflow": "01a2e0dd-a614-7175-b434-6c6ec26f2230",
             "follow_up": {
                 "id": "00000000-0000-0000-0000-000000000000", "job_type": "step", "queue": "default", "priority": 1,
                 "due": due, "retry": "R3/PT1S", "payload": "7", "metadata": "{}", "series": null,
-                "links": {"business": "4711"},
+                "keeps_result": true, "links": {"business": "4711"},
             },
         }));
     }
@@ -46,6 +46,14 @@ fn a_series_keeps_its_fields() {
         "declared_cursor": cursor, "overdue": [{"cursor": cursor, "until": 5}], "retry": retry, "extra_retries": [retry],
     });
     assert_survives::<Series>(series);
+}
+
+#[test]
+fn a_step_keeps_its_fields() {
+    assert_survives::<Detail>(json!({
+        "attempts": 2, "due_at": 1798941600000000_i64, "child": "01a2e0dd-a614-7175-b434-6c6ec26f2239",
+        "is_withdrawn": true,
+    }));
 }
 
 #[test]

@@ -109,6 +109,18 @@ fn each_load_test_accounts_for_its_jobs_and_removes_its_tables(db: &Db) {
         assert_eq!(report["shares"].as_array().unwrap().iter().filter_map(Value::as_u64).sum::<u64>(), jobs);
         assert!(report["jobs_per_s"].as_f64().or(report["min_ms"].as_f64()).unwrap() >= 0.0, "{report}");
     }
+    for (workload, steps) in [
+        ("steps --jobs=50 --sleeping=20 --instances=2", 500),
+        ("steps --jobs=10 --handler=transactional", 100),
+        ("steps-latency --jobs=5", 50),
+        ("fan-out --jobs=200 --instances=2", 200),
+        ("replay --jobs=200", 200),
+        ("signals --jobs=30", 30),
+    ] {
+        let report = json_of(fusee(db, &[]).args(["load-test", "--tuned"]).args(workload.split(' ')));
+        let counts = [&report["handled"], &report["lost"], &report["duplicated"]];
+        assert_eq!(counts, [&json!(steps), &json!(0), &json!(0)], "{workload}");
+    }
     let steady = json_of(fusee(db, &[]).args(["load-test", "steady", "--duration=1s", "--rate=200"]));
     assert_eq!((&steady["handled"], steady["stages"].as_array().unwrap().len()), (&steady["jobs"], 10));
     let pages = json_of(fusee(db, &[]).args(["load-test", "pages", "--jobs=100"]));

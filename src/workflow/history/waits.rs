@@ -12,6 +12,8 @@ use crate::job::{Due, JobId};
 use crate::model::{Ending, Entry, Mail, Message, Stage, StepKey, StepKind};
 use crate::time::DbTime;
 
+type NamedMessage<'a> = (&'a Arc<str>, &'a Message);
+
 /// The name of the messages that children send.
 const CHILDREN: &str = "";
 
@@ -102,8 +104,8 @@ impl Waits {
         self.receivers.keys().map(|name| &**name).chain((!self.children.is_empty()).then_some(CHILDREN))
     }
 
-    /// The clock, and the oldest message that is awaited with its name. `None` if the news cannot tell.
-    fn oldest_message(&self) -> Option<(DbTime, Option<(&Arc<str>, &Message)>)> {
+    /// The clock, and the oldest message that is awaited. `None` if the news cannot tell.
+    fn oldest_message(&self) -> Option<(DbTime, Option<NamedMessage<'_>>)> {
         let (now, mail) = self.news.as_ref()?;
         let mut oldest = None;
         for name in self.names() {

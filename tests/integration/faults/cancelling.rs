@@ -52,7 +52,7 @@ fn a_cancelled_job_does_not_come_back_through_its_key(db: &Db) {
     assert_eq!(db.journal.order(), [0, 1]);
 }
 
-/// This is the recipe of `docs/workflow.md`, where both sides also write to the loan's row.
+/// This is the recipe of `docs/control.md`, where both sides also write to the loan's row.
 fn an_approval_and_its_deadline_that_update_one_row_have_one_winner(db: &Db) {
     let races: u32 = std::env::var(RACES).map_or(40, |races| races.parse().expect("a number of races"));
     let engine = db.engine(&QUICK_POLLS);

@@ -2,6 +2,7 @@
 
 use diesel::connection::SimpleConnection;
 use fusee::{Action, Context, Error};
+use futures_util::FutureExt;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 
@@ -146,8 +147,7 @@ fn a_cancellation_does_not_wait_for_steps_that_nobody_polls(db: &Db) {
     let log = Log::new();
     let _engine = db.running(move |Flow(_), flow| async move {
         flow.compensate(log.step(&flow, "undo"));
-        let branches =
-            ["", "never"].map(|line| flow.step("branch", move |_| async move { Ok(log.until(line).await) }));
+        let branches = ["", "never"].map(|line| flow.step("branch", move |_| log.until(line).map(Ok)));
         let mut branches = FuturesUnordered::from_iter(branches);
         while let Some(ended) = branches.next().await {
             ended?;
@@ -171,8 +171,10 @@ fn a_deadline_fails_a_workflow_that_waits_or_works(db: &Db) {
         if n < 2 {
             flow.compensate(log.step(&flow, "undo"));
         }
-        while n == 1 {
-            flow.new_id("work").await?;
+        if n == 1 {
+            loop {
+                flow.new_id("work").await?;
+            }
         }
         flow.signal::<()>("go").await
     });

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use diesel::connection::SimpleConnection;
 use fusee::{Action, Context, JobError, ListenerPort, NewTimer, Schedule};
+use futures_util::FutureExt;
 use futures_util::{StreamExt, stream};
 
 use super::*;
@@ -133,9 +134,7 @@ fn parallel_steps_of_one_name_keep_their_values_in_a_replay(db: &Db) {
     let function = move |Flow(_), flow: Workflow| async move {
         let flow = &flow;
         let branch = |n: u64| async move {
-            let slow = |_| async move {
-                Ok(tokio::time::sleep(Duration::from_millis(n * 7 % 5 * 10)).await).map(|()| n)
-            };
+            let slow = |_| tokio::time::sleep(Duration::from_millis(n * 7 % 5 * 10)).map(move |()| Ok(n));
             let first = flow.step("first", slow).await?;
             JobResult::Ok((n, first, flow.step("second", |_| async move { Ok(100 + n) }).await?))
         };
@@ -185,7 +184,7 @@ fn a_revival_goes_on_at_the_step_that_failed(db: &Db) {
     let _engine = db.running(move |Flow(n), flow| async move {
         log.broken_step(&flow, "optional").await.unwrap_err();
         log.step(&flow, "first").await?;
-        let slow = flow.step("slow", |_| async { Ok(log.until("mended").await) });
+        let slow = flow.step("slow", |_| log.until("mended").map(Ok));
         match n {
             0 => tokio::try_join!(log.broken_step(&flow, "second"), slow).map(drop),
             _ => log
@@ -211,7 +210,11 @@ fn a_restart_forgets_a_step_and_what_followed(db: &Db) {
         for _ in 0..30 {
             log.step(&flow, "early").await?;
         }
-        flow.step("charge", |context| async move { Ok(keys.add(context.idempotency_key())) }).await?;
+        flow.step("charge", |context| async move {
+            keys.add(context.idempotency_key());
+            Ok(())
+        })
+        .await?;
         log.step(&flow, "late").await?;
         flow.signal::<()>("go").await
     });
@@ -285,7 +288,7 @@ fn a_timer_enqueues_a_workflow_for_each_firing(db: &Db) {
         flow.sleep("nap", Duration::from_millis(50)).await?;
         log.step(&flow, "end").await
     });
-    db.client().timers().create(NewTimer::new(&Flow(0), Schedule::every(Duration::from_millis(20)))).unwrap();
+    db.client().timers().create(NewTimer::new(Flow(0), Schedule::every(Duration::from_millis(20)))).unwrap();
     wait_until("three workflows", || log.count("end") >= 3);
     assert_eq!(log.lines()[..6], ["start", "end", "start", "end", "start", "end"]);
 }
@@ -298,9 +301,13 @@ fn misuse_halts_the_workflow_with_a_message(db: &Db) {
             0 => flow.step("outer", |_| log.step(&flow, "inner")).await.map(drop),
             1 => {
                 let elsewhere = flow.clone();
-                flow.blocking_step("outer", move |_| Ok(drop(elsewhere.sleep("inner", HOUR)))).await
+                flow.blocking_step("outer", move |_| {
+                    drop(elsewhere.sleep("inner", HOUR));
+                    Ok(())
+                })
+                .await
             }
-            2 => Ok(tokio::time::sleep(HOUR).await),
+            2 => tokio::time::sleep(HOUR).map(Ok).await,
             3 => flow.sleep("", HOUR).await,
             _ => std::panic::resume_unwind(Box::new("kaboom")),
         }

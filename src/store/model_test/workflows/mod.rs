@@ -205,15 +205,13 @@ impl Game {
             let select = "SELECT ordinal, name, occurrence, kind, stage, detail, recorded_at, NULL, job_id FROM {steps} ORDER BY ordinal";
             conn.rows(conn.sql(select, []), |row| {
                 let (entry, _) = steps::read(row)?;
-                Ok(side
-                    .histories
-                    .entry(JobId(row.id(8)?))
-                    .or_default()
-                    .push((entry.stage, entry.detail.child)))
+                side.histories.entry(JobId(row.id(8)?)).or_default().push((entry.stage, entry.detail.child));
+                Ok(())
             })?;
             conn.rows(conn.sql("SELECT job_id, child FROM {messages}", []), |row| {
                 let child = Some(JobId(row.id(1)?)).filter(|&child| child != JobId::NONE);
-                Ok(side.mail.entry(JobId(row.id(0)?)).or_default().push(child))
+                side.mail.entry(JobId(row.id(0)?)).or_default().push(child);
+                Ok(())
             })?;
             let keys = conn.rows(conn.sql("SELECT job_id, name FROM {signal_keys}", []), |row| {
                 Ok((JobId(row.id(0)?), row.text(1)))

@@ -1,4 +1,6 @@
-//! Runs the Rust examples of the guides. The last test fails if a page has an example that is missing from this file.
+//! Runs the Rust examples of the guides. The last test fails if a page has an example that is missing from this folder.
+
+mod workflows;
 
 use std::time::Duration;
 
@@ -292,9 +294,9 @@ fn an_unpaid_order_expires_after_thirty_days() {
 #[test]
 fn every_example_in_the_docs_is_run() -> Checked {
     let squeezed = |code: &str| code.replace(char::is_whitespace, "").replace(",}", "}");
-    let first_example = include_str!("../src/lib.rs").lines().filter_map(|line| line.strip_prefix("//!"));
+    let first_example = include_str!("../../src/lib.rs").lines().filter_map(|line| line.strip_prefix("//!"));
     let first_example: String = first_example.filter(|line| !line.starts_with(" # ")).collect();
-    let run = squeezed(include_str!("guides.rs")) + &squeezed(&first_example);
+    let run = [include_str!("main.rs"), include_str!("workflows.rs"), &first_example].map(squeezed).concat();
     let guides = std::fs::read_dir("docs")?.map(|entry| entry.unwrap().path());
     for page in
         guides.filter(|path| path.extension().is_some_and(|it| it == "md")).chain(["README.md".into()])

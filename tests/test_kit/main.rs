@@ -1,5 +1,7 @@
 //! The test kit, used as an application would.
 
+mod workflows;
+
 use std::time::Duration;
 
 use diesel::SqliteConnection;
