@@ -14,6 +14,7 @@ mod support {
     pub mod connection;
     pub mod server;
 }
+mod claims;
 mod compare;
 mod expected;
 mod moves;

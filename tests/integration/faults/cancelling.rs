@@ -13,6 +13,7 @@ crate::tests! {
         a_cancelled_job_does_not_come_back_through_its_key,
         an_approval_and_its_deadline_that_update_one_row_have_one_winner,
     ],
+    postgres: [a_cancelled_job_whose_key_was_locked_does_not_stand_for_a_new_one],
 }
 
 /// Sets how often an approval races its deadline.
@@ -31,6 +32,24 @@ fn only_the_first_cancellation_of_a_running_job_wins(db: &Db) {
     db.journal.open_gate();
     assert_eq!((one_by_one, in_bulk), ([true, false], [1, 0]));
     db.await_jobs_left(0);
+}
+
+/// The cancellation skips the locked key, so it is the next enqueue that has to free it.
+fn a_cancelled_job_whose_key_was_locked_does_not_stand_for_a_new_one(db: &Db) {
+    let doomed = db.enqueue(blocking(0, &[Step::StubbornGate]).unique("invoice"));
+    let _engine = db.engine(&QUICK_POLLS);
+    db.journal.await_starts(1);
+    let mut other = db.connect();
+    other.begin();
+    other.run(&db.expand("SELECT 1 FROM {}keys FOR UPDATE"));
+    assert!(db.client().jobs().cancel(doomed).unwrap());
+    other.end(true);
+
+    let next = db.enqueue(blocking(1, &[]).unique("invoice"));
+    db.journal.open_gate();
+    assert_ne!(next, doomed);
+    db.await_jobs_left(0);
+    assert_eq!(db.journal.order(), [0, 1]);
 }
 
 fn a_cancelled_job_does_not_come_back_through_its_key(db: &Db) {

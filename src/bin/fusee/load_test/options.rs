@@ -98,7 +98,7 @@ pub enum Workload {
     FanOut,
     /// Have one workflow make 10,000 steps, and time its replay
     Replay,
-    /// Send one workflow 10,000 signals, each once it has dealt with the last
+    /// Send one workflow 10,000 signals in quick succession, and count its replays
     Signals,
     /// Move money in 20,000 transactional jobs and workflows while instances are killed and frozen, and audit the tables
     Chaos,
