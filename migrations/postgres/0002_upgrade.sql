@@ -82,7 +82,6 @@ SET enable_indexscan = on SET enable_nestloop = on
 AS $$
 DECLARE
     clock bigint := {now};
-    throttled text[] := ARRAY(SELECT p.queue FROM {ports} p);
     picked tid[];
     locked bigint;
 BEGIN
@@ -97,7 +96,8 @@ BEGIN
     UPDATE {jobs} j SET state = {State::Async}, owner = claimant, locked_until = clock + lock_time, version = j.version + 1
     -- The first tests are repeated for a row that changed while this waited for it, in a form that no index fits.
     WHERE j.ctid = ANY (picked) AND j.state + 0 = {State::Waiting} AND j.due_at + 0 <= clock
-      AND j.job_type = ANY (job_types) AND j.queue <> ALL (throttled) AND (j.queue = ANY (queues) OR cardinality(queues) = 0)
+      AND j.job_type = ANY (job_types) AND (j.queue = ANY (queues) OR cardinality(queues) = 0)
+      AND (SELECT true FROM {ports} p WHERE p.queue = j.queue) IS NULL
     RETURNING NULL::bigint, j.id, j.seq, j.version - 1, j.due_at, nullif(j.attempts, 0), nullif(j.crashes, 0),
         j.retry, CASE WHEN octet_length(j.payload) <= inline_bytes THEN j.payload END, j.series,
         nullif(j.flags, 0::smallint), true, j.metadata, j.ctid, j.queue, j.job_type, j.priority;

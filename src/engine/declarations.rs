@@ -49,10 +49,7 @@ impl Declarations {
                 .iter()
                 .try_for_each(|tables| tables.store.declare_history(keep, true))?;
         }
-        for port in &self.ports {
-            let (name, queue) = port.check()?.clone();
-            client.store().declare_port(name, queue, port.limits, port.starts_stopped)?;
-        }
+        client.store().declare_ports(&self.ports)?;
         self.tasks.iter().try_for_each(|task| tasks::declare(client.table_sets(), task.clone()))
     }
 }

@@ -20,15 +20,14 @@ impl Ports<'_> {
 
     /// One port.
     pub fn get(&self, name: &str) -> Result<Option<PortInfo>> {
-        Ok(self.list()?.into_iter().find(|port| port.name.as_str() == name))
+        name.parse().map_or(Ok(None), |name| self.0.store().port(name))
     }
 
     /// Creates a port, or gives the one on its queue this name and these limits. Running instances follow at once or
     /// within a wait time. It stands until the port is declared again, as it is by an instance that starts with it.
     pub fn declare(&self, port: ListenerPort) -> Result<()> {
-        let (name, queue) = port.check()?;
-        self.0.store().declare_port(name.clone(), queue.clone(), port.limits, port.starts_stopped)?;
-        self.changed(name.as_str(), "declared");
+        self.0.store().declare_ports(std::slice::from_ref(&port))?;
+        self.changed(port.check()?.0.as_str(), "declared");
         Ok(())
     }
 

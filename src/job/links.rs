@@ -1,5 +1,7 @@
 //! What ties a job to others. A job with none of this takes the plain paths, and pays for none of it.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use super::{JobId, JobKey, ValidJob};
@@ -25,6 +27,9 @@ pub(crate) struct Links {
     /// The workflow that waits for this job's result.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub workflow: Option<JobId>,
+    /// For a debounced job that has a longest wait: how much later than its due time an update may still make it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub leeway: Option<Duration>,
     /// These three matter only as the job is enqueued.
     #[serde(skip)]
     pub replaces: bool,

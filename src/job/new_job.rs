@@ -91,6 +91,10 @@ impl ValidJob {
         Self { id: JobId::generate(), ..named.unwrap_or_else(|_| self.clone()) }
     }
 
+    pub fn leeway(&self) -> Option<Duration> {
+        self.links.as_ref()?.leeway
+    }
+
     pub fn has_unique_key(&self) -> bool {
         self.links.as_ref().is_some_and(|links| links.unique.is_some())
     }
@@ -216,6 +220,25 @@ impl NewJob {
     /// does not wait for a job that is cancelled, nor for the job whose handler enqueues it.
     pub fn unique_replacing(self, key: impl AsRef<str>) -> Self {
         self.unique(key).link(Ok(()), |links, ()| links.replaces = true)
+    }
+
+    /// Runs the job once its key has been quiet for this long, with the last payload. Each job that is enqueued with the
+    /// key [replaces](NewJob::unique_replacing) the one that waits, and starts the quiet time again.
+    ///
+    /// With a `longest_wait`, the job runs that long after the first of these updates even if they never pause.
+    pub fn debounce(
+        self,
+        key: impl AsRef<str>,
+        quiet: Duration,
+        longest_wait: impl Into<Option<Duration>>,
+    ) -> Self {
+        let leeway = longest_wait.into().map(|longest| {
+            let too_short = || Error::Invalid("the longest wait is shorter than the quiet time".to_owned());
+            longest.min(LONGEST_DELAY).checked_sub(quiet).ok_or_else(too_short)
+        });
+        self.unique_replacing(key)
+            .after(quiet)
+            .link(leeway.transpose(), |links, leeway| links.leeway = leeway)
     }
 
     /// A name to find it by, such as an order number.

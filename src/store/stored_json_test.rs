@@ -21,6 +21,7 @@ fn links_keep_their_fields() {
     {
         assert_survives::<Links>(json!({
             "exclusive": "order", "is_strict": true, "unique": "once", "business": "4711", "is_join": true,
+            "leeway": {"secs": 9, "nanos": 0},
             "predecessor": "01a2e0dd-a614-7175-b434-6c6ec26f2239", "workflow": "01a2e0dd-a614-7175-b434-6c6ec26f2230",
             "follow_up": {
                 "id": "00000000-0000-0000-0000-000000000000", "job_type": "step", "queue": "default", "priority": 1,

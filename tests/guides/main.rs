@@ -29,6 +29,7 @@ macro_rules! jobs {
 jobs! {
     SendReceipt { order } Remind { order } Step { order } Pack { order } BookCarrier { order } Ship { order }
     Apologise { order } Place { order } Expire { order } Digest { team } Report {}
+    Summarise { order }
 }
 
 diesel::table! {
@@ -117,6 +118,9 @@ fn keys_and_joins() -> Checked {
 
     client.enqueue(NewJob::new(&Step { order }).exclusive(format!("order {order}")))?;
     assert_eq!(finished(&test.run_due()), ["Step"]);
+
+    client.enqueue(NewJob::new(&Summarise { order }).debounce("summary 7", Duration::from_secs(5), Duration::from_secs(60)))?;
+    assert_eq!(test.assert_enqueued(&Summarise { order }).info.due_at, test.now() + Duration::from_secs(5));
 
     let branches = client.enqueue_many([NewJob::new(&Pack { order }), NewJob::new(&BookCarrier { order })])?;
     client.enqueue(NewJob::new(&Ship { order }).after_all(branches).on_dead(Apologise { order }))?;

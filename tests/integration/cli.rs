@@ -92,7 +92,7 @@ fn each_load_test_accounts_for_its_jobs_and_removes_its_tables(db: &Db) {
         ("enqueue-single", 200),
         ("enqueue-within", 100),
         ("join --handler=async --sleep=1ms", 300),
-        ("burst --queues=3 --types=4 --priorities=5 --fail-once --dashboard", 300),
+        ("burst --queues=3 --ports --types=4 --priorities=5 --fail-once --dashboard", 300),
         ("drain --handler=transactional --payload-bytes=9000 --open-transaction", 100),
         ("latency", 20),
     ];

@@ -1,6 +1,6 @@
 //! Queues, listener ports, topics and sizing advice.
 
-use fusee::{Action, JobState, PortInfo, PortState, Reason, Subscription};
+use fusee::{Action, EngineBuilder, JobState, ListenerPort, PortInfo, PortState, Reason, Subscription};
 
 use crate::cli::{exits_with, json_of};
 use crate::support::process::fusee;
@@ -14,6 +14,8 @@ crate::tests! {
         a_job_behind_a_rate_limit_says_so,
         a_stopped_port_stays_stopped_until_it_is_started,
         failures_pause_a_port_until_a_trial_succeeds,
+        each_of_many_ports_gets_its_turn_beside_a_backlog,
+        a_port_that_is_declared_for_another_queue_leaves_the_first,
         an_instance_serves_only_its_queues,
         a_message_reaches_each_subscription_while_no_instance_runs,
         a_subscription_misses_no_message_before_the_first_start,
@@ -111,6 +113,33 @@ fn failures_pause_a_port_until_a_trial_succeeds(db: &Db) {
     let _engine = db.engine(&limits("PT0.1S"));
     db.await_jobs_left(2);
     assert_eq!(port(db).state, PortState::Started);
+}
+
+fn each_of_many_ports_gets_its_turn_beside_a_backlog(db: &Db) {
+    const PORTS: u32 = 300;
+    db.enqueue_many((PORTS..2 * PORTS).map(|n| blocking(n, &[]).queue("0")));
+    db.enqueue_many((1..PORTS).map(|n| blocking(n, &[]).queue(n.to_string())));
+    let ports = (0..PORTS).map(|n| ListenerPort::new(n.to_string(), n.to_string()).max_sessions(2));
+    let _engine =
+        ports.fold(db.builder("a", &[(CORE, "1"), (MAX, "1")]), EngineBuilder::port).open().unwrap();
+    db.await_jobs_left(0);
+    let last_quiet = db.journal.order().iter().rposition(|&n| n < PORTS).unwrap();
+    assert!(
+        last_quiet < PORTS as usize + 10,
+        "the backlog had {} turns first",
+        last_quiet + 2 - PORTS as usize
+    );
+}
+
+fn a_port_that_is_declared_for_another_queue_leaves_the_first(db: &Db) {
+    let declare = |ports: &[(&str, &str)]| {
+        let ports = ports.iter().map(|(name, queue)| ListenerPort::new(name, queue));
+        drop(ports.fold(db.builder("a", &[]), EngineBuilder::port).open().unwrap());
+        let stored = db.client().ports().list().unwrap().into_iter();
+        Vec::from_iter(stored.map(|port| format!("{} {}", port.name, port.destination)))
+    };
+    assert_eq!(declare(&[("p", "1"), ("q", "2"), ("q", "3")]), ["p 1", "q 3"]);
+    assert_eq!(declare(&[("p", "3"), ("q", "1")]), ["p 3", "q 1"]);
 }
 
 fn an_instance_serves_only_its_queues(db: &Db) {

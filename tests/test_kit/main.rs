@@ -1,5 +1,6 @@
 //! The test kit, used as an application would.
 
+mod debounce;
 mod workflows;
 
 use std::time::Duration;

@@ -50,6 +50,13 @@ pub struct Options {
     /// Replace the job that has the unique key, unless it is running
     #[arg(long, requires = "unique")]
     replace: bool,
+    /// Run once the unique key has been quiet for this long, with the last payload
+    #[arg(long, value_name = "DURATION", value_parser = fusee::parse_duration)]
+    #[arg(requires = "unique", conflicts_with_all = ["delay", "at"])]
+    debounce: Option<Duration>,
+    /// With --debounce: run this long after the first update even if the key is never quiet
+    #[arg(long, value_name = "DURATION", value_parser = fusee::parse_duration, requires = "debounce")]
+    longest_wait: Option<Duration>,
     /// A key to search for the job by, such as an order number
     #[arg(long, value_name = "KEY")]
     business_key: Option<String>,
@@ -104,7 +111,11 @@ impl Options {
             job = if self.strict { job.exclusive_in_strict_order(key) } else { job.exclusive(key) };
         }
         if let Some(key) = self.unique.clone() {
-            job = if self.replace { job.unique_replacing(key) } else { job.unique(key) };
+            job = match self.debounce {
+                Some(quiet) => job.debounce(key, quiet, self.longest_wait),
+                None if self.replace => job.unique_replacing(key),
+                None => job.unique(key),
+            };
         }
         if let Some(key) = self.business_key.clone() {
             job = job.business_key(key);

@@ -23,7 +23,7 @@ const UNSAVED_OUTCOMES: usize = 1000;
 pub(crate) type SourceId = usize;
 
 /// Which of the two pools runs a job.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum PoolKind {
     Threads,
     Tasks,

@@ -7,6 +7,7 @@ pub(super) mod lanes;
 pub(super) mod liveness;
 pub(super) mod poll_schedule;
 pub(super) mod ranking;
+mod rests;
 pub(super) mod suspects;
 
 pub(super) use self::budget::{Budget, Charge};
@@ -14,5 +15,5 @@ pub(super) use self::capacity::{Capacity, PoolKind, Reservation, SourceId};
 pub(super) use self::lanes::{Lanes, Target};
 pub(super) use self::liveness::{INTERVALS_PER_LOCK, Liveness, longest_pause};
 pub(super) use self::poll_schedule::PollSchedule;
-pub(super) use self::ranking::{DueLanes, Ranking};
+pub(super) use self::ranking::Ranking;
 pub(super) use self::suspects::{Isolation, OUTCOME_UNKNOWN, Quarantine, StartRule};

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use crate::error::{Error, Result};
 use crate::executor::policy::lanes;
-use crate::executor::policy::{DueLanes, Lanes, PollSchedule, Reservation, SourceId, Target};
+use crate::executor::policy::{Lanes, PollSchedule, Reservation, SourceId, Target};
 use crate::executor::services::{Next, Service};
 use crate::executor::signal::Latch;
 use crate::executor::state::{ExecutorState, JobSource, LeaseGuard};
@@ -43,10 +43,8 @@ impl Service for Acquisition {
     }
 
     fn wait(&mut self, stop: &Latch, limit: Duration) {
-        let is_idle = self.source.kind == JobKind::Async
-            && !self.schedule.is_stale()
-            && !self.lanes.is_any_outranked()
-            && self.lanes.pools_with_work(self.due_by()).is_empty();
+        let is_idle =
+            self.source.kind == JobKind::Async && !self.schedule.is_stale() && !self.lanes.has_due_jobs();
         let tell = |clocks| is_idle.then(|| *self.state.idle_since_poll.lock() = clocks);
         self.state.is_claiming.store(false, Relaxed);
         tell(Some(self.clocks));
@@ -65,9 +63,9 @@ impl Acquisition {
         let source = state.sources[source_id].clone();
         Self {
             guard: state.leases.guard(),
+            lanes: Lanes::new(state.ranking.clone(), source_id),
             state,
             source_id,
-            lanes: Lanes::default(),
             schedule: PollSchedule::new(source.config.wait_time),
             source,
             clocks: (DbTime::default(), Instant::now()),
@@ -81,15 +79,14 @@ impl Acquisition {
     fn reset(&mut self) {
         self.reserved.take().into_iter().for_each(|room| self.state.capacity.unreserve(room));
         self.state.capacity.withdraw(self.source_id);
-        self.post_lanes(DueLanes::default());
+        self.lanes.rewind([], self.due_by());
+        self.exchange_ranks();
         self.schedule.heard_news();
         self.expired_by = DbTime::default();
     }
 
-    fn post_lanes(&mut self, due: DueLanes) {
-        let (other, must_wake) = self.state.ranking.exchange(self.source_id, due);
-        self.lanes.yield_to(other.as_ref());
-        if must_wake {
+    fn exchange_ranks(&mut self) {
+        if self.lanes.exchange() {
             self.state.sources[1 - self.source_id].signal.notifier.notify();
         }
     }
@@ -97,13 +94,14 @@ impl Acquisition {
     /// Polls, and tells the other source's thread what is due here.
     #[cfg(feature = "test-kit")]
     pub fn refresh(&mut self) -> Result<()> {
-        self.poll().map(|()| self.post_lanes(self.lanes.due(self.due_by())))
+        self.poll().map(|()| self.exchange_ranks())
     }
 
     /// Polls, and then claims until some jobs are queued or none is left.
     #[cfg(feature = "test-kit")]
     pub fn claim_once(&mut self) -> Result<()> {
-        self.source.signal.slot_freed();
+        // Rests go by the real clock, so here each port is asked again.
+        self.lanes.rests().for_each(|(queue, _)| self.source.signal.slot_freed(queue));
         self.poll()?;
         while self.state.load().queued == 0 && self.try_step()?.is_none() {}
         Ok(())
@@ -112,11 +110,7 @@ impl Acquisition {
     /// When a lane's first job comes due, or a port is to be asked again.
     #[cfg(feature = "test-kit")]
     pub fn next_due(&self, now: DbTime) -> Option<DbTime> {
-        self.lanes
-            .next_due_after(now)
-            .into_iter()
-            .chain(self.lanes.shortest_rest().map(|rest| now + rest))
-            .min()
+        self.lanes.next_due_after(now).into_iter().chain(self.lanes.rests().map(|(_, rest)| now + rest)).min()
     }
 
     /// Makes one claim if it can. Otherwise it returns the time to sleep until.
@@ -130,20 +124,22 @@ impl Acquisition {
         if has_news {
             self.schedule.heard_news();
         }
-        let has_work = !self.lanes.pools_with_work(self.due_by()).is_empty();
+        self.lanes.catch_up(self.due_by());
+        let has_work = !self.lanes.pools_with_work().is_empty();
         if self.schedule.next_poll(now, has_work) <= now {
             self.poll()?;
         } else if has_news {
             self.lanes.reopen();
         }
         let now = Instant::now();
-        let rest_ends = self.lanes.end_rests(now, self.source.signal.take_free_slot());
+        let rest_ends = self.lanes.end_rests(now, self.source.signal.take_freed());
         let due_by = self.due_by();
-        self.post_lanes(self.lanes.due(due_by));
-        let pools = self.lanes.pools_with_work(due_by);
+        self.lanes.catch_up(due_by);
+        self.exchange_ranks();
+        let pools = self.lanes.pools_with_work();
         let batch = self.state.budget.fitting(self.source.config.batch_size);
         if let Some(room) = self.state.capacity.reserve(self.source_id, &pools, batch) {
-            return self.claim(room, batch, due_by).map(|()| None);
+            return self.claim(room, batch).map(|()| None);
         }
         let next_poll = self.schedule.next_poll(now, !pools.is_empty());
         let next_timer = self
@@ -189,14 +185,14 @@ impl Acquisition {
             .collect();
         state.observers.polled(poll.now, heads.iter().map(|(_, head, _)| head.due_at).min());
         lanes::keep_highest(&mut heads, depth, poll.now);
-        self.lanes.rewind(heads);
+        self.lanes.rewind(heads, self.due_by());
         Ok(())
     }
 
-    fn claim(&mut self, room: Reservation, batch: usize, due_by: DbTime) -> Result<()> {
+    fn claim(&mut self, room: Reservation, batch: usize) -> Result<()> {
         let state = self.state.clone();
         self.reserved = Some(room);
-        let mut plan = self.lanes.plan(room.pool, due_by, room.jobs, state.store.lanes_per_claim());
+        let mut plan = self.lanes.plan(room.pool, room.jobs, state.store.lanes_per_claim());
         let first = plan.slices[0].lane.clone();
         if first.has_port {
             // Report failures before the claim, or a port that they should pause would admit more jobs. An error is
@@ -228,7 +224,7 @@ impl Acquisition {
         match claim.allowance {
             Some(Ok(allowed)) => plan.most = allowed,
             Some(Err(wait)) => {
-                self.lanes.rest(first.queue.clone(), wait);
+                self.lanes.rest(&first.queue, wait);
                 return Ok(());
             }
             None => {}

@@ -1,13 +1,14 @@
 //! Wakes an executor's services. A wake-up only shortens a wait, so losing one loses no job.
 
+use std::collections::HashSet;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock, Weak};
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 
 use crate::error::Result;
 use crate::executor::signal::Notifier;
-use crate::job::ValidJob;
+use crate::job::{QueueName, ValidJob};
 use crate::model::{WakeHints, WakeTopic};
 
 /// The services that wait for wake-ups on one set of tables.
@@ -33,7 +34,8 @@ pub(crate) trait JobPool: Send + Sync {
 pub(crate) struct SourceSignal {
     pub notifier: Notifier,
     has_news: AtomicBool,
-    has_free_slot: AtomicBool,
+    /// The queues in whose ports this instance has freed a slot.
+    freed: Mutex<HashSet<QueueName>>,
 }
 
 impl Wakeups {
@@ -92,13 +94,13 @@ impl SourceSignal {
         self.notifier.notify();
     }
 
-    pub fn slot_freed(&self) {
-        self.has_free_slot.store(true, SeqCst);
+    pub fn slot_freed(&self, queue: &QueueName) {
+        self.freed.lock().insert(queue.clone());
         self.notifier.notify();
     }
 
-    pub fn take_free_slot(&self) -> bool {
-        self.has_free_slot.swap(false, SeqCst)
+    pub fn take_freed(&self) -> HashSet<QueueName> {
+        std::mem::take(&mut self.freed.lock())
     }
 
     pub fn has_news(&self) -> bool {

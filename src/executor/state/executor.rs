@@ -64,7 +64,7 @@ pub(crate) struct ExecutorState {
     pub registration: Arc<Registration>,
 
     pub capacity: Capacity,
-    pub ranking: Ranking,
+    pub ranking: Arc<Ranking>,
     pub budget: Budget,
     /// Whether the last claim came back full, and its thread has not slept since.
     pub is_claiming: AtomicBool,
@@ -137,7 +137,7 @@ impl ExecutorState {
             handlers,
             registration,
             capacity: Capacity::new(&config, sources.iter().map(|source| source.signal.clone()).collect()),
-            ranking: Ranking::new(sources.len()),
+            ranking: Ranking::new(sources.len()).into(),
             budget: Budget::default(),
             is_claiming: false.into(),
             idle_since_poll: Mutex::default(),
@@ -237,7 +237,7 @@ impl ExecutorState {
         self.leases.settle(lease);
         if lease.lane.has_port {
             self.has_stale_slots.store(true, Relaxed);
-            self.sources.iter().for_each(|source| source.signal.slot_freed());
+            self.sources.iter().for_each(|source| source.signal.slot_freed(&lease.lane.queue));
         }
     }
 

@@ -101,16 +101,24 @@ impl Draft<'_> {
     /// Gives a job that has not started the priority and due time of a new one. A locked job counts as started unless
     /// its owner must record a start and has not. Ending that lock makes the owner's attempt to record one fail. A
     /// workflow with a history has started, even while it waits.
+    ///
+    /// A debounced job is not put off beyond its longest wait. Once that is over its lock is left alone too, or a stream
+    /// of updates could end each claim before the job has started.
     pub(super) fn replace(&mut self, job: &ValidJob) -> Answer {
         let row = self.row;
         let is_unstarted = row.flags & (Flags::RECORDS_START | Flags::STARTED) == Flags::RECORDS_START;
         self.require_uncancelled()?;
         self.require(!row.visible_state().has_ended() && !row.has_history())?;
-        self.require(is_unstarted || !row.has_live_lock())?;
+        let stored_leeway = row.links.as_ref().and_then(|links| links.leeway);
+        let latest = job.leeway().and(stored_leeway).map_or(DbTime::NEVER, |leeway| row.due_at + leeway);
+        self.require(is_unstarted && latest > row.now || !row.has_live_lock())?;
         let change = &mut self.next.change;
         (change.priority, change.attempts, change.crashes) = (Some(job.priority), Some(0), Some(0));
         self.flags |= Flags::RECORDS_START;
-        self.reschedule(job.due.time(row.now));
+        let due_at = job.due.time(row.now).min(latest);
+        let leeway = job.leeway().map(|leeway| leeway.min(latest.since(due_at)));
+        self.add_if(leeway != stored_leeway, Effect::SetLeeway(leeway));
+        self.reschedule(due_at);
         Ok(())
     }
 

@@ -61,6 +61,8 @@ pub(crate) enum Effect {
     GiveUpUniqueKey,
     /// Copy the exclusive key from the job's links back into its column.
     RestoreKey,
+    /// Store how much further a debounced job may be put off.
+    SetLeeway(Option<Duration>),
     /// Give the job's exclusive key to the next job in line.
     PassKeyOn,
     /// Have the resolver look at the job's exclusive key.

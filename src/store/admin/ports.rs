@@ -1,58 +1,43 @@
 //! Declares, lists and edits listener ports.
 
+use std::collections::{HashMap, HashSet};
+
 use diesel::QueryResult;
 
 use crate::error::Result;
-use crate::job::{PortLimits, PortName, QueueName, Tally, Throttle};
+use crate::job::{ListenerPort, PortName, QueueName, Tally, Throttle};
 use crate::model::{JobFilter, JobState, PortInfo, PortState};
 use crate::store::conn::Conn;
 use crate::store::handle::{Store, Via};
 use crate::store::pool::{Access, Caller};
+use crate::store::rows::read;
 use crate::store::rows::search::Search;
 use crate::store::rules::ports;
 use crate::store::rules::ports::{PORTS, PortRow};
-use crate::store::sql::values;
+use crate::store::sql::{IDS_PER_STATEMENT, Row, values};
 use crate::time::DbTime;
 
 impl Store {
-    /// Keeps a port's state and statistics if it exists, under this name and for this queue.
-    pub fn declare_port(
-        &self,
-        name: PortName,
-        queue: QueueName,
-        limits: PortLimits,
-        is_stopped: bool,
-    ) -> Result<()> {
-        self.call(Caller::Client, Access::Write, move |conn| {
-            conn.backend.with_schema_lock(conn, &mut |conn| {
-                let stored = conn.rows(conn.sql(PORTS, []).push(" {for_update}", []), ports::read_port)?;
-                for other in stored.iter().filter(|port| port.name == name && port.queue != queue) {
-                    remove(conn, &other.queue)?;
-                }
-                if let Some(port) = stored.iter().find(|port| port.queue == queue) {
-                    let mut port = PortRow { name: name.clone(), limits, ..port.clone() };
-                    port.throttle.next_trial =
-                        port.throttle.next_trial.min(conn.now()? + limits.trial_interval);
-                    return ports::save(conn, &port);
-                }
-                let mut throttle = Throttle::default();
-                throttle.reset_at = conn.now()?;
-                let insert = "INSERT INTO {ports} (queue, name, is_stopped, limits, throttle)
-                    VALUES (?, '', 0, '', '')";
-                conn.execute(conn.sql(insert, values![queue.as_str()]))?;
-                ports::save(
-                    conn,
-                    &PortRow { queue: queue.clone(), name: name.clone(), is_stopped, limits, throttle },
-                )?;
-                let filter = JobFilter {
-                    queue: Some(queue.clone()),
-                    state: Some(JobState::Running),
-                    ..JobFilter::default()
-                };
-                let running = Search { filter, limit: u32::MAX as usize, ..Search::default() }.run(conn)?;
-                let running: Vec<_> = running.into_iter().map(|(_, token)| token).collect();
-                ports::add_slots(conn, &queue, &running)
+    /// Stores ports. One whose queue has a port already keeps that port's state and statistics.
+    pub fn declare_ports(&self, declared: &[ListenerPort]) -> Result<()> {
+        let row = |port: &ListenerPort| {
+            let ((name, queue), throttle) = (port.check()?.clone(), Throttle::default());
+            Ok(PortRow { queue, name, is_stopped: port.starts_stopped, limits: port.limits, throttle })
+        };
+        let declared: Vec<_> = declared.iter().map(row).collect::<Result<_>>()?;
+        // Each call has a time limit, which a single one for tens of thousands of ports would exceed.
+        declared.chunks(IDS_PER_STATEMENT).map(Vec::from).try_for_each(|declared| {
+            self.call(Caller::Client, Access::Write, move |conn| {
+                conn.backend.with_schema_lock(conn, &mut |conn| declare(conn, &declared))
             })
+        })
+    }
+
+    pub fn port(&self, name: PortName) -> Result<Option<PortInfo>> {
+        self.call(Caller::Client, Access::Read, move |conn| {
+            let sql = conn.sql(PORTS, []).push(" WHERE name = ?", values![name.as_str()]);
+            let (port, now) = (conn.optional_row(sql, ports::read_port)?, conn.now()?);
+            port.map(|port| describe(conn, port, now)).transpose()
         })
     }
 
@@ -99,29 +84,82 @@ impl Store {
 pub(crate) fn list(conn: &mut Conn<'_>) -> QueryResult<Vec<PortInfo>> {
     let (ports, now) =
         (conn.rows(conn.sql(PORTS, []).push(" ORDER BY name", []), ports::read_port)?, conn.now()?);
-    let describe = |PortRow { queue, name, is_stopped, limits, throttle }| {
-        let in_flight =
-            ports::slots(conn, &queue)?.iter().filter(|(_, locked_until)| *locked_until > now).count();
-        let state = match () {
-            () if is_stopped => PortState::Stopped,
-            () if throttle.is_paused(&limits) => PortState::Paused,
-            () if throttle.is_blocking(&limits, in_flight) => PortState::Blocked,
-            () => PortState::Started,
-        };
-        let Throttle { total, errors, times_blocked, reset_at, .. } = throttle;
-        Ok(PortInfo {
-            name,
-            destination: queue,
-            state,
-            limits,
-            in_flight: in_flight as u64,
-            total,
-            errors,
-            times_blocked,
-            reset_at: reset_at.to_utc(),
-        })
+    ports.into_iter().map(|port| describe(conn, port, now)).collect()
+}
+
+fn describe(conn: &mut Conn<'_>, port: PortRow, now: DbTime) -> QueryResult<PortInfo> {
+    let PortRow { queue, name, is_stopped, limits, throttle } = port;
+    let in_flight =
+        ports::slots(conn, &queue)?.iter().filter(|(_, locked_until)| *locked_until > now).count();
+    let state = match () {
+        () if is_stopped => PortState::Stopped,
+        () if throttle.is_paused(&limits) => PortState::Paused,
+        () if throttle.is_blocking(&limits, in_flight) => PortState::Blocked,
+        () => PortState::Started,
     };
-    ports.into_iter().map(describe).collect()
+    let Throttle { total, errors, times_blocked, reset_at, .. } = throttle;
+    Ok(PortInfo {
+        name,
+        destination: queue,
+        state,
+        limits,
+        in_flight: in_flight as u64,
+        total,
+        errors,
+        times_blocked,
+        reset_at: reset_at.to_utc(),
+    })
+}
+
+/// It runs under the schema lock, so no other call adds a port or renames one meanwhile.
+fn declare(conn: &mut Conn<'_>, declared: &[PortRow]) -> QueryResult<()> {
+    let names = declared.iter().map(|port| port.name.as_str().into());
+    let select = conn.sql("SELECT name, queue FROM {ports}", []).push_list(" WHERE name", names);
+    let stored =
+        conn.rows(select, |row| Ok((PortName::stored(row.text(0)), QueueName::stored(row.text(1)))))?;
+    let (mut queue_by_name, mut new_queues, now) =
+        (HashMap::<_, _>::from_iter(stored), HashSet::new(), conn.now()?);
+    for port in declared {
+        let PortRow { name, queue, limits, .. } = port;
+        if let Some(former) =
+            queue_by_name.insert(name.clone(), queue.clone()).filter(|former| former != queue)
+            && ports::lock(conn, &former)?.is_some_and(|port| port.name == *name)
+        {
+            remove(conn, &former)?;
+        }
+        let stored = ports::lock(conn, queue)?;
+        let mut port =
+            PortRow { name: name.clone(), limits: *limits, ..stored.as_ref().unwrap_or(port).clone() };
+        port.throttle.next_trial = port.throttle.next_trial.min(now + limits.trial_interval);
+        if stored.is_none() {
+            let insert =
+                "INSERT INTO {ports} (queue, name, is_stopped, limits, throttle) VALUES (?, '', 0, '', '')";
+            conn.execute(conn.sql(insert, values![queue.as_str()]))?;
+            port.throttle.reset_at = now;
+            new_queues.insert(queue);
+        }
+        if stored.as_ref() != Some(&port) {
+            ports::save(conn, &port)?;
+        }
+    }
+    add_slots_for_running_jobs(conn, &new_queues)
+}
+
+/// The jobs that were claimed before their queue had a port must count towards its limit.
+fn add_slots_for_running_jobs(conn: &mut Conn<'_>, queues: &HashSet<&QueueName>) -> QueryResult<()> {
+    if queues.is_empty() {
+        return Ok(());
+    }
+    let filter = JobFilter { state: Some(JobState::Running), ..JobFilter::default() };
+    let running = Search { filter, limit: u32::MAX as usize, ..Search::default() }.run(conn)?;
+    for tokens in Vec::from_iter(running.into_iter().map(|(_, token)| token)).chunks(IDS_PER_STATEMENT) {
+        let select = conn.sql("SELECT id, seq, version, queue FROM {jobs} {by_key} WHERE ", []);
+        let read = |row: &dyn Row| Ok((read::token(row, 0)?, QueueName::stored(row.text(3))));
+        let mut jobs = conn.rows(conn.backend.push_keys(select, tokens), read)?;
+        jobs.retain(|(_, queue)| queues.contains(queue));
+        jobs.iter().try_for_each(|(token, queue)| ports::add_slots(conn, queue, &[*token]))?;
+    }
+    Ok(())
 }
 
 fn remove(conn: &mut Conn<'_>, queue: &QueueName) -> QueryResult<()> {

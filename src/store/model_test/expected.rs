@@ -21,6 +21,8 @@ pub struct Spec {
     pub exclusive: Option<(String, bool)>,
     /// The key, and whether the job replaces its holder.
     pub unique: Option<(String, bool)>,
+    /// Whether it is debounced with a longest wait that equals its delay, so that no such update can put it off.
+    pub has_longest_wait: bool,
     pub members: Option<Vec<JobId>>,
     pub has_follow_up: bool,
     /// How many firings a timer or a task has. All of them are overdue.
@@ -228,15 +230,17 @@ impl Expected {
             }
             Some((holder, true)) => {
                 let job = self.job(holder);
-                let is_running =
-                    job.visible(hour) == JobState::Running && (job.has_started || !job.records_start);
+                let is_capped = job.spec.has_longest_wait && spec.has_longest_wait;
+                let keeps_lock = job.has_started || !job.records_start || is_capped && job.due.0 <= hour;
+                let is_running = job.visible(hour) == JobState::Running && keeps_lock;
+                let due = if is_capped { due.min(job.due) } else { due };
                 if is_running || job.flow.has_history {
                     self.insert(id, spec, Some(holder));
                     return id;
                 }
                 job.flow.keeps_result |= spec.keeps_result;
-                let Spec { job_type, queue, priority, payload, .. } = spec;
-                job.spec = Spec { job_type, queue, priority, payload, ..job.spec.clone() };
+                let Spec { job_type, queue, priority, payload, has_longest_wait, .. } = spec;
+                job.spec = Spec { job_type, queue, priority, payload, has_longest_wait, ..job.spec.clone() };
                 job.take_lock_away();
                 (job.attempts, job.crashes, job.records_start, job.due) = (0, 0, true, due);
                 if job.state != State::Suspended {

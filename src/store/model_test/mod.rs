@@ -105,8 +105,7 @@ impl Game {
         // With this low threshold, the port admits a job whenever it has a free slot.
         let port = ListenerPort::new("port", PORT_QUEUE).max_sessions(PORT_SESSIONS as u32);
         let port = port.low_threshold(PORT_SESSIONS as u32 - 1);
-        let (name, queue) = port.check().unwrap().clone();
-        stores[0].declare_port(name, queue, port.limits, false).unwrap();
+        stores[0].declare_ports(&[port]).unwrap();
         let (expected, random) = (Expected::default(), Rng::with_seed(seed));
         Self {
             stores,

@@ -1,18 +1,17 @@
 //! The operations of a game. Each is made on the store and on the model, and checks what the store answers.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 use std::time::Duration;
 
 use chrono::Utc;
 
 use super::expected::{End, Job, Lock, PORT_QUEUE, Spec};
 use super::workflows::expected::NEVER;
-use super::{Claimed, Game, OWNERS, PORT_SESSIONS, SCHEDULER_QUEUE, follow_up};
+use super::{Claimed, Game, OWNERS, SCHEDULER_QUEUE, follow_up};
 use crate::job::{Failure, JobId, JobType, Missed, NewJob, QueueName, Series};
 use crate::model::{
-    Action, ClaimRequest, ClaimedJob, Flags, JobFilter, JobKind, LARGE_CLAIM, Lane, LockToken, PollRequest,
-    RunOutcome, Slice, State, SuccessorRequest, Write,
+    Action, ClaimedJob, JobFilter, JobKind, LARGE_CLAIM, LockToken, RunOutcome, State, SuccessorRequest,
+    Write,
 };
 use crate::store::pool::{Access, Caller};
 use crate::store::{TimerRow, Via};
@@ -32,6 +31,10 @@ pub fn new_job(spec: &Spec) -> NewJob {
         None => job,
     };
     job = match spec.unique.clone() {
+        Some((key, true)) if spec.has_longest_wait => {
+            let quiet = HOUR * spec.delay.unwrap_or(0);
+            job.debounce(key, quiet, quiet)
+        }
         Some((key, true)) => job.unique_replacing(key),
         Some((key, false)) => job.unique(key).business_key("order"),
         None => job,
@@ -92,6 +95,10 @@ impl Game {
         // A replacement that finds its holder locked is rare by chance alone.
         let locked = self.expected.unique_keys.iter().find(|(_, id)| self.expected.jobs[id].lock.is_some());
         specs[0].unique = locked.map(|(key, _)| (key.clone(), true)).or(specs[0].unique.take());
+        for spec in specs.iter_mut().filter(|spec| matches!(spec.unique, Some((_, true)))) {
+            spec.has_longest_wait = self.one_in(2);
+            spec.delay = spec.delay.or(spec.has_longest_wait.then_some(0));
+        }
         // A successor is stored after the other jobs of its call, so those that may make one go last.
         specs.sort_by_key(|spec| {
             spec.unique.as_ref().is_some_and(|(key, _)| self.expected.unique_keys.contains_key(key))

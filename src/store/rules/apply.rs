@@ -4,10 +4,11 @@
 //! and the resolver acts on that afterwards. So a caller's open transaction does not hold up the jobs that it left alone.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use diesel::QueryResult;
 
-use crate::job::{Due, JobId};
+use crate::job::{Due, JobId, Links};
 use crate::model::{
     Effect, Event, JobRow, KeyKind, Ordinal, RecheckKind, Refusal, RunOutcome, State, Transition, Write,
     transition,
@@ -134,6 +135,7 @@ fn carry_out(
                 writes.filter_map(|(id, write)| Some((id, write.checkpoint()?))).collect();
             workflows::save_checkpoints(conn, &checkpoints, now, later)?;
         }
+        Effect::SetLeeway(leeway) => rows.iter().try_for_each(|row| set_leeway(conn, row, leeway))?,
         Effect::ReplacePayload => writes.try_for_each(|(id, write)| replace_payload(conn, id, write))?,
         Effect::Rewind(from) => workflows::rewind(conn, rows, from, later)?,
         Effect::ReopenSteps => rows.iter().try_for_each(|row| workflows::reopen_steps(conn, row))?,
@@ -160,6 +162,12 @@ fn carry_out(
         Effect::Notify => conn.wake_hints.has_notices = true,
     }
     Ok(())
+}
+
+fn set_leeway(conn: &mut Conn<'_>, row: &JobRow, leeway: Option<Duration>) -> QueryResult<()> {
+    let links = Links { leeway, ..*row.links.clone().unwrap_or_default() }.to_json();
+    conn.execute(conn.sql("UPDATE {jobs} SET links = ? WHERE id = ?", values![links.as_str(), row.token.id]))
+        .map(drop)
 }
 
 fn replace_payload(conn: &mut Conn<'_>, id: JobId, write: &Write) -> QueryResult<()> {

@@ -1,8 +1,12 @@
-//! `unique_replacing` on a job that an instance holds. The last payload always runs.
+//! `unique_replacing` and debouncing, on a job that an instance holds. The last payload always runs.
+
+use std::time::{Duration, Instant};
 
 use fusee::{JobState, NewJob};
 
+use crate::cli::exits_with;
 use crate::support::journal::Mark;
+use crate::support::process::fusee;
 use crate::support::script::*;
 use crate::support::*;
 
@@ -10,12 +14,16 @@ crate::tests! {
     all: [
         a_locked_job_that_has_not_started_is_replaced_in_place,
         a_started_job_gets_one_successor_after_it_finishes,
+        updates_without_pause_do_not_keep_a_debounced_job_from_running,
+        the_command_debounces,
         a_started_job_gets_one_successor_after_it_dies,
         a_started_job_gets_one_successor_after_it_is_cancelled,
     ],
     servers: [an_open_replacement_holds_up_no_other_key],
     postgres: [a_handler_outwaits_an_open_transaction_that_does_not_wait_for_it],
 }
+
+const HOUR: Duration = Duration::from_secs(3600);
 
 fn replacing(n: u32, steps: &[Step]) -> NewJob {
     blocking(n, steps).unique_replacing("index")
@@ -32,6 +40,37 @@ fn a_locked_job_that_has_not_started_is_replaced_in_place(db: &Db) {
     db.await_jobs_left(0);
     assert_eq!(db.journal.order(), [0, 3]);
     assert_eq!(db.journal.starts_of(3)[0].id, ids[1]);
+}
+
+fn updates_without_pause_do_not_keep_a_debounced_job_from_running(db: &Db) {
+    let _engines = ["a", "b"].map(|name| db.builder(name, &QUICK_POLLS).open().unwrap());
+    let (quiet, longest_wait) = (Duration::from_millis(200), Duration::from_millis(300));
+    let mut updates = 0;
+    let began = Instant::now();
+    while db.journal.order().len() < 3 {
+        assert!(began.elapsed() < Duration::from_secs(60), "the job has not run");
+        updates += 1;
+        db.enqueue(blocking(updates, &[Step::Sleep(30)]).debounce("index", quiet, longest_wait));
+    }
+    db.await_jobs_left(0);
+    let order = db.journal.order();
+    assert!(order.is_sorted_by(|a, b| a < b) && order.last() == Some(&updates), "{order:?} of {updates}");
+    assert!(order.len() as u128 <= began.elapsed().as_millis() / quiet.as_millis(), "{order:?}");
+}
+
+fn the_command_debounces(db: &Db) {
+    let enqueue = |payload: &str, options: &str| {
+        let mut command = fusee(db, &[]);
+        command.args(["enqueue", "index", payload, "--unique=index"]).args(options.split(' '));
+        command
+    };
+    let first = db.enqueue(NewJob::from_json("index", "1").debounce("index", HOUR, HOUR));
+    let due_at = db.job(first).info.due_at;
+    exits_with(2, &mut enqueue("2", "--debounce=1h --longest-wait=1m"));
+    exits_with(0, &mut enqueue("3", "--debounce=2h --longest-wait=3h"));
+    assert_eq!((db.job(first).info.due_at, &*db.job(first).payload), (due_at, "3"));
+    exits_with(0, &mut enqueue("4", "--debounce=2h"));
+    assert!(db.job(first).info.due_at >= due_at + HOUR);
 }
 
 #[derive(Clone, Copy, PartialEq)]

@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use chrono::Utc;
 use clap::value_parser;
-use fusee::{Context, Handler, Job, JobResult, NewJob, RetryPolicy};
+use fusee::{Context, Handler, Job, JobResult, ListenerPort, NewJob, QueueName, RetryPolicy};
 use parking_lot::Mutex;
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
+use super::PORT_SESSIONS;
 use super::bank::Bank;
 
 pub static RUNS: Mutex<Runs> =
@@ -18,8 +19,11 @@ pub static RUNS: Mutex<Runs> =
 #[command(next_help_heading = "Varying the jobs")]
 pub struct Shape {
     /// Deal the jobs over this many queues
-    #[arg(long, default_value_t = 1, value_name = "N", value_parser = value_parser!(u64).range(1..=10_000))]
+    #[arg(long, default_value_t = 1, value_name = "N", value_parser = value_parser!(u64).range(1..=100_000))]
     queues: u64,
+    /// Give each of those queues a listener port
+    #[arg(long)]
+    ports: bool,
     /// Deal the jobs over this many types
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = value_parser!(u64).range(1..=10_000))]
     types: u64,
@@ -101,11 +105,12 @@ impl Shape {
                 NewJob::from_json(type_name(number), serde_json::to_string(&probe).expect("plain data"))
             }
         };
-        let job = job.priority((n % self.priorities) as i32);
-        match n % self.queues {
-            0 => job,
-            number => job.queue(format!("queue-{number}")),
-        }
+        job.priority((n % self.priorities) as i32).queue(queue_name(n % self.queues))
+    }
+
+    pub fn ports(&self) -> impl Iterator<Item = ListenerPort> {
+        let queues = (0..if self.ports { self.queues } else { 0 }).map(queue_name);
+        queues.map(|queue| ListenerPort::new(&queue, &queue).max_sessions(PORT_SESSIONS))
     }
 
     pub fn handlers(&self, bank: &dyn Bank, takes_spans: bool) -> Vec<Handler> {
@@ -131,6 +136,10 @@ impl Shape {
         let at_once = || RetryPolicy::forever(Duration::ZERO);
         (0..self.types).map(|number| handler().for_type(type_name(number)).retry(at_once())).collect()
     }
+}
+
+fn queue_name(number: u64) -> String {
+    if number == 0 { QueueName::default().to_string() } else { format!("queue-{number}") }
 }
 
 fn type_name(number: u64) -> String {

@@ -63,6 +63,7 @@ pub fn run() -> anyhow::Result<()> {
     }
     drop(bank);
     let mut builder = handlers.into_iter().fold(Engine::builder(&settings), EngineBuilder::handler);
+    builder = spec.shape.ports().fold(builder, EngineBuilder::port);
     if spec.workload == Workload::Chaos {
         builder = builder.port(transfer_port());
     }
