@@ -16,8 +16,10 @@ use crate::executor::worker::inline_claim::InlineClaim;
 use crate::model::{RunOutcome, WakeTopic, Write, WriteResult, Written};
 use crate::time::{DbTime, LONGEST_DELAY};
 
-/// How often a row that another transaction holds is tried again.
-const BUSY_RETRY: Duration = Duration::from_millis(100);
+/// The first and the longest pause before a row that another transaction holds is tried again. The resolver holds a row
+/// for one commit to deliver mail, so a long first pause would stall every workflow that gets many signals.
+const FIRST_BUSY_RETRY: Duration = Duration::from_micros(500);
+const LONGEST_BUSY_RETRY: Duration = Duration::from_millis(100);
 /// How often an outcome that the database has refused is tried again. Someone has to remove the cause first.
 const REFUSED_RETRY: Duration = Duration::from_secs(1);
 /// The most refused jobs that the health's message names.
@@ -42,6 +44,7 @@ pub(crate) struct Completion {
     /// The half of a large group that a second connection saves.
     half: Batch,
     retry_busy_at: Instant,
+    busy_pause: Duration,
     retry_refused_at: Instant,
     has_refusals: bool,
 }
@@ -93,7 +96,15 @@ impl Service for Completion {
 impl Completion {
     pub fn new(state: Arc<ExecutorState>) -> Self {
         let (now, (own, half)) = (Instant::now(), Default::default());
-        Self { state, own, half, retry_busy_at: now, retry_refused_at: now, has_refusals: false }
+        Self {
+            state,
+            own,
+            half,
+            retry_busy_at: now,
+            busy_pause: FIRST_BUSY_RETRY,
+            retry_refused_at: now,
+            has_refusals: false,
+        }
     }
 
     /// Saves a large group on two connections if it passes on many keys or schedules many retries. On one, that work
@@ -130,7 +141,11 @@ impl Completion {
         };
         if !own.busy.is_empty() && Instant::now() >= self.retry_busy_at {
             own.group.append(&mut own.busy);
-            self.retry_busy_at = retry(own, BUSY_RETRY)?;
+            self.retry_busy_at = retry(own, self.busy_pause)?;
+            self.busy_pause = LONGEST_BUSY_RETRY.min(self.busy_pause * 2);
+        }
+        if own.busy.is_empty() {
+            (self.retry_busy_at, self.busy_pause) = (Instant::now() + FIRST_BUSY_RETRY, FIRST_BUSY_RETRY);
         }
         if !own.refused.is_empty() && Instant::now() >= self.retry_refused_at {
             own.group.extend(own.refused.drain(..).map(|(report, _)| report));
