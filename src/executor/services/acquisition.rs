@@ -193,8 +193,7 @@ impl Acquisition {
         let state = self.state.clone();
         self.reserved = Some(room);
         let mut plan = self.lanes.plan(room.pool, room.jobs, state.store.lanes_per_claim());
-        let first = plan.slices[0].lane.clone();
-        if first.has_port {
+        if plan.slices[0].lane.has_port {
             // Report failures before the claim, or a port that they should pause would admit more jobs. An error is
             // ignored, because the claim reports the same outage.
             let _ = state.report_to_ports();
@@ -224,7 +223,7 @@ impl Acquisition {
         match claim.allowance {
             Some(Ok(allowed)) => plan.most = allowed,
             Some(Err(wait)) => {
-                self.lanes.rest(&first.queue, wait);
+                self.lanes.rest(&plan, wait);
                 return Ok(());
             }
             None => {}

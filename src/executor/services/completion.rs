@@ -43,7 +43,8 @@ pub(crate) struct Completion {
     own: Batch,
     /// The half of a large group that a second connection saves.
     half: Batch,
-    retry_busy_at: Instant,
+    /// The next try of the held rows comes `busy_pause` after this.
+    busy_rested_at: Instant,
     busy_pause: Duration,
     retry_refused_at: Instant,
     has_refusals: bool,
@@ -65,12 +66,19 @@ impl Service for Completion {
             group.extend(inbox.try_iter().take(inbox.len()));
         }
         learn_run_times(state, group);
-        let result = self.save_in_halves().and_then(|()| self.retry_apart());
+        let busy_before = self.own.busy.len();
+        let saved = self.save_in_halves();
+        if self.own.busy.len() > busy_before {
+            self.busy_pause = FIRST_BUSY_RETRY;
+        }
+        let result = saved.and_then(|()| self.retry_apart());
         if self.state.stop_signal.is_out_of_time() {
             self.abandon_hopeless();
         }
-        let retries =
-            [(self.own.busy.len(), self.retry_busy_at), (self.own.refused.len(), self.retry_refused_at)];
+        let retries = [
+            (self.own.busy.len(), self.busy_rested_at + self.busy_pause),
+            (self.own.refused.len(), self.retry_refused_at),
+        ];
         let retry_at = retries.into_iter().filter(|&(reports, _)| reports > 0).map(|(_, at)| at).min();
         match result {
             Ok(()) => Next::Within(
@@ -100,7 +108,7 @@ impl Completion {
             state,
             own,
             half,
-            retry_busy_at: now,
+            busy_rested_at: now,
             busy_pause: FIRST_BUSY_RETRY,
             retry_refused_at: now,
             has_refusals: false,
@@ -139,13 +147,10 @@ impl Completion {
             let began = Instant::now();
             save(state, own).map(|()| Instant::now() + interval.max(began.elapsed() * 4))
         };
-        if !own.busy.is_empty() && Instant::now() >= self.retry_busy_at {
+        if !own.busy.is_empty() && Instant::now() >= self.busy_rested_at + self.busy_pause {
             own.group.append(&mut own.busy);
-            self.retry_busy_at = retry(own, self.busy_pause)?;
+            self.busy_rested_at = retry(own, Duration::ZERO)?;
             self.busy_pause = LONGEST_BUSY_RETRY.min(self.busy_pause * 2);
-        }
-        if own.busy.is_empty() {
-            (self.retry_busy_at, self.busy_pause) = (Instant::now() + FIRST_BUSY_RETRY, FIRST_BUSY_RETRY);
         }
         if !own.refused.is_empty() && Instant::now() >= self.retry_refused_at {
             own.group.extend(own.refused.drain(..).map(|(report, _)| report));

@@ -110,7 +110,9 @@ impl Draft<'_> {
         self.require_uncancelled()?;
         self.require(!row.visible_state().has_ended() && !row.has_history())?;
         let stored_leeway = row.links.as_ref().and_then(|links| links.leeway);
-        let latest = job.leeway().and(stored_leeway).map_or(DbTime::NEVER, |leeway| row.due_at + leeway);
+        // A job that has failed an attempt has had its run, so this update begins a new wait.
+        let leeway_left = job.leeway().and(stored_leeway).filter(|_| row.attempts == 0);
+        let latest = leeway_left.map_or(DbTime::NEVER, |leeway| row.due_at + leeway);
         self.require(is_unstarted && latest > row.now || !row.has_live_lock())?;
         let change = &mut self.next.change;
         (change.priority, change.attempts, change.crashes) = (Some(job.priority), Some(0), Some(0));

@@ -111,22 +111,27 @@ fn describe(conn: &mut Conn<'_>, port: PortRow, now: DbTime) -> QueryResult<Port
     })
 }
 
-/// It runs under the schema lock, so no other call adds a port or renames one meanwhile.
+/// It runs under the schema lock, so no other call adds a port or renames one meanwhile. A port that stays as it is
+/// is not locked, or each start of an instance would hold up the claims of all others.
 fn declare(conn: &mut Conn<'_>, declared: &[PortRow]) -> QueryResult<()> {
     let names = declared.iter().map(|port| port.name.as_str().into());
-    let select = conn.sql("SELECT name, queue FROM {ports}", []).push_list(" WHERE name", names);
-    let stored =
-        conn.rows(select, |row| Ok((PortName::stored(row.text(0)), QueueName::stored(row.text(1)))))?;
-    let (mut queue_by_name, mut new_queues, now) =
-        (HashMap::<_, _>::from_iter(stored), HashSet::new(), conn.now()?);
+    let stored = conn.rows(conn.sql(PORTS, []).push_list(" WHERE name", names), ports::read_port)?;
+    let mut by_name = HashMap::<_, _>::from_iter(stored.iter().map(|port| (&port.name, port)));
+    let (mut changed_queues, mut new_queues, now) = (HashSet::new(), HashSet::new(), conn.now()?);
     for port in declared {
         let PortRow { name, queue, limits, .. } = port;
-        if let Some(former) =
-            queue_by_name.insert(name.clone(), queue.clone()).filter(|former| former != queue)
-            && ports::lock(conn, &former)?.is_some_and(|port| port.name == *name)
+        let former = by_name.insert(name, port);
+        if former.is_some_and(|it| (&it.queue, &it.limits) == (queue, limits))
+            && !changed_queues.contains(queue)
         {
-            remove(conn, &former)?;
+            continue;
         }
+        if let Some(former) = former.filter(|former| former.queue != *queue)
+            && ports::lock(conn, &former.queue)?.is_some_and(|port| port.name == *name)
+        {
+            remove(conn, &former.queue)?;
+        }
+        changed_queues.insert(queue);
         let stored = ports::lock(conn, queue)?;
         let mut port =
             PortRow { name: name.clone(), limits: *limits, ..stored.as_ref().unwrap_or(port).clone() };
@@ -138,9 +143,7 @@ fn declare(conn: &mut Conn<'_>, declared: &[PortRow]) -> QueryResult<()> {
             port.throttle.reset_at = now;
             new_queues.insert(queue);
         }
-        if stored.as_ref() != Some(&port) {
-            ports::save(conn, &port)?;
-        }
+        ports::save(conn, &port)?;
     }
     add_slots_for_running_jobs(conn, &new_queues)
 }

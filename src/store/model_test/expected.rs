@@ -230,7 +230,7 @@ impl Expected {
             }
             Some((holder, true)) => {
                 let job = self.job(holder);
-                let is_capped = job.spec.has_longest_wait && spec.has_longest_wait;
+                let is_capped = job.spec.has_longest_wait && spec.has_longest_wait && job.attempts == 0;
                 let keeps_lock = job.has_started || !job.records_start || is_capped && job.due.0 <= hour;
                 let is_running = job.visible(hour) == JobState::Running && keeps_lock;
                 let due = if is_capped { due.min(job.due) } else { due };

@@ -151,17 +151,23 @@ impl Lanes {
             self.groups.entry(self.cursors[index].group()).or_insert(index..index).end += 1;
             self.set_aside_unless_due(index);
         }
+        self.dry.sort_by_key(|&index| self.cursors[index].turn);
         gone.extend(self.groups.clone());
         gone.keys().for_each(|group| self.review(group));
     }
 
     /// Has the next claims look for new jobs at the ends of the known lanes. That finds most of them while a poll
     /// would cost too much.
+    ///
+    /// It opens whole groups, or a routine lane could go ahead of an urgent one.
     pub fn reopen(&mut self) {
-        for index in self.dry.split_off(self.dry.len().saturating_sub(MOST_REOPENED)) {
-            self.cursors[index].is_open = true;
-            self.set_aside_unless_due(index);
-            self.review(&self.cursors[index].group());
+        let latest = self.dry.split_off(self.dry.len().saturating_sub(MOST_REOPENED));
+        for group in HashSet::<_>::from_iter(latest.into_iter().map(|index| self.cursors[index].group())) {
+            for index in self.groups[&group].clone() {
+                self.cursors[index].is_open = true;
+                self.set_aside_unless_due(index);
+            }
+            self.review(&group);
         }
     }
 
@@ -187,9 +193,13 @@ impl Lanes {
         !self.outranked.is_empty() || self.lines.iter().flatten().any(|line| !line.is_empty())
     }
 
-    pub fn rest(&mut self, queue: &QueueName, length: Duration) {
-        self.rests.begin(queue, length);
-        self.review_queue(queue);
+    /// Leaves a port's queue alone for a time, after the port has refused a claim. That was the queue's turn all the same.
+    /// Otherwise, with many full ports, one of them would always be first in line.
+    pub fn rest(&mut self, plan: &Plan, length: Duration) {
+        let group = self.cursors[plan.cursors[0]].group();
+        self.rests.begin(&group.0, length);
+        self.review_queue(&group.0);
+        self.groups[&group].clone().for_each(|index| self.send_to_back(index));
     }
 
     #[cfg(feature = "test-kit")]
@@ -260,10 +270,9 @@ impl Lanes {
                 break;
             }
             let was_in_line = self.set_in_line(index, false);
+            self.send_to_back(index);
             let cursor = &mut self.cursors[index];
-            self.last_turn += 2;
-            self.last_turn_of_pool[cursor.target.pool as usize] = self.last_turn;
-            (cursor.turn, cursor.from) = (self.last_turn, from);
+            cursor.from = from;
             cursor.gave_jobs |= count > 0;
             cursor.may_skip = count >= LARGE_CLAIM;
             cursor.is_open = count == slice.limit.min(wanted);
@@ -285,6 +294,13 @@ impl Lanes {
             plan.targets.push(target);
             plan.cursors.push(index);
         }
+    }
+
+    /// The lane must be out of line meanwhile. Turns go up by two, which leaves a place for new lanes.
+    fn send_to_back(&mut self, index: usize) {
+        self.last_turn += 2;
+        self.cursors[index].turn = self.last_turn;
+        self.last_turn_of_pool[self.cursors[index].target.pool as usize] = self.last_turn;
     }
 
     fn first_in_line(&self, pool: PoolKind) -> Option<&Cursor> {

@@ -102,11 +102,27 @@ fn a_free_slot_ends_the_rest_of_its_own_port_alone() {
     let [a, b] = ["a", "b"].map(|queue| Lane { has_port: true, ..lane(queue, 0, 0) });
     let mut lanes = Lanes::new(Ranking::new(1).into(), 0);
     poll(&mut lanes, [a.clone(), b.clone()]);
-    [&a, &b].iter().for_each(|lane| lanes.rest(&lane.queue, Duration::from_secs(3600)));
+    (0..2).for_each(|_| lanes.rest(&lanes.plan(PoolKind::Threads, 1, 8), Duration::from_secs(3600)));
     assert_eq!(claim_one(&mut lanes, false), None);
     let next_end = lanes.end_rests(Instant::now(), [b.queue.clone()]).unwrap();
     assert_eq!([true; 2].map(|is_dry| claim_one(&mut lanes, is_dry)), [Some(b), None]);
     assert_eq!((lanes.end_rests(next_end, []), claim_one(&mut lanes, false)), (None, Some(a)));
+}
+
+#[test]
+fn ports_that_refuse_every_claim_starve_no_other_queue() {
+    let full = ["a", "b", "c"].map(|queue| Lane { has_port: true, ..lane(queue, 0, 0) });
+    let mut lanes = Lanes::new(Ranking::new(1).into(), 0);
+    poll(&mut lanes, full.into_iter().chain([lane("healthy", 0, 0)]));
+    let mut served = 0;
+    for _ in 0..40 {
+        lanes.end_rests(Instant::now(), []);
+        match lanes.plan(PoolKind::Threads, 1, 8) {
+            plan if plan.slices[0].lane.has_port => lanes.rest(&plan, Duration::ZERO),
+            _ => served += claim_one(&mut lanes, false).iter().count(),
+        }
+    }
+    assert_eq!(served, 10);
 }
 
 proptest! {
