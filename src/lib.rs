@@ -1,4 +1,4 @@
-//! Async jobs and timers that a workflow application runs from its own database.
+//! Async jobs, timers and durable workflows that an application runs from its own database.
 //!
 //! A job is a serde struct, and its handler is a function. Any number of engines can share one database.
 //!

@@ -1,4 +1,4 @@
-//! A small shop whose orders go through a workflow, run by three instances on one SQLite file.
+//! A small shop whose orders go through a chain of jobs, run by three instances on one SQLite file.
 //!
 //! ```text
 //! placed ─ reserve stock ─► awaiting payment ─ payment ─► paid ─┬─ book carrier (flaky) ─┬─ ship ─► shipped

@@ -150,8 +150,12 @@ fn swallowed_traffic_shows_in_health_and_holds_up_no_shutdown(db: &Db) {
 fn a_claim_whose_answer_is_lost_is_taken_up_again(db: &Db) {
     let proxy = Proxy::to(db);
     let _engine = db.engine(&[(URL, &proxy.url), CALL_TIMEOUT, (LOCK, "3600000")]);
-    // Only a claim names the queue.
-    proxy.fall_silent_after(if db.flavor.postgres() { "faraway" } else { "\x03COMMIT" });
+    match db.flavor.postgres() {
+        // Only a claim names the queue.
+        true => proxy.fall_silent_after("faraway"),
+        // Other services commit too, but only a claim sets this column first.
+        false => proxy.fall_silent_after_both("SET crashes", "\x03COMMIT"),
+    }
     db.enqueue(blocking(0, &[Step::Gate]).queue("faraway"));
     db.journal.await_starts(1);
     // Claimed unseen, released, and claimed again.

@@ -23,7 +23,7 @@ struct Shared {
     is_swallowing: AtomicBool,
     is_closed: AtomicBool,
     messages: AtomicUsize,
-    last_words: Mutex<Option<&'static str>>,
+    last_words: Mutex<Option<[&'static str; 2]>>,
     sockets: Mutex<Vec<TcpStream>>,
 }
 
@@ -53,7 +53,12 @@ impl Proxy {
 
     /// Delivers the next request that holds this text, and nothing after it on that connection.
     pub fn fall_silent_after(&self, text: &'static str) {
-        *self.shared.last_words.lock() = Some(text);
+        self.fall_silent_after_both("", text);
+    }
+
+    /// As [`Proxy::fall_silent_after`], but only on a connection that has sent the first text before.
+    pub fn fall_silent_after_both(&self, first: &'static str, last: &'static str) {
+        *self.shared.last_words.lock() = Some([first, last]);
     }
 
     /// Each request and its answer is one message each way.
@@ -67,18 +72,18 @@ impl Proxy {
 }
 
 fn relay(mut from: TcpStream, mut to: TcpStream, is_request: bool, shared: &Shared, is_silent: &AtomicBool) {
-    let mut buffer = [0; 16 << 10];
+    let (mut buffer, mut has_sent_first) = ([0; 16 << 10], false);
     while let Ok(length @ 1..) = from.read(&mut buffer) {
         if is_silent.load(SeqCst) || shared.is_swallowing.load(SeqCst) {
             is_silent.store(true, SeqCst);
             continue;
         }
-        if shared
-            .last_words
-            .lock()
-            .take_if(|text| is_request && String::from_utf8_lossy(&buffer[..length]).contains(*text))
-            .is_some()
-        {
+        let is_last = |[first, last]: &mut [&str; 2]| {
+            let request = String::from_utf8_lossy(&buffer[..length]);
+            has_sent_first |= request.contains(*first);
+            has_sent_first && request.contains(*last)
+        };
+        if is_request && shared.last_words.lock().take_if(is_last).is_some() {
             is_silent.store(true, SeqCst);
         }
         shared.messages.fetch_add(1, SeqCst);

@@ -121,7 +121,7 @@ impl Drop for Visit<'_> {
 }
 
 impl Stage {
-    /// In the order of [`TYPES`], and then [`Blank`]'s and the saga's.
+    /// In the order of [`TYPES`], and then the saga's, and [`Blank`]'s last.
     pub fn handlers(&self) -> Vec<Handler> {
         let [first, second, third, fourth] = std::array::from_fn(|_| self.clone());
         vec![
@@ -131,9 +131,9 @@ impl Stage {
                 third.play(job, context, Some(connection))
             })),
             Handler::blocking(move |job: Script<3>, context| fourth.play(job, context, None)).at_most_once(),
-            Handler::blocking(|Blank, _| Ok(())),
             self.saga(),
             super::saga::double(),
+            Handler::blocking(|Blank, _| Ok(())),
         ]
     }
 
