@@ -35,11 +35,6 @@ impl PollSchedule {
     pub fn polled(&mut self, began: Instant, ended: Instant) {
         self.polled_at = Some(ended);
         self.costs = [ended - began, self.costs[0]];
-    }
-
-    /// Notes that a poll begins. A wake-up that comes later may be about jobs that this poll misses, and so calls for
-    /// another.
-    pub fn polling(&mut self) {
         self.is_stale = false;
     }
 

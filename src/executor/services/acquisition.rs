@@ -164,7 +164,6 @@ impl Acquisition {
             (state.liveness.may_take_expired(), source.config.batch_size.clamp(8, 256));
         let request =
             PollRequest { kind: source.kind, job_types: source.job_types.clone(), take_expired, depth };
-        self.schedule.polling();
         let poll = self.attempt(|| source.poll(request))?;
         self.clocks = (poll.now, Instant::now());
         self.schedule.polled(began, self.clocks.1);

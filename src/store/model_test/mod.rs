@@ -14,6 +14,7 @@ mod support {
     pub mod connection;
     pub mod server;
 }
+mod actions;
 mod claims;
 mod compare;
 mod expected;
