@@ -33,6 +33,7 @@
 //! | Read `system.properties` | [`Settings`] |
 //! | Run jobs | [`Engine`], with a [`Handler`] for each type |
 //! | Enqueue, also in your own transaction | [`Client`], [`Client::within`] |
+//! | Handle many jobs in one call or one commit | [`Handler::batch`], [`Handler::transactional_batch`] |
 //! | Set a due time, priority or queue | [`NewJob`] |
 //! | Fail, snooze or give up | [`JobError`], [`RetryPolicy`] |
 //! | Wait for a job's value | [`NewJob::keep_result`], [`Client::wait_for`] |
@@ -41,6 +42,7 @@
 //! | Order, deduplicate or join jobs | [`NewJob::exclusive`], [`NewJob::unique`], [`NewJob::after_all`] |
 //! | Find, cancel, suspend or revive jobs | [`Jobs`] |
 //! | Throttle a queue, or publish to a topic | [`ListenerPort`], [`Topics`] |
+//! | Share the workers fairly among customers | [`NewJob::tenant`], [`Tenants`] |
 //! | See what is going on | [`Client::status`], [`Engine::health`], [`Engine::stats`] |
 //! | Learn why a job has not run | [`Jobs::explain`] |
 //! | Trace or audit every job | [`Hook`], [`NewJob::metadata`] |
@@ -74,8 +76,8 @@ pub use self::config::{DatabaseKind, Origin, Setting, Settings, SettingsBuilder}
 #[cfg(feature = "dashboard")]
 pub use self::dashboard::{Access, Dashboard, Permission};
 pub use self::engine::{
-    Advice, Client, Context, Engine, EngineBuilder, Handler, Hook, Jobs, LocalTimers, Ports, Session,
-    Sessions, Tables, TaskInfo, Tasks, TimerInfo, Timers, Topics, Within,
+    Advice, BatchJob, Client, Context, Engine, EngineBuilder, Handler, Hook, Jobs, LocalTimers, Ports,
+    Session, Sessions, Tables, TaskInfo, Tasks, Tenants, TimerInfo, Timers, Topics, Within,
 };
 #[cfg(feature = "test-kit")]
 pub use self::engine::{CrashPoint, TestEngine, TestRun};
@@ -87,11 +89,11 @@ pub use self::job::{
     AsJob, Failure, Firing, InstanceId, IntoJob, Job, JobError, JobId, JobKey, JobResult, JobType, LastRun,
     ListenerPort, Metadata, Missed, NewJob, NewTimer, PortLimits, PortName, QueueName, Rate, Recipient,
     RetryPolicy, ScheduledTask, SessionName, Signal, Subscription, SubscriptionInfo, SubscriptionName,
-    TaskName, TopicName,
+    TaskName, TenantLimits, TenantName, TenantSettings, TopicName,
 };
 pub use self::model::{
     Action, Bookmark, Count, Counts, DeadLetterGroup, InstanceInfo, JobDetail, JobFilter, JobInfo, JobState,
-    Load, Period, PortInfo, PortState, Reason, Status, StepInfo, StepKind, StepState,
+    Load, Period, PortInfo, PortState, Reason, Status, StepInfo, StepKind, StepState, TenantInfo,
 };
 pub use self::schedule::{Schedule, parse_instant};
 pub use self::store::{AsConnection, DatabaseConnection, Migration};

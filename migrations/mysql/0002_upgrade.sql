@@ -24,24 +24,42 @@ CREATE TABLE IF NOT EXISTS {losses} (
     INDEX (lost_at)
 ) ENGINE = InnoDB CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
 
--- For each job that waits for its exclusive key and is not due yet, when to recheck that key.
-CREATE TABLE IF NOT EXISTS {due_keys} (
-    job_id BINARY(16) NOT NULL,
-    due_at BIGINT NOT NULL,
-    name   VARBINARY(200) NOT NULL,
-    unindexed TINYINT NOT NULL DEFAULT 0,
-    PRIMARY KEY (job_id, due_at),
-    INDEX (due_at)
-) ENGINE = InnoDB CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
-
 -- MySQL has no ADD COLUMN IF NOT EXISTS.
 SET @fusee_statement = IF(EXISTS (
     SELECT 1 FROM information_schema.columns
-    WHERE table_schema = DATABASE() AND table_name = '{jobs}' AND column_name = 'progress'
-), 'DO 0', 'ALTER TABLE {jobs} ADD COLUMN progress TEXT');
+    WHERE table_schema = DATABASE() AND table_name = '{jobs}' AND column_name = 'tenant'
+), 'DO 0', 'ALTER TABLE {jobs} ADD COLUMN progress TEXT, ADD COLUMN tenant VARBINARY(200),
+    ADD INDEX tenant (state, queue, job_type, priority, tenant, due_at, seq), ADD INDEX due (state, due_at)');
+PREPARE fusee_statement FROM @fusee_statement;
+EXECUTE fusee_statement;
+SET @fusee_statement = IF(EXISTS (
+    SELECT 1 FROM information_schema.columns
+    WHERE table_schema = DATABASE() AND table_name = '{inbox}' AND column_name = 'tenant'
+), 'DO 0', 'ALTER TABLE {inbox} ADD COLUMN tenant TEXT');
 PREPARE fusee_statement FROM @fusee_statement;
 EXECUTE fusee_statement;
 DEALLOCATE PREPARE fusee_statement;
+
+UPDATE {jobs} {by_lane} SET state = {State::KeyTimer} WHERE state = {State::Waiting} AND due_at > {now};
+
+-- What operators have set for tenants. A tenant with the defaults has no row.
+CREATE TABLE IF NOT EXISTS {tenants} (
+    name       VARBINARY(200) PRIMARY KEY,
+    weight     BIGINT NOT NULL,
+    is_stopped BIGINT NOT NULL,
+    limits     MEDIUMTEXT NOT NULL
+) ENGINE = InnoDB CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
+
+-- When ports have admitted the tenants that have a rate. Only a tenant's latest row counts, and only until it expires.
+CREATE TABLE IF NOT EXISTS {admissions} (
+    queue       VARBINARY(200) NOT NULL,
+    tenant      VARBINARY(200) NOT NULL,
+    admitted_at BIGINT NOT NULL,
+    expires_at  BIGINT NOT NULL,
+    unindexed   TINYINT NOT NULL DEFAULT 0,
+    PRIMARY KEY (queue, tenant, admitted_at),
+    INDEX expiry (queue, expires_at)
+) ENGINE = InnoDB CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
 
 -- Each workflow's history: one row for each step. src/model/workflow.rs explains the columns.
 CREATE TABLE IF NOT EXISTS {steps} (

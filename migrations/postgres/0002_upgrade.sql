@@ -12,16 +12,35 @@ CREATE TABLE {losses} (
 );
 CREATE INDEX {losses_lost_at} ON {losses} (lost_at);
 
--- For each job that waits for its exclusive key and is not due yet, when to recheck that key.
-CREATE TABLE {due_keys} (
-    job_id uuid NOT NULL,
-    due_at bigint NOT NULL,
-    name   text NOT NULL,
-    PRIMARY KEY (job_id, due_at)
-);
-CREATE INDEX {due_keys_due_at} ON {due_keys} (due_at);
-
 ALTER TABLE {jobs} ADD COLUMN progress text;
+ALTER TABLE {jobs} ADD COLUMN tenant text COLLATE "C";
+ALTER TABLE {inbox} ADD COLUMN tenant text;
+
+UPDATE {jobs} SET state = {State::KeyTimer} WHERE state = {State::Waiting} AND due_at > {now};
+
+-- A job that has no tenant and is due at once is in neither of these.
+CREATE INDEX {jobs_tenant} ON {jobs} (state, {lane}(queue, job_type), priority, tenant, due_at, seq)
+    WHERE tenant IS NOT NULL;
+CREATE INDEX {jobs_due} ON {jobs} (state, due_at)
+    WHERE state = {State::Timer} OR state = {State::TenantTimer} OR state = {State::KeyTimer};
+
+-- What operators have set for tenants. A tenant with the defaults has no row.
+CREATE TABLE {tenants} (
+    name       text COLLATE "C" PRIMARY KEY,
+    weight     bigint NOT NULL,
+    is_stopped bigint NOT NULL,
+    limits     text NOT NULL
+);
+
+-- When ports have admitted the tenants that have a rate. Only a tenant's latest row counts, and only until it expires.
+CREATE TABLE {admissions} (
+    queue       text COLLATE "C" NOT NULL,
+    tenant      text COLLATE "C" NOT NULL,
+    admitted_at bigint NOT NULL,
+    expires_at  bigint NOT NULL,
+    PRIMARY KEY (queue, tenant, admitted_at)
+);
+CREATE INDEX {admissions_expires_at} ON {admissions} (queue, expires_at);
 
 -- Each workflow's history: one row for each step. src/model/workflow.rs explains the columns.
 CREATE TABLE {steps} (
@@ -66,6 +85,207 @@ CREATE TABLE {results} (
 );
 CREATE INDEX {results_expires_at} ON {results} (expires_at);
 
+DROP FUNCTION {insert_jobs};
+DROP FUNCTION {survey};
+
+-- Arrays may be cut short. What is missing is null, or else the same as the first.
+CREATE FUNCTION {insert_jobs}(
+    ids uuid[], payloads text[], states bigint[], queues text[], job_types text[], priorities bigint[],
+    due_times bigint[], from_now bigint[], all_flags bigint[], retries text[], serieses text[],
+    exclusive_keys text[], all_links text[], all_metadata text[], tenants text[] DEFAULT NULL
+) RETURNS bigint
+LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan
+AS $$
+DECLARE
+    clock bigint := {now};
+BEGIN
+    INSERT INTO {jobs} (
+        id, payload, state, queue, job_type, priority, due_at, flags, retry, series, exclusive_key, links, metadata, tenant
+    )
+    SELECT id, payload, coalesce(state, states[1]), coalesce(queue, queues[1]), coalesce(job_type, job_types[1]),
+           coalesce(priority, priorities[1]), coalesce(due_at, due_times[1]) + clock * coalesce(is_delay, from_now[1]),
+           coalesce(flags, all_flags[1]), retry, series, exclusive_key, links, metadata, tenant
+    FROM (
+        SELECT unnest(ids) AS id, unnest(payloads) AS payload, unnest(states) AS state, unnest(queues) AS queue,
+               unnest(job_types) AS job_type, unnest(priorities) AS priority, unnest(due_times) AS due_at,
+               unnest(from_now) AS is_delay, unnest(all_flags) AS flags, unnest(retries) AS retry,
+               unnest(serieses) AS series, unnest(exclusive_keys) AS exclusive_key, unnest(all_links) AS links,
+               unnest(all_metadata) AS metadata, unnest(tenants) AS tenant
+    ) new_jobs;
+    RETURN cardinality(ids);
+END $$;
+
+-- Steps backwards from lane to lane in the index, state by state, and returns the first free job of each. It starts
+-- with the given lane of the first state, if there is one. The first row carries the clock alone. If lanes are left
+-- after `most_lanes`, the last row names the next, and has the port -1.
+CREATE FUNCTION {poll}(
+    states bigint[], job_types text[], take_expired boolean, depth bigint, most_lanes bigint,
+    from_queue text, from_type text, from_priority bigint
+) RETURNS TABLE (due_at bigint, seq bigint, queue text, job_type text, priority integer, port bigint, state bigint)
+LANGUAGE plpgsql STABLE
+SET plan_cache_mode = force_generic_plan SET jit = off
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
+AS $$
+DECLARE
+    clock bigint := {now};
+    expired_by bigint := CASE WHEN take_expired THEN clock ELSE 0 END;
+    last_lane bigint := {lane}(from_queue, from_type);
+    last_priority bigint := from_priority;
+    found_in_type bigint;
+    wanted_state bigint;
+BEGIN
+    due_at := clock;
+    RETURN NEXT;
+    FOREACH wanted_state IN ARRAY states LOOP
+        state := wanted_state;
+        found_in_type := 0;
+        LOOP
+            SELECT j.queue, j.job_type, j.priority INTO queue, job_type, priority FROM {jobs} j
+            WHERE j.state = wanted_state AND ({lane}(j.queue, j.job_type), j.priority)
+                <= (coalesce(last_lane, 9223372036854775807), coalesce(last_priority, 2147483647))
+            ORDER BY {lane}(j.queue, j.job_type) DESC, j.priority DESC LIMIT 1;
+            EXIT WHEN NOT FOUND;
+            most_lanes := most_lanes - 1;
+            IF most_lanes < 0 THEN
+                port := -1;
+                RETURN NEXT;
+                RETURN;
+            END IF;
+            IF last_lane <> {lane}(queue, job_type) THEN
+                found_in_type := 0;
+            END IF;
+            last_lane := {lane}(queue, job_type);
+            last_priority := priority;
+            IF job_type = ANY (job_types) THEN
+                SELECT j.due_at, j.seq, (SELECT 1 + p.is_stopped FROM {ports} p WHERE p.queue = j.queue)
+                INTO due_at, seq, port FROM {jobs} j
+                WHERE j.state = wanted_state AND {lane}(j.queue, j.job_type) = last_lane
+                  AND j.priority = last_priority AND j.locked_until <= expired_by
+                ORDER BY j.due_at, j.seq LIMIT 1;
+                IF FOUND THEN
+                    RETURN NEXT;
+                    found_in_type := found_in_type + (due_at <= clock)::integer;
+                END IF;
+            END IF;
+            last_priority := CASE WHEN job_type = ANY (job_types) AND found_in_type < depth
+                THEN last_priority - 1 ELSE -2147483649 END;
+        END LOOP;
+        last_lane := NULL;
+        last_priority := NULL;
+    END LOOP;
+END $$;
+
+-- Reads the first free jobs of a lane's tenants, stretch by stretch, and locks nothing. `Scan` in
+-- src/model/rotation/mod.rs has the rules. A tenant's name comes with its first job alone.
+CREATE FUNCTION {scan_tenants}(
+    queue_name text, type_name text, lane_priority bigint, earliest bigint, expired_by bigint, spared_owner uuid,
+    quantum bigint, most bigint, firsts text[], from_due_times bigint[], from_seqs bigint[], befores text[]
+) RETURNS TABLE (due_at bigint, seq bigint, tenant text, stretch integer, version bigint, address tid)
+LANGUAGE plpgsql STABLE
+SET plan_cache_mode = force_generic_plan SET jit = off
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
+AS $$
+DECLARE
+    lane_hash bigint := {lane}(queue_name, type_name);
+    latest text COLLATE "C";
+    of_latest bigint;
+    in_page bigint;
+    from_tenant text COLLATE "C";
+BEGIN
+    FOR s IN 1 .. cardinality(firsts) LOOP
+        stretch := s - 1;
+        from_tenant := firsts[s];
+        due_at := from_due_times[s];
+        seq := from_seqs[s];
+        LOOP
+            in_page := 0;
+            FOR due_at, seq, tenant, version, address IN
+                SELECT j.due_at, j.seq, j.tenant, j.version, j.ctid FROM {jobs} j
+                WHERE j.state = {State::TenantAsync} AND {lane}(j.queue, j.job_type) = lane_hash AND j.priority = lane_priority
+                  AND (j.tenant, j.due_at, j.seq) >= (from_tenant, {scan_tenants}.due_at, {scan_tenants}.seq)
+                  AND j.tenant < befores[s] AND j.due_at >= earliest
+                  AND j.locked_until <= expired_by AND j.owner <> spared_owner
+                ORDER BY j.tenant, j.due_at, j.seq LIMIT quantum + 1
+            LOOP
+                in_page := in_page + 1;
+                IF tenant = latest THEN
+                    tenant := NULL;
+                    of_latest := of_latest + 1;
+                ELSE
+                    latest := tenant;
+                    of_latest := 1;
+                END IF;
+                RETURN NEXT;
+                EXIT WHEN of_latest > quantum;
+                most := most - 1;
+                IF most = 0 THEN
+                    RETURN;
+                END IF;
+            END LOOP;
+            EXIT WHEN in_page = 0 OR in_page <= quantum AND of_latest <= quantum;
+            IF of_latest > quantum THEN
+                from_tenant := latest || chr(1);
+                due_at := earliest;
+                seq := 0;
+            ELSE
+                from_tenant := latest;
+                seq := seq + 1;
+            END IF;
+        END LOOP;
+    END LOOP;
+END $$;
+
+-- Locks jobs of a lane's tenants: those that a scan has found, if they are as it saw them, and for each of `tenants`
+-- its first free jobs from a position on. They come back as from a claim, with their tenants.
+CREATE FUNCTION {claim_turns}(
+    claimant uuid, lock_time bigint, expired_by bigint, spared_owner uuid, has_port boolean, inline_bytes bigint,
+    queue_name text, type_name text, lane_priority bigint, addresses tid[], seqs bigint[], versions bigint[],
+    tenants text[], from_due_times bigint[], from_seqs bigint[], limits bigint[]
+) RETURNS TABLE (
+    slice integer, id uuid, seq bigint, version bigint, due_at bigint, attempts integer, crashes smallint,
+    retry text, payload text, series text, flags smallint, is_keyed boolean, metadata text, address tid, tenant text
+)
+LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET jit = off
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
+AS $$
+DECLARE
+    clock bigint := {now};
+    lane_hash bigint := {lane}(queue_name, type_name);
+    picked tid[];
+BEGIN
+    IF NOT has_port AND EXISTS (SELECT FROM {ports} p WHERE p.queue = queue_name) THEN
+        RETURN;
+    END IF;
+    picked := ARRAY(
+        SELECT j.ctid FROM {jobs} j
+        WHERE j.ctid = ANY (addresses) AND j.job_type = type_name AND j.locked_until <= expired_by
+          -- Inside a test, the list is looked up by hash. Joined, it would be searched for each row.
+          AND ((j.seq, j.version) IN (SELECT unnest(seqs), unnest(versions))) IS TRUE
+        FOR UPDATE SKIP LOCKED
+    ) || ARRAY(
+        SELECT free.ctid
+        FROM (SELECT unnest(tenants) AS name, unnest(from_due_times) AS due_at, unnest(from_seqs) AS seq,
+                unnest(limits) AS most) t,
+        LATERAL (
+            SELECT j.ctid FROM {jobs} j
+            WHERE j.state = {State::TenantAsync} AND {lane}(j.queue, j.job_type) = lane_hash AND j.job_type = type_name
+              AND j.priority = lane_priority AND j.tenant = t.name AND (j.due_at, j.seq) >= (t.due_at, t.seq)
+              AND j.locked_until <= expired_by AND j.owner <> spared_owner
+            ORDER BY j.due_at, j.seq LIMIT t.most
+            FOR UPDATE SKIP LOCKED
+        ) free
+    );
+    RETURN QUERY
+    UPDATE {jobs} j
+    SET owner = claimant, locked_until = clock + lock_time, version = j.version + 1,
+        crashes = CASE WHEN j.locked_until > 0 AND j.crashes < {TAKEOVERS_COUNTED} THEN j.crashes + 1 ELSE j.crashes END
+    WHERE j.ctid = ANY (picked)
+    RETURNING NULL::integer, j.id, j.seq, nullif(j.version - 1, 0), j.due_at, nullif(j.attempts, 0), nullif(j.crashes, 0),
+        j.retry, CASE WHEN octet_length(j.payload) <= inline_bytes THEN j.payload END, j.series,
+        nullif(j.flags, 0::smallint), nullif(j.exclusive_key IS NOT NULL, false), j.metadata, j.ctid, j.tenant;
+END $$;
+
 -- Passes on keys whose holders this transaction has finished. Up to `most` of the next jobs are locked at once, and
 -- come back as from a claim, with their lanes. The other keys get a recheck, which a row with the place -1 reports.
 CREATE OR REPLACE FUNCTION {pass_on}(
@@ -82,12 +302,17 @@ SET enable_indexscan = on SET enable_nestloop = on
 AS $$
 DECLARE
     clock bigint := {now};
+    none_overdue boolean := coalesce({first_key_timer} > clock, true);
     picked tid[];
     locked bigint;
 BEGIN
     picked := ARRAY(
         SELECT (
             SELECT w.ctid FROM {jobs} w WHERE w.exclusive_key = k.key AND w.state = {State::Waiting} AND w.due_at <= clock
+              AND (none_overdue OR (
+                SELECT true FROM {jobs} t WHERE t.exclusive_key = k.key AND t.state = {State::KeyTimer} AND t.due_at <= clock
+                ORDER BY t.priority DESC, t.seq LIMIT 1
+              ) IS NULL)
             ORDER BY w.priority DESC, w.seq LIMIT 1
         )
         FROM (SELECT unnest(keys[1:most]) AS key) k
@@ -95,7 +320,7 @@ BEGIN
     RETURN QUERY
     UPDATE {jobs} j SET state = {State::Async}, owner = claimant, locked_until = clock + lock_time, version = j.version + 1
     -- The first tests are repeated for a row that changed while this waited for it, in a form that no index fits.
-    WHERE j.ctid = ANY (picked) AND j.state + 0 = {State::Waiting} AND j.due_at + 0 <= clock
+    WHERE j.ctid = ANY (picked) AND j.state + 0 = {State::Waiting} AND j.due_at + 0 <= clock AND j.tenant IS NULL
       AND j.job_type = ANY (job_types) AND (j.queue = ANY (queues) OR cardinality(queues) = 0)
       AND (SELECT true FROM {ports} p WHERE p.queue = j.queue) IS NULL
     RETURNING NULL::bigint, j.id, j.seq, j.version - 1, j.due_at, nullif(j.attempts, 0), nullif(j.crashes, 0),

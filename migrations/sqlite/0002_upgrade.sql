@@ -12,16 +12,35 @@ CREATE TABLE {losses} (
 ) STRICT, WITHOUT ROWID;
 CREATE INDEX {losses_lost_at} ON {losses} (lost_at);
 
--- For each job that waits for its exclusive key and is not due yet, when to recheck that key.
-CREATE TABLE {due_keys} (
-    job_id BLOB NOT NULL,
-    due_at INTEGER NOT NULL,
-    name   TEXT NOT NULL,
-    PRIMARY KEY (job_id, due_at)
-) STRICT, WITHOUT ROWID;
-CREATE INDEX {due_keys_due_at} ON {due_keys} (due_at);
-
 ALTER TABLE {jobs} ADD COLUMN progress TEXT;
+ALTER TABLE {jobs} ADD COLUMN tenant TEXT;
+ALTER TABLE {inbox} ADD COLUMN tenant TEXT;
+
+UPDATE {jobs} SET state = {State::KeyTimer} WHERE state = {State::Waiting} AND due_at > unixepoch() * 1000000;
+
+-- A job that has no tenant and is due at once is in neither of these.
+CREATE INDEX {jobs_tenant} ON {jobs} (state, queue, job_type, priority, tenant, due_at)
+    WHERE tenant IS NOT NULL;
+CREATE INDEX {jobs_due} ON {jobs} (state, due_at)
+    WHERE state = {State::Timer} OR state = {State::TenantTimer} OR state = {State::KeyTimer};
+
+-- What operators have set for tenants. A tenant with the defaults has no row.
+CREATE TABLE {tenants} (
+    name       TEXT PRIMARY KEY,
+    weight     INTEGER NOT NULL,
+    is_stopped INTEGER NOT NULL,
+    limits     TEXT NOT NULL
+) STRICT, WITHOUT ROWID;
+
+-- When ports have admitted the tenants that have a rate. Only a tenant's latest row counts, and only until it expires.
+CREATE TABLE {admissions} (
+    queue       TEXT NOT NULL,
+    tenant      TEXT NOT NULL,
+    admitted_at INTEGER NOT NULL,
+    expires_at  INTEGER NOT NULL,
+    PRIMARY KEY (queue, tenant, admitted_at)
+) STRICT, WITHOUT ROWID;
+CREATE INDEX {admissions_expires_at} ON {admissions} (queue, expires_at);
 
 -- Each workflow's history: one row for each step. src/model/workflow.rs explains the columns.
 CREATE TABLE {steps} (

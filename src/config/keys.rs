@@ -194,6 +194,10 @@ keys! {
         |c, name, v| port(c, name)?.limits.low_threshold = Some(low_threshold(port(c, name)?, v)?);
     "fusee.listenerPort.*.rateLimit", Unset,
         |c, name, v| port(c, name)?.limits.rate_limit = Some(v.parse()?);
+    "fusee.listenerPort.*.maxSessionsPerTenant", Unset,
+        |c, name, v| port(c, name)?.limits.per_tenant.max_sessions = Some(number(v, 1..=1_000_000)?);
+    "fusee.listenerPort.*.rateLimitPerTenant", Unset,
+        |c, name, v| port(c, name)?.limits.per_tenant.rate_limit = Some(v.parse()?);
     "fusee.listenerPort.*.stopAfterFailures", Unset,
         |c, name, v| port(c, name)?.limits.stop_after_failures = Some(number(v, 1..=u32::MAX)?);
     "fusee.listenerPort.*.trialInterval", Unset,

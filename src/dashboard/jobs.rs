@@ -128,6 +128,7 @@ fn filter(visit: &Visit) -> Result<JobFilter> {
         state: visit.optional("state")?,
         job_type: visit.optional("type")?,
         queue: visit.optional("queue")?,
+        tenant: visit.optional("tenant")?,
         business_key: visit.optional("key")?.filter(|_| id.is_none()),
         cause: is_by_cause.then(|| visit.text("cause").to_owned()),
         due_from: time(visit, "from")?,

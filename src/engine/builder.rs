@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use diesel::r2d2::{ConnectionManager, Pool};
 use parking_lot::Mutex;
 
+use super::batch::LARGEST_BATCH;
 use super::declarations::Declarations;
 use super::local_timers::{self, Local};
 use super::table_set::TableSets;
@@ -199,6 +200,12 @@ fn register(
             .check_kind(kind)
             .map_err(|error| Error::Invalid(format!("the handler for {job_type}: {error}")))?;
     }
+    if let Some(most) = handler.batching.map(|it| it.most).filter(|most| !(1..=LARGEST_BATCH).contains(most))
+    {
+        return Err(Error::Invalid(format!(
+            "the handler for {job_type}: a batch has 1 to {LARGEST_BATCH} jobs, not {most}"
+        )));
+    }
     let other_spellings = in_any_case.get(&lower_case(&job_type)).into_iter().flatten().copied();
     let in_settings = config.handlers.get(&job_type).into_iter().chain(other_spellings);
     let options: Vec<&HandlerConfig> = in_settings.chain([&handler.options]).collect();
@@ -210,6 +217,7 @@ fn register(
         timeout: options.iter().find_map(|options| options.timeout).unwrap_or(config.timeout),
         at_most_once: options.iter().find_map(|options| options.at_most_once).unwrap_or(false),
         database: handler.database,
+        batching: handler.batching,
         runner: (handler.bind)(client.clone()),
         job_type,
     })

@@ -9,7 +9,9 @@ use serde::de::DeserializeOwned;
 use super::local_timers::Local;
 use super::results::{ResultWatcher, value_of};
 use super::table_set::TableSets;
-use super::{Hook, Jobs, LocalTimers, Ports, Sessions, Tasks, Timers, Topics, enqueuer, off_the_runtime};
+use super::{
+    Hook, Jobs, LocalTimers, Ports, Sessions, Tasks, Tenants, Timers, Topics, enqueuer, off_the_runtime,
+};
 use crate::config::{DatabaseKind, Settings};
 use crate::error::{Error, Result};
 use crate::executor::{Attempt, Lease, OwnTransaction};
@@ -200,6 +202,11 @@ impl Client {
         Ports(self)
     }
 
+    /// Tenants: their backlogs, weights and limits.
+    pub fn tenants(&self) -> Tenants<'_> {
+        Tenants(self)
+    }
+
     /// Topics and their subscriptions.
     pub fn topics(&self) -> Topics<'_> {
         Topics { client: self, via: Via::Engine }
@@ -241,9 +248,15 @@ impl Client {
         let validate = |job: NewJob| {
             let mut job = job.into_valid()?;
             job.links.iter_mut().for_each(|links| links.parent = self.job());
-            self.through_hooks(job)
+            self.through_hooks(self.with_tenant(job))
         };
         jobs.into_iter().map(IntoJob::into_job).map(validate).collect()
+    }
+
+    /// Passes the tenant of the handler's job on to a job that it enqueues.
+    pub(super) fn with_tenant(&self, mut job: ValidJob) -> ValidJob {
+        job.inherit(self.lease.as_ref().and_then(|lease| lease.tenant.as_ref()));
+        job
     }
 
     /// Lets the hooks add to the metadata of a job and of its follow-up. The store enqueues that when the job dies, on

@@ -8,8 +8,8 @@ use serde::Serialize;
 use uuid::Uuid;
 
 use super::Client;
-use crate::executor::{Attempt, StopReason};
-use crate::job::{Firing, JobId, JobKey, JobType, Metadata, QueueName, payload, read_metadata};
+use crate::executor::{Attempt, Lease, StopReason};
+use crate::job::{Firing, JobId, JobKey, JobType, Metadata, QueueName, TenantName, payload, read_metadata};
 
 const MAX_PROGRESS_BYTES: usize = 4 << 10;
 
@@ -25,6 +25,10 @@ pub struct Context {
 impl Context {
     pub(crate) fn new(attempt: Attempt, client: &Client) -> Self {
         Self { client: client.for_handler(&attempt), attempt }
+    }
+
+    pub(super) fn lease(&self) -> &Lease {
+        &self.attempt.lease
     }
 
     /// The job's id. It is the same in every attempt, which makes it a good idempotency key.
@@ -93,6 +97,11 @@ impl Context {
     /// The job's queue.
     pub fn queue(&self) -> &QueueName {
         &self.attempt.lease.lane.queue
+    }
+
+    /// The job's tenant. The jobs that its handler enqueues get it too, unless they name another.
+    pub fn tenant(&self) -> Option<&TenantName> {
+        self.attempt.lease.tenant.as_ref()
     }
 
     /// When this attempt was due, by the database's clock. For an async job, that is when it was enqueued.

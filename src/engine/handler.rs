@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::{Client, Context};
 use crate::config::{DatabaseKind, HandlerConfig};
 use crate::error::Result;
-use crate::executor::{Lease, Returned, Runner, program};
+use crate::executor::{Attempt, BatchResult, Batching, Lease, Returned, Runner, catch_panic, program};
 use crate::job::{Job, JobResult, JobType, RetryPolicy, payload};
 use crate::store::DatabaseConnection;
 use crate::time::LONGEST_DELAY;
@@ -26,6 +26,7 @@ pub struct Handler {
     pub(super) options: HandlerConfig,
     /// The database whose connection type it takes, if it takes one.
     pub(super) database: Option<DatabaseKind>,
+    pub(super) batching: Option<Batching>,
     /// Makes the runner. That waits until the engine is open, because each [`Context`] needs the engine's client.
     pub(super) bind: Box<dyn FnOnce(Client) -> Runner + Send>,
 }
@@ -84,9 +85,13 @@ impl Handler {
         handler: impl Fn(J, &mut C, &Context) -> JobResult<T> + Send + Sync + 'static,
     ) -> Self {
         let plain = Self::new(JobType::new(J::TYPE), |client| {
-            Runner::Transactional(Box::new(move |json, transaction, attempt| {
-                let encode = encoder(&attempt.lease);
-                encode(handler(decode(json)?, transaction.connection(), &Context::new(attempt, &client)))
+            Runner::Transactional(Box::new(move |inputs, transaction| {
+                let mut call = |(json, attempt): (String, Attempt)| {
+                    let encode = encoder(&attempt.lease);
+                    encode(handler(decode(json)?, transaction.connection(), &Context::new(attempt, &client)))
+                };
+                let own = inputs.into_iter().map(|input| Some(catch_panic(|| call(input)))).collect();
+                BatchResult { own, rest: Ok(()) }
             }))
         });
         Self { database: Some(C::KIND), ..plain }
@@ -102,7 +107,13 @@ impl Handler {
         job_type: Result<JobType>,
         bind: impl FnOnce(Client) -> Runner + Send + 'static,
     ) -> Self {
-        Self { job_type, options: HandlerConfig::default(), database: None, bind: Box::new(bind) }
+        Self {
+            job_type,
+            options: HandlerConfig::default(),
+            database: None,
+            batching: None,
+            bind: Box::new(bind),
+        }
     }
 
     /// Handles this type in place of its payload's own, as when several subscriptions share a payload.
@@ -133,7 +144,7 @@ impl Handler {
 
 /// Encodes a handler's value, if someone may want it. A value of no size, such as `()`, is worth storing only for
 /// someone who is known to wait, and leaving it out keeps a job with a key on the fast paths.
-fn encoder<T: Serialize>(lease: &Lease) -> impl FnOnce(JobResult<T>) -> Returned + use<T> {
+pub(super) fn encoder<T: Serialize>(lease: &Lease) -> impl FnOnce(JobResult<T>) -> Returned + use<T> {
     let is_wanted = if size_of::<T>() == 0 { lease.is_awaited() } else { lease.may_be_awaited() };
     move |result| result.and_then(|value| is_wanted.then(|| payload::encode_value(&value)).transpose())
 }

@@ -2,6 +2,7 @@
 
 mod announcer;
 mod assembly;
+mod batch;
 mod builder;
 mod client;
 mod context;
@@ -16,6 +17,7 @@ mod results;
 mod table_set;
 mod tables;
 mod tasks;
+mod tenants;
 #[cfg(feature = "test-kit")]
 mod test_kit;
 mod timers;
@@ -29,6 +31,7 @@ use crossbeam_channel::RecvTimeoutError;
 use parking_lot::Mutex;
 use tokio::runtime::{Handle, RuntimeFlavor};
 
+pub use self::batch::BatchJob;
 pub use self::builder::EngineBuilder;
 pub use self::client::{Client, Within};
 pub use self::context::Context;
@@ -43,6 +46,7 @@ pub use self::local_timers::{LocalTimers, Session, Sessions};
 pub use self::ports::{Ports, Topics};
 pub use self::tables::Tables;
 pub use self::tasks::{TaskInfo, Tasks};
+pub use self::tenants::Tenants;
 #[cfg(feature = "test-kit")]
 pub use self::test_kit::{TestEngine, TestRun};
 pub use self::timers::{TimerInfo, Timers};

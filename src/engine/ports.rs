@@ -57,15 +57,22 @@ impl Ports<'_> {
         self.0.store().edit_port(self.queue_of(name)?, edit).map(|()| self.changed(name, action))
     }
 
-    fn queue_of(&self, name: &str) -> Result<QueueName> {
+    pub(super) fn queue_of(&self, name: &str) -> Result<QueueName> {
         self.get(name)?.map(|port| port.destination).ok_or_else(|| Error::undeclared("port", name))
     }
 
     fn changed(&self, name: &str, action: &str) {
         log::info!("the port {name} was {action}");
+        self.0.announce_new_limits();
+    }
+}
+
+impl Client {
+    /// Has every instance look at the jobs that limits have held back.
+    pub(super) fn announce_new_limits(&self) {
         [WakeTopic::Async, WakeTopic::Timer]
             .into_iter()
-            .for_each(|kind| self.0.table_sets().main.enqueuer.announce(&Via::Engine, kind));
+            .for_each(|kind| self.table_sets().main.enqueuer.announce(&Via::Engine, kind));
     }
 }
 
@@ -87,6 +94,7 @@ impl Topics<'_> {
                 "a message cannot have a unique key, because its jobs would share it".to_owned(),
             ));
         }
+        let message = self.client.with_tenant(message);
         let subscriptions =
             self.subscriptions()?.into_iter().filter(|subscription| subscription.topic == topic);
         let job = |SubscriptionInfo { queue, job_type, .. }| ValidJob {

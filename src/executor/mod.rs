@@ -18,7 +18,9 @@ pub(crate) use self::signal::wakeups::{SourceSignal, Wakeups};
 pub use self::state::attempt::StopReason;
 pub(crate) use self::state::attempt::{Attempt, OwnTransaction, StepAttempt};
 pub(crate) use self::state::executor::ExecutorSpec;
-pub(crate) use self::state::handler::{Registered, Returned, Runner, WorkflowRun};
+pub(crate) use self::state::handler::{
+    BatchResult, Batching, Inputs, Registered, Returned, Runner, WorkflowRun,
+};
 pub(crate) use self::state::health::ServiceHealth;
 pub use self::state::health::{Health, LastError, Progress, RunningJob};
 pub(crate) use self::state::lease::Lease;

@@ -14,6 +14,7 @@ mod retry;
 mod series;
 mod signal;
 mod subscription;
+mod tenant;
 mod throttle;
 
 pub use failure::Failure;
@@ -21,7 +22,7 @@ pub(crate) use links::Links;
 pub(crate) use names::checked_name;
 pub use names::{
     InstanceId, JobId, JobKey, JobType, PortName, QueueName, SessionName, SubscriptionName, TaskName,
-    TopicName,
+    TenantName, TopicName,
 };
 pub(crate) use new_job::{Due, ValidJob, read_metadata};
 pub use new_job::{IntoJob, Metadata, NewJob};
@@ -36,6 +37,8 @@ pub(crate) use series::{FiringPlan, Placement, Series, TaskState};
 pub(crate) use signal::{Address, ValidSignal};
 pub use signal::{Recipient, Signal};
 pub use subscription::{Subscription, SubscriptionInfo};
+pub(crate) use tenant::TenantThrottle;
+pub use tenant::{TenantLimits, TenantSettings};
 pub(crate) use throttle::{Tally, Throttle};
 
 /// A type whose values are the payloads of one job type. They are stored as JSON, so a value that holds NaN or

@@ -144,6 +144,11 @@ name! {
 }
 
 name! {
+    /// The name of the customer, or other party, that a job is run for.
+    TenantName, "tenant name"
+}
+
+name! {
     /// The name of a listener port.
     PortName, "port name"
 }
@@ -182,6 +187,11 @@ impl QueueName {
     pub(crate) fn scheduler(&self) -> Option<&str> {
         self.0.strip_prefix(Self::SCHEDULER)
     }
+}
+
+impl TenantName {
+    /// Stands for the jobs that name no tenant, which count as one. It sorts before every real name.
+    pub(crate) const NONE: Self = Self(Cow::Borrowed(""));
 }
 
 impl Default for QueueName {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 
-use super::{AsJob, Job, JobId, JobKey, JobType, Links, QueueName, RetryPolicy, payload};
+use super::{AsJob, Job, JobId, JobKey, JobType, Links, QueueName, RetryPolicy, TenantName, payload};
 use crate::error::{Error, Result};
 use crate::time::{DbTime, LONGEST_DELAY};
 
@@ -55,6 +55,8 @@ pub(crate) struct ValidJob {
     pub links: Option<Box<Links>>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub keeps_result: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tenant: Option<TenantName>,
 }
 
 impl ValidJob {
@@ -80,7 +82,20 @@ impl ValidJob {
     pub fn is_plain(&self) -> bool {
         [&self.retry, &self.metadata, &self.series] == [&None; 3]
             && self.links.is_none()
+            && self.tenant.is_none()
             && !self.keeps_result
+    }
+
+    /// Gives this tenant to a job that names none, and the job's tenant to its follow-up in the same way.
+    pub fn inherit(&mut self, tenant: Option<&TenantName>) {
+        self.tenant = self.tenant.take().or_else(|| tenant.cloned());
+        if let Some(follow_up) = self.links.as_mut().and_then(|links| links.follow_up.as_mut()) {
+            follow_up.inherit(self.tenant.as_ref());
+        }
+    }
+
+    pub fn tenant(&self) -> Option<&str> {
+        self.tenant.as_ref().map(TenantName::as_str)
     }
 
     /// A new job from this follow-up. Its metadata names the dead letter, if there is room.
@@ -144,6 +159,7 @@ impl NewJob {
                 series: None,
                 links: None,
                 keeps_result: false,
+                tenant: None,
             })
         }))
     }
@@ -173,6 +189,17 @@ impl NewJob {
                 Self(Err(Error::Invalid(format!("the queue name {queue} is kept for a scheduler"))))
             }
             Ok(queue) => self.change(|job| job.queue = queue),
+            Err(error) => Self(Err(error)),
+        }
+    }
+
+    /// Names the tenant that the job is for. Within a queue and a priority, tenants take turns, so one's backlog does
+    /// not delay another's jobs. A tenant needs no declaration.
+    ///
+    /// A job that names none gets the tenant of the handler or workflow that enqueues it.
+    pub fn tenant(self, tenant: impl AsRef<str>) -> Self {
+        match tenant.as_ref().parse() {
+            Ok(tenant) => self.change(|job| job.tenant = Some(tenant)),
             Err(error) => Self(Err(error)),
         }
     }
@@ -215,8 +242,8 @@ impl NewJob {
     }
 
     /// As [`NewJob::unique`], but this job's payload always runs. If the other job has not started, it gets this one's
-    /// type, queue, payload, metadata, priority, retry policy and due time, and starts its attempts afresh. Its keys,
-    /// join and follow-up stay. If it has started, this job takes the key and runs once the other has ended. It
+    /// type, queue, tenant, payload, metadata, priority, retry policy and due time, and starts its attempts afresh. Its
+    /// keys, join and follow-up stay. If it has started, this job takes the key and runs once the other has ended. It
     /// does not wait for a job that is cancelled, nor for the job whose handler enqueues it.
     pub fn unique_replacing(self, key: impl AsRef<str>) -> Self {
         self.unique(key).link(Ok(()), |links, ()| links.replaces = true)

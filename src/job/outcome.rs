@@ -11,10 +11,10 @@ pub type JobResult<T = ()> = Result<T, JobError>;
 ///
 /// Any error or string converts into a failed attempt, so `?` works in a handler. The job's retry policy then
 /// decides what follows.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct JobError(pub(crate) ErrorKind);
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) enum ErrorKind {
     Fail(String),
     Snooze(Duration),

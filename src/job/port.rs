@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{PortName, QueueName};
+use super::{PortName, QueueName, TenantLimits};
 use crate::error::{Error, Result};
 use crate::time::{LONGEST_DELAY, format_duration, micros, parse_duration};
 
@@ -29,6 +29,9 @@ pub struct PortLimits {
     pub low_threshold: Option<u32>,
     /// The most jobs admitted over time.
     pub rate_limit: Option<Rate>,
+    /// What it allows each tenant, unless an operator has given that one other limits.
+    #[serde(default, skip_serializing_if = "TenantLimits::is_empty")]
+    pub per_tenant: TenantLimits,
     /// How many failures in a row pause it.
     pub stop_after_failures: Option<u32>,
     /// While it is paused, how often it admits one job as a trial.
@@ -46,7 +49,7 @@ pub struct Rate {
 
 impl Rate {
     /// The microseconds from one job to the next.
-    pub(super) fn spacing(self) -> i64 {
+    pub(crate) fn spacing(self) -> i64 {
         micros(self.per / self.jobs).max(1)
     }
 }
@@ -92,6 +95,7 @@ impl ListenerPort {
             max_sessions: None,
             low_threshold: None,
             rate_limit: None,
+            per_tenant: TenantLimits::default(),
             stop_after_failures: None,
             trial_interval: Duration::from_secs(30),
         };
@@ -120,6 +124,18 @@ impl ListenerPort {
         self
     }
 
+    /// The most jobs of one tenant in flight in the cluster. The jobs without a tenant count as one tenant's.
+    pub fn max_sessions_per_tenant(mut self, jobs: u32) -> Self {
+        self.limits.per_tenant.max_sessions = Some(jobs);
+        self
+    }
+
+    /// Admits each tenant's jobs no faster than this, in the whole cluster.
+    pub fn rate_limit_per_tenant(mut self, rate: Rate) -> Self {
+        self.limits.per_tenant.rate_limit = Some(rate);
+        self
+    }
+
     /// Pauses the port after this many failures in a row, until a trial job succeeds.
     pub fn stop_after_failures(mut self, failures: u32) -> Self {
         self.limits.stop_after_failures = Some(failures);
@@ -144,6 +160,7 @@ impl ListenerPort {
                 "maxSessions and stopAfterFailures must be 1 or more, and lowThreshold at most maxSessions";
             return Err(Error::Invalid(rule.to_owned()));
         }
+        self.limits.per_tenant.check()?;
         self.names.as_ref().map_err(Error::clone)
     }
 }

@@ -8,9 +8,9 @@ use super::{PortLimits, Rate};
 use crate::time::{DbTime, micros};
 
 /// A rate limit lets unused starts add up for this long, because claims do not come exactly on time.
-const BURST: Duration = Duration::from_millis(20);
+pub(super) const BURST: Duration = Duration::from_millis(20);
 /// How soon a full port is asked again, in case another instance has freed a slot.
-const FULL_RECHECK: Duration = Duration::from_millis(100);
+pub(super) const FULL_RECHECK: Duration = Duration::from_millis(100);
 
 /// What a port remembers between claims.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,6 +38,21 @@ impl Tally {
         self.errors += u32::from(has_failed);
         self.has_succeeded |= !has_failed;
         self.errors_since_success = if has_failed { self.errors_since_success + 1 } else { 0 };
+    }
+}
+
+impl Rate {
+    /// How many jobs may start now, or else how long to wait. `next` is when the next may start, and after a lull this
+    /// brings it up to date.
+    pub(super) fn allowance(self, next: &mut DbTime, now: DbTime) -> Result<usize, Duration> {
+        if now.since(*next) > BURST {
+            // Only whole starts add up, or the second job after a lull would come early.
+            *next = DbTime(now.0 - micros(BURST) / self.spacing() * self.spacing());
+        }
+        if now < *next {
+            return Err(next.since(now));
+        }
+        Ok(1 + ((now.0 - next.0) / self.spacing()) as usize)
     }
 }
 
@@ -69,14 +84,13 @@ impl Throttle {
             return Err(FULL_RECHECK);
         }
         let Some(rate) = limits.rate_limit else { return Ok(allowed) };
-        if now.since(self.next_by_rate) > BURST {
-            // Only whole starts add up, or the second job after a lull would come early.
-            self.next_by_rate = DbTime(now.0 - micros(BURST) / rate.spacing() * rate.spacing());
-        }
-        if now < self.next_by_rate {
-            return Err(self.next_by_rate.since(now));
-        }
-        Ok(allowed.min(1 + ((now.0 - self.next_by_rate.0) / rate.spacing()) as usize))
+        Ok(allowed.min(rate.allowance(&mut self.next_by_rate, now)?))
+    }
+
+    /// Shortens the waits that other limits have begun, or a port would stay shut for as long as those demanded.
+    pub fn adapt_to(&mut self, limits: &PortLimits, now: DbTime) {
+        self.next_trial = self.next_trial.min(now + limits.trial_interval);
+        self.next_by_rate = self.next_by_rate.min(DbTime(now.0 + limits.rate_limit.map_or(0, Rate::spacing)));
     }
 
     pub fn admit(&mut self, limits: &PortLimits, jobs: usize, in_flight: usize, now: DbTime) {

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::error::Result;
-use crate::job::{InstanceId, JobId, JobType, QueueName, Series};
-use crate::model::{Flags, JobKind};
+use crate::job::{InstanceId, JobId, JobType, QueueName, Series, TenantName};
+use crate::model::{Flags, JobKind, Rotation};
 use crate::time::DbTime;
 
 /// The jobs of one queue, type and priority. They lie together in the index in due order, so a claim that names its
@@ -17,6 +17,14 @@ pub(crate) struct Lane {
     pub priority: i32,
     /// Whether a listener port governs the queue.
     pub has_port: bool,
+    /// Whether it is the lane of the jobs that have tenants. A claim takes those in turns, and not in due order.
+    pub has_tenants: bool,
+}
+
+impl Lane {
+    pub fn new(queue: QueueName, job_type: JobType, priority: i32) -> Self {
+        Self { queue, job_type, priority, has_port: false, has_tenants: false }
+    }
 }
 
 /// A place in a lane.
@@ -27,6 +35,9 @@ pub(crate) struct Position {
 }
 
 impl Position {
+    /// Before every job.
+    pub const START: Self = Self { due_at: DbTime(i64::MIN), seq: 0 };
+
     /// The first place after this one.
     pub fn next(self) -> Self {
         Self { seq: self.seq + 1, ..self }
@@ -45,6 +56,15 @@ pub(crate) struct PollRequest {
     pub take_expired: bool,
     /// The most due lanes to report for one queue and type, highest priority first.
     pub depth: usize,
+    /// The poll may leave out a lane whose first job is due later than this from now.
+    pub horizon: Duration,
+}
+
+/// One part of a poll.
+pub(crate) struct PollPage {
+    /// The lane to start with, unless this is the first page.
+    pub from: Option<Lane>,
+    pub most_lanes: usize,
 }
 
 /// Claims of at least this many jobs run one at a time on a server. PostgreSQL's `claim` function has the same number.
@@ -64,8 +84,11 @@ pub(crate) struct Slice {
 #[derive(Clone)]
 pub(crate) struct ClaimRequest {
     pub kind: JobKind,
-    /// The slices are claimed in order, until `most` jobs are locked. If one has a port, all are of its queue.
+    /// The slices are claimed in order, until `most` jobs are locked. If one has a port, all are of its queue. One
+    /// that has tenants is the only one.
     pub slices: Vec<Slice>,
+    /// For a lane that has tenants, whose turn it is.
+    pub rotation: Rotation,
     pub most: usize,
     pub lock_time: Duration,
     /// Locks that ended by this time are taken over. The default takes none.
@@ -91,6 +114,10 @@ pub(crate) struct Claim {
     /// Set if the claim was limited, for example by its queue's port: either how many jobs it was allowed, or how
     /// long to wait before the next.
     pub allowance: Option<Result<usize, Duration>>,
+    /// Set if the lanes have nothing left but jobs that their tenants' limits hold back: how long to leave them alone.
+    pub held_for: Option<Duration>,
+    /// For a lane that has tenants, whose turn is next, and whether it has run dry.
+    pub rotation: Option<(Rotation, bool)>,
 }
 
 pub(crate) struct ClaimedJob {
@@ -108,6 +135,7 @@ pub(crate) struct ClaimedJob {
     pub flags: Flags,
     /// Whether it has an exclusive key.
     pub is_keyed: bool,
+    pub tenant: Option<TenantName>,
 }
 
 impl ClaimedJob {
@@ -167,5 +195,7 @@ pub(crate) struct Pick<'a> {
     /// The slice's place in the request.
     pub index: usize,
     pub slice: &'a Slice,
+    /// In a lane that has tenants, the one whose jobs are wanted.
+    pub tenant: Option<&'a TenantName>,
     pub limit: usize,
 }

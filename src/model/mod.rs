@@ -6,6 +6,7 @@ mod action;
 #[cfg_attr(not(feature = "postgres"), expect(dead_code, reason = "only PostgreSQL uses all of a request"))]
 mod claim;
 mod outcome;
+mod rotation;
 mod state;
 mod transition;
 mod views;
@@ -14,6 +15,7 @@ mod workflow;
 pub use self::action::Action;
 pub(crate) use self::claim::*;
 pub(crate) use self::outcome::*;
+pub(crate) use self::rotation::*;
 pub use self::state::JobState;
 pub(crate) use self::state::*;
 pub(crate) use self::transition::*;

@@ -18,7 +18,7 @@ pub(crate) enum State {
     Async = 0,
     /// Runs once its due time has come.
     Timer = 1,
-    /// Waits for its exclusive key.
+    /// Due, and waits for its exclusive key.
     Waiting = 2,
     Suspended = 3,
     Dead = 4,
@@ -30,17 +30,42 @@ pub(crate) enum State {
     Joining = 7,
     Finished = 8,
     Cancelled = 9,
+    /// As `Async`, for a job that has a tenant. Claims take it in its tenant's turn.
+    TenantAsync = 10,
+    /// As `Timer`, for a job that has a tenant. It becomes `TenantAsync` once it is due, so that a claim never steps
+    /// over tenants that have nothing due.
+    TenantTimer = 11,
+    /// Becomes `Waiting` once it is due, so that a key's hand-over never steps over jobs that are not.
+    KeyTimer = 12,
 }
 
 impl State {
     /// A claim takes jobs in these states, and in no others.
-    pub const RUNNABLE: [Self; 3] = [Self::Async, Self::Timer, Self::Service];
+    pub const RUNNABLE: [Self; 4] = [Self::Async, Self::Timer, Self::Service, Self::TenantAsync];
+    /// The resolver moves a job out of these states when it comes due.
+    pub const PROMOTED: [Self; 2] = [Self::TenantTimer, Self::KeyTimer];
     /// A row in one of these states holds the key in its `exclusive_key` column.
-    pub const HOLDS_KEY: [Self; 3] = [Self::Async, Self::Timer, Self::Dead];
-    pub const UNFINISHED: [Self; 7] =
-        [Self::Async, Self::Timer, Self::Waiting, Self::Suspended, Self::Dead, Self::Service, Self::Joining];
+    pub const HOLDS_KEY: [Self; 5] =
+        [Self::Async, Self::Timer, Self::Dead, Self::TenantAsync, Self::TenantTimer];
+    pub const UNFINISHED: [Self; 10] = [
+        Self::Async,
+        Self::Timer,
+        Self::Waiting,
+        Self::Suspended,
+        Self::Dead,
+        Self::Service,
+        Self::Joining,
+        Self::TenantAsync,
+        Self::TenantTimer,
+        Self::KeyTimer,
+    ];
     /// The states of history.
     pub const ENDED: [Self; 2] = [Self::Finished, Self::Cancelled];
+
+    /// Whether a job in this state was due when it entered it.
+    pub fn is_async(self) -> bool {
+        matches!(self, Self::Async | Self::TenantAsync)
+    }
 
     pub fn from_number(number: i64) -> Option<Self> {
         let mut all = Self::UNFINISHED.into_iter().chain(Self::ENDED).chain([Self::Spent]);
@@ -139,6 +164,15 @@ impl JobKind {
     pub fn name(self) -> &'static str {
         WakeTopic::from(self).name()
     }
+
+    /// The states in which its thread takes jobs.
+    pub fn states(self) -> &'static [State] {
+        match self {
+            Self::Async => &[State::Async, State::TenantAsync],
+            Self::Timer => &[State::Timer],
+            Self::Service => &[State::Service],
+        }
+    }
 }
 
 impl From<JobKind> for State {
@@ -174,7 +208,7 @@ impl WakeTopic {
     /// Whom to wake for a new job.
     pub fn of(job: &ValidJob) -> Self {
         match initial_state(job) {
-            State::Async => Self::Async,
+            State::Async | State::TenantAsync => Self::Async,
             State::Timer => Self::Timer,
             State::Service => Self::Service,
             _ => Self::Recheck,
@@ -249,9 +283,14 @@ impl JobState {
     /// The values of the `state` column that can show as this.
     pub(crate) fn stored_as(self) -> &'static [State] {
         match self {
-            Self::Ready | Self::Running => &State::RUNNABLE,
-            Self::Scheduled => &[State::Timer, State::Waiting, State::Service],
-            Self::Waiting => &[State::Timer, State::Waiting, State::Joining],
+            Self::Ready => {
+                &[State::Async, State::Timer, State::Service, State::TenantAsync, State::TenantTimer]
+            }
+            Self::Running => &State::RUNNABLE,
+            Self::Scheduled => &[State::Timer, State::Service, State::TenantTimer, State::KeyTimer],
+            Self::Waiting => {
+                &[State::Timer, State::Waiting, State::Joining, State::TenantTimer, State::KeyTimer]
+            }
             Self::Suspended => &[State::Suspended],
             Self::Dead => &[State::Dead],
             Self::Finished => &[State::Finished],

@@ -27,7 +27,7 @@ pub(crate) use self::handle::{Store, Via};
 pub(crate) use self::ops::inbox::InboxPass;
 pub(crate) use self::ops::sessions::{Peer, Replica, SessionChange, SessionRecord};
 pub(crate) use self::ops::timers::TimerRow;
-pub(crate) use self::ops::transaction::{NotCommitted, Transaction};
+pub(crate) use self::ops::transaction::{Committed, NotCommitted, Transaction};
 pub(crate) use self::pool::ApplicationPool;
 pub(crate) use self::rows::instances::Registration;
 pub(crate) use self::rows::search::Search;

@@ -26,7 +26,7 @@ fn links_keep_their_fields() {
             "follow_up": {
                 "id": "00000000-0000-0000-0000-000000000000", "job_type": "step", "queue": "default", "priority": 1,
                 "due": due, "retry": "R3/PT1S", "payload": "7", "metadata": "{}", "series": null,
-                "keeps_result": true, "links": {"business": "4711"},
+                "keeps_result": true, "tenant": "acme", "links": {"business": "4711"},
             },
         }));
     }
@@ -61,7 +61,7 @@ fn a_step_keeps_its_fields() {
 fn ports_and_instances_keep_their_fields() {
     assert_survives::<PortLimits>(json!({
         "max_sessions": 8, "low_threshold": 2, "rate_limit": "100/PT1S", "stop_after_failures": 3,
-        "trial_interval": "PT30S",
+        "trial_interval": "PT30S", "per_tenant": {"max_sessions": 2, "rate_limit": "10/PT1M"},
     }));
     assert_survives::<Throttle>(json!({
         "is_blocked": true, "failures_in_a_row": 1, "total": 2, "errors": 3, "times_blocked": 4, "reset_at": 5,

@@ -15,7 +15,7 @@ use super::history::{Call, History, Turn};
 use super::wakeup::Wakeup;
 use crate::engine::Client;
 use crate::executor::WorkflowRun;
-use crate::job::{ErrorKind, JobError, JobId, JobResult, checked_name, payload};
+use crate::job::{ErrorKind, JobError, JobId, JobResult, TenantName, checked_name, payload};
 use crate::model::{Entry, Stage, StepKey};
 
 thread_local! {
@@ -25,6 +25,7 @@ thread_local! {
 
 pub(super) struct Shared {
     pub id: JobId,
+    pub tenant: Option<TenantName>,
     pub client: Client,
     pub history: Mutex<History>,
     /// The present lock. A workflow in the cache has none.

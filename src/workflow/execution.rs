@@ -86,9 +86,11 @@ impl Execution {
         }
         let mut history = History::default();
         history.resume(token, entries_after(Ordinal::default()).await?);
+        let tenant = run.lease().tenant.clone();
         let (run, compensations, wakeup) = Default::default();
         let shared = Arc::new(Shared {
             id: token.id,
+            tenant,
             client,
             history: Mutex::new(history),
             run,

@@ -18,7 +18,7 @@ use super::history::Call;
 use super::step::{Body, Step, encode};
 use crate::engine::Context;
 use crate::error::{Error, Result};
-use crate::job::{Due, Job, JobId, JobResult, NewJob, ValidJob, payload};
+use crate::job::{Due, Job, JobId, JobResult, NewJob, TenantName, ValidJob, payload};
 use crate::model::StepKind;
 use crate::store::{DatabaseConnection, Via};
 
@@ -55,6 +55,11 @@ impl Workflow {
     /// The id of the workflow's job.
     pub fn id(&self) -> JobId {
         self.0.id
+    }
+
+    /// The workflow's tenant. Its children get it too, unless they name another.
+    pub fn tenant(&self) -> Option<&TenantName> {
+        self.0.tenant.as_ref()
     }
 
     /// A step that runs async code, which may borrow from the function. The code is called once for each attempt.
@@ -235,7 +240,9 @@ impl Workflow {
     }
 
     fn validate(&self, job: NewJob) -> Result<ValidJob> {
-        self.0.client.through_hooks(job.into_valid()?)
+        let mut job = job.into_valid()?;
+        job.inherit(self.tenant());
+        self.0.client.through_hooks(job)
     }
 }
 

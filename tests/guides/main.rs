@@ -134,6 +134,41 @@ fn keys_and_joins() -> Checked {
 
 #[test]
 #[rustfmt::skip]
+fn tenants() -> Checked {
+    let port = ListenerPort::new("mail", "mail").max_sessions_per_tenant(4).rate_limit_per_tenant("100/PT1M".parse()?);
+    let mut test = TestEngine::new(|engine| engine.port(port).handler(succeeding::<SendReceipt>()));
+    let (client, order) = (test.client().clone(), 7);
+    client.enqueue(NewJob::new(&SendReceipt { order }).tenant("acme"))?;
+    client.tenants().set_weight("acme", 3)?;
+    client.tenants().set_limits("acme", "mail", TenantLimits::default().max_sessions(20))?;
+    client.tenants().stop("globex")?;
+    client.enqueue(NewJob::new(&SendReceipt { order }).tenant("globex"))?;
+    assert_eq!((test.run_due().len(), client.tenants().get("globex")?.jobs.ready), (1, 1));
+    Ok(())
+}
+
+#[test]
+#[rustfmt::skip]
+fn batches() -> Checked {
+    fn place_all(jobs: Vec<BatchJob<Place>>, connection: &mut SqliteConnection) -> JobResult {
+        let (valid, invalid): (Vec<_>, Vec<_>) = jobs.iter().partition(|job| job.payload.order > 0);
+        invalid.iter().for_each(|job| job.fail(JobError::give_up("no such order")));
+        let rows: Vec<_> = valid.iter().map(|job| orders::id.eq(job.payload.order)).collect();
+        diesel::insert_into(orders::table).values(rows).execute(connection)?;
+        Ok(())
+    }
+
+    let handler = Handler::transactional_batch(500, Duration::from_millis(20), place_all);
+    let mut test = with_handlers([handler]);
+    let create = "CREATE TABLE orders (id INTEGER PRIMARY KEY)";
+    test.client().transaction(|connection: &mut SqliteConnection| Ok::<_, Error>(connection.batch_execute(create)?))?;
+    test.client().enqueue_many([1, -1, 2].map(|order| Place { order }))?;
+    assert_eq!((finished(&test.run_due()).len(), test.client().status()?.jobs.dead), (2, 1));
+    Ok(())
+}
+
+#[test]
+#[rustfmt::skip]
 fn finding_and_cancelling() -> Checked {
     let test = with_handlers([]);
     let client = test.client();

@@ -35,6 +35,7 @@ fn the_audit_names_each_broken_invariant(db: &Db) {
         "UPDATE {}keys SET job_id = slot WHERE kind = 0",
         "DELETE FROM {}nudges",
         "UPDATE {}jobs SET owner = id, locked_until = 9000000000000000 WHERE priority = 6",
+        "UPDATE {}jobs SET tenant = 'a' WHERE priority = 6",
         "INSERT INTO {}steps SELECT id, 1, 1, 1, 0, 1, 'a', NULL, NULL FROM {}jobs WHERE priority = 6",
         "INSERT INTO {}messages (job_id, child, sent_at, state, name, body) SELECT slot, slot, 1, 8, 'a', '0' FROM {}keys",
         "INSERT INTO {}results SELECT id, 1, 8, '0' FROM {}jobs WHERE priority = 1",

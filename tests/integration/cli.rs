@@ -94,6 +94,8 @@ fn each_load_test_accounts_for_its_jobs_and_removes_its_tables(db: &Db) {
         ("join --handler=async --sleep=1ms", 300),
         ("burst --queues=3 --ports --types=4 --priorities=5 --fail-once --dashboard", 300),
         ("drain --handler=transactional --payload-bytes=9000 --open-transaction", 100),
+        ("drain --tenants=50 --largest-tenant=50 --tenant-sessions=20 --tenant-rate=9999/s --fail-once", 300),
+        ("drain --batch=40 --handler=transactional --fail-once", 100),
         ("latency", 20),
     ];
     for (workload, jobs) in timed.into_iter().chain(db.flavor.sqlite().then_some(("timers", 50))) {

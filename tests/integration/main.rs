@@ -3,6 +3,7 @@
 //! `scripts/test` gets the servers and runs it. Each test is named `database::file::test`, so any part filters.
 
 mod audit;
+mod batches;
 mod cli;
 mod control;
 mod dashboard;
@@ -10,6 +11,7 @@ mod embedding;
 mod faults;
 mod import;
 mod jobs;
+mod lanes;
 mod management;
 mod operating;
 mod ports;
@@ -20,6 +22,7 @@ mod settings;
 mod stopping;
 mod support;
 mod tasks;
+mod tenants;
 mod timers;
 mod workflows;
 
@@ -51,6 +54,7 @@ fn main() {
     let tests = [
         audit::TESTS,
         jobs::TESTS,
+        batches::TESTS,
         embedding::TESTS,
         settings::TESTS,
         cli::TESTS,
@@ -65,6 +69,9 @@ fn main() {
         control::TESTS,
         management::TESTS,
         ports::TESTS,
+        lanes::TESTS,
+        tenants::turns::TESTS,
+        tenants::limits::TESTS,
         released::TESTS,
         operating::TESTS,
         dashboard::TESTS,

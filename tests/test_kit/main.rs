@@ -1,6 +1,7 @@
 //! The test kit, used as an application would.
 
 mod debounce;
+mod tenants;
 mod workflows;
 
 use std::time::Duration;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use chrono::{DateTime, Utc};
-use fusee::{Client, JobId, JobType, NewJob, QueueName, RetryPolicy, Settings};
+use fusee::{Client, JobId, JobType, NewJob, QueueName, RetryPolicy, Settings, TenantName};
 use serde_json::json;
 
 use crate::output::Output;
@@ -32,6 +32,9 @@ pub struct Options {
     /// The queue
     #[arg(long, default_value_t)]
     queue: QueueName,
+    /// The tenant that the job is for. Within a queue and a priority, tenants take turns
+    #[arg(long, value_name = "KEY")]
+    tenant: Option<TenantName>,
     /// Within a queue, higher priorities start first
     #[arg(long, default_value_t)]
     priority: i32,
@@ -97,6 +100,9 @@ impl Options {
         let mut job = NewJob::from_json(&self.job_type, payload).priority(self.priority);
         if self.queue != QueueName::default() {
             job = job.queue(&self.queue);
+        }
+        if let Some(tenant) = &self.tenant {
+            job = job.tenant(tenant);
         }
         if let Some(delay) = self.delay {
             job = job.after(delay);

@@ -14,6 +14,7 @@ serve --listen 0.0.0.0:8080 --host ops.example.com --set fusee.dashboard.passwor
 enqueue greet '{"name": "world"}'
 enqueue remind '{"order": 7}' --in PT1H --business-key 7
 enqueue import --from rows.jsonl --queue bulk
+enqueue report '{"month": 3}' --tenant acme
 enqueue convert '{"file": "a.png"}' --wait --timeout PT1M
 signal 0198c5a1-77aa-7bbb-8ccc-0123456789ab approval true
 signal --by-key 'order 7' paid '{"cents": 950}' --once payment-4711
@@ -28,6 +29,8 @@ jobs restart 0198c5a1-77aa-7bbb-8ccc-0123456789ab --from charge
 jobs revive --type send-receipt
 jobs delete --state dead --due-before 2040-01-01T00:00:00Z
 ports stop mail
+tenants limit acme --port mail --max-sessions 20 --rate-limit 100/s
+tenants weight acme 3
 publish orders '{"order": 7}'
 subscriptions remove invoicing
 tune --instances 3 --threads 40 --listeners 2

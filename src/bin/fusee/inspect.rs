@@ -2,14 +2,29 @@
 
 use std::collections::BTreeMap;
 
-use fusee::{Client, Counts, Settings, Status};
+use fusee::{Client, Counts, Settings, Status, TenantInfo};
+use serde::Serialize;
 
 use crate::output::{Output, listing, row, table, time};
+use crate::tenants;
+
+const TENANTS_SHOWN: u32 = 10;
+
+#[derive(Serialize)]
+struct Overview {
+    #[serde(flatten)]
+    status: Status,
+    tenants: Vec<TenantInfo>,
+}
 
 pub fn status(settings: &Settings, output: Output) -> anyhow::Result<()> {
-    let status = Client::connect(settings)?.status()?;
-    output.show(&status, || {
-        let mut sections = vec![queues(&status), instances(&status)];
+    let client = Client::connect(settings)?;
+    let overview = Overview { status: client.status()?, tenants: client.tenants().list(TENANTS_SHOWN)? };
+    let Overview { status, tenants } = &overview;
+    output.show(&overview, || {
+        let mut sections = vec![queues(status)];
+        sections.extend((!tenants.is_empty()).then(|| tenants::table(tenants)));
+        sections.push(instances(status));
         if !status.unhandled.is_empty() {
             let types = status.unhandled.iter().map(|(job_type, jobs)| row![job_type, jobs]);
             sections.push(listing(row!["TYPE WITH NO RUNNING HANDLER", "READY"], types));

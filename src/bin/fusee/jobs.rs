@@ -8,7 +8,7 @@ use chrono::{DateTime, Utc};
 use clap::{Args, Subcommand};
 use fusee::{
     Action, Bookmark, Client, Error, JobDetail, JobFilter, JobId, JobInfo, JobKey, JobState, JobType, Jobs,
-    QueueName, Reason, Settings, StepInfo, parse_instant,
+    QueueName, Reason, Settings, StepInfo, TenantName, parse_instant,
 };
 use serde::de::IgnoredAny;
 use serde_json::json;
@@ -156,6 +156,9 @@ struct Conditions {
     /// Only jobs in this queue
     #[arg(long)]
     queue: Option<QueueName>,
+    /// Only jobs of this tenant
+    #[arg(long, value_name = "KEY")]
+    tenant: Option<TenantName>,
     /// Only jobs with this business key
     #[arg(long, value_name = "KEY")]
     business_key: Option<JobKey>,
@@ -172,9 +175,9 @@ struct Conditions {
 
 impl From<Conditions> for JobFilter {
     fn from(
-        Conditions { state, job_type, queue, business_key, cause, due_from, due_before }: Conditions,
+        Conditions { state, job_type, queue, tenant, business_key, cause, due_from, due_before }: Conditions,
     ) -> Self {
-        Self { id: None, state, job_type, queue, business_key, cause, due_from, due_before }
+        Self { id: None, state, job_type, queue, tenant, business_key, cause, due_from, due_before }
     }
 }
 
@@ -248,9 +251,18 @@ fn confirm(
 fn list(jobs: &[JobInfo]) -> String {
     let rows = jobs.iter().map(|job| {
         let business_key = job.business_key.as_ref().map_or("", JobKey::as_str);
-        row![job.id, job.job_type, job.queue, job.state, time(Some(job.due_at)), job.attempts, business_key]
+        row![
+            job.id,
+            job.job_type,
+            job.queue,
+            job.state,
+            time(Some(job.due_at)),
+            job.attempts,
+            business_key,
+            job.tenant.as_ref().map_or("", TenantName::as_str)
+        ]
     });
-    listing(row!["ID", "TYPE", "QUEUE", "STATE", "DUE", "FAILED", "BUSINESS KEY"], rows)
+    listing(row!["ID", "TYPE", "QUEUE", "STATE", "DUE", "FAILED", "BUSINESS KEY", "TENANT"], rows)
 }
 
 #[derive(serde::Serialize)]
@@ -303,6 +315,7 @@ fn details(job: &JobDetail, why: &str) -> String {
         row!["due", time(Some(job.due_at))],
         row!["failed attempts", job.attempts],
     ];
+    rows.extend(job.tenant.iter().map(|tenant| row!["tenant", tenant]));
     let keys = [
         ("exclusive key", &job.exclusive_key),
         ("unique key", &job.unique_key),

@@ -17,6 +17,7 @@ mod ports;
 mod prometheus;
 mod run;
 mod serve;
+mod tenants;
 mod timers;
 mod workflows;
 
@@ -67,7 +68,7 @@ enum Command {
     Enqueue(enqueue::Options),
     /// Send a signal to a workflow
     Signal(workflows::SignalOptions),
-    /// Count the jobs by state and queue, and list the running instances
+    /// Count the jobs by state, queue and tenant, and list the running instances
     Status,
     /// Show the settings in force and where each came from
     Config,
@@ -86,6 +87,11 @@ enum Command {
     Ports {
         #[command(subcommand)]
         command: Option<ports::PortsCommand>,
+    },
+    /// List tenants, give them weights and limits, and stop them
+    Tenants {
+        #[command(subcommand)]
+        command: Option<tenants::Command>,
     },
     /// Enqueue a message for each subscription of a topic
     Publish(ports::Message),
@@ -196,6 +202,7 @@ fn execute(Cli { sources, json, command }: Cli) -> anyhow::Result<()> {
         Command::Migrate { print } => run::migrate(&sources.load()?, print, output),
         Command::Jobs { command } => jobs::jobs(&sources.load()?, command, output),
         Command::Ports { command } => ports::ports(&sources.load()?, command, output),
+        Command::Tenants { command } => tenants::tenants(&sources.load()?, command, output),
         Command::Publish(message) => ports::publish(&sources.load()?, message, output),
         Command::Subscriptions { command } => ports::subscriptions(&sources.load()?, command, output),
         Command::Tune(cluster) => ports::tune(&sources.load()?, &cluster, output),

@@ -2,7 +2,7 @@
 
 use anyhow::Context;
 use clap::{Args, Subcommand, value_parser};
-use fusee::{Advice, Client, NewJob, PortInfo, Settings};
+use fusee::{Advice, Client, NewJob, PortInfo, Settings, TenantName};
 use serde_json::json;
 
 use crate::output::{Output, listing, printable, row, table};
@@ -38,6 +38,9 @@ pub struct Message {
     /// The payload
     #[arg(value_name = "JSON", default_value = "{}")]
     payload: String,
+    /// The tenant that the jobs are for
+    #[arg(long, value_name = "KEY")]
+    tenant: Option<TenantName>,
 }
 
 #[derive(Args)]
@@ -90,11 +93,12 @@ fn show_ports(ports: &[PortInfo], output: Output) -> anyhow::Result<()> {
 
 pub fn publish(
     settings: &Settings,
-    Message { topic, payload }: Message,
+    Message { topic, payload, tenant }: Message,
     output: Output,
 ) -> anyhow::Result<()> {
     // The type "message" is a placeholder. Each subscription replaces it with its own job type.
-    let ids = Client::connect(settings)?.topics().publish(&topic, NewJob::from_json("message", payload))?;
+    let message = tenant.iter().fold(NewJob::from_json("message", payload), NewJob::tenant);
+    let ids = Client::connect(settings)?.topics().publish(&topic, message)?;
     output.show(&json!({ "ids": ids }), || ids.iter().map(|id| format!("{id}\n")).collect())
 }
 

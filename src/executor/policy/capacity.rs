@@ -4,7 +4,7 @@
 //! fill the queue, and slow ones stay in the table for whichever instance is free first.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -14,6 +14,9 @@ use crate::executor::signal::SourceSignal;
 
 /// How long a job should expect to wait in the queue, at most.
 const LOOK_AHEAD: Duration = Duration::from_millis(100);
+/// The same once tenants take turns. The queue is first in, first out, so a quiet tenant's job waits this long behind
+/// another's backlog.
+const LOOK_AHEAD_WITH_TENANTS: Duration = Duration::from_millis(15);
 /// Longer runs count as this long. Counting them in full would only delay learning that jobs are quick again.
 const SLOW: Duration = Duration::from_secs(10);
 /// Acquisition pauses when more outcomes than this, or than the queue holds, wait to be saved.
@@ -39,6 +42,7 @@ pub(crate) struct Capacity {
     queued: AtomicUsize,
     unsaved: AtomicUsize,
     loads: [Load; 2],
+    has_tenants: AtomicBool,
     last_served: Mutex<SourceId>,
     signals: Vec<Arc<SourceSignal>>,
 }
@@ -70,6 +74,7 @@ impl Capacity {
             unsaved: 0.into(),
             loads: [config.max_threads, config.max_async_handlers]
                 .map(|workers| Load { workers, ..Load::default() }),
+            has_tenants: false.into(),
             last_served: Mutex::new(0),
             signals,
         }
@@ -104,7 +109,8 @@ impl Capacity {
         Some(room).filter(|room| room.jobs > 0 && !is_wanted).inspect(|&room| self.take(room))
     }
 
-    fn take(&self, room: Reservation) {
+    /// Takes room, whether or not there is any.
+    pub fn take(&self, room: Reservation) {
         self.queued.fetch_add(room.jobs, SeqCst);
         self.loads[room.pool as usize].in_hand.fetch_add(room.jobs, SeqCst);
     }
@@ -126,9 +132,16 @@ impl Capacity {
         self.wake_all();
     }
 
-    pub fn ended(&self, pool: PoolKind) {
+    /// Counts a batch that joins the queue. Its jobs count towards the queue's size, and together take one place.
+    pub fn queue_batch(&self, pool: PoolKind, jobs: usize) {
+        self.queued.fetch_add(jobs, SeqCst);
+        self.loads[pool as usize].in_hand.fetch_add(1, SeqCst);
+    }
+
+    /// Counts a job's end, and frees its place in a pool if it had one.
+    pub fn ended(&self, place: Option<PoolKind>) {
         self.unsaved.fetch_add(1, SeqCst);
-        self.loads[pool as usize].in_hand.fetch_sub(1, SeqCst);
+        place.into_iter().for_each(|pool| _ = self.loads[pool as usize].in_hand.fetch_sub(1, SeqCst));
         self.wake_all();
     }
 
@@ -144,9 +157,15 @@ impl Capacity {
         let weight = mean.map_or(0, |_| load.workers);
         let total = mean.unwrap_or_default().mul_f64(weight as f64) + total_run_time.min(SLOW * jobs as u32);
         let mean = mean.insert(total.div_f64((weight + jobs) as f64));
-        let backlog = load.workers as f64 * LOOK_AHEAD.div_duration_f64(*mean);
+        let look_ahead = if self.has_tenants.load(SeqCst) { LOOK_AHEAD_WITH_TENANTS } else { LOOK_AHEAD };
+        let backlog = load.workers as f64 * look_ahead.div_duration_f64(*mean);
         load.backlog.store((backlog as usize).min(self.queue_size), SeqCst);
         self.wake_all();
+    }
+
+    /// Keeps the queue short from now on.
+    pub fn expect_tenants(&self) {
+        self.has_tenants.store(true, SeqCst);
     }
 
     /// Takes the jobs to be slow again, until some finish.
@@ -240,7 +259,7 @@ mod tests {
         assert_eq!((take(&capacity, SECOND, 2), take(&capacity, FIRST, 2)), (0, 0));
         for (next, other) in [(SECOND, FIRST), (FIRST, SECOND)] {
             capacity.left_queue();
-            capacity.ended(PoolKind::Threads);
+            capacity.ended(Some(PoolKind::Threads));
             assert!(capacity.signals[next].notifier.wait_until(Instant::now()));
             assert_eq!((take(&capacity, other, 2), take(&capacity, next, 2)), (0, 1));
             assert_eq!(take(&capacity, next, 2), 0);

@@ -20,8 +20,15 @@ impl Rests {
         self.by_end.insert((end, queue.clone()));
     }
 
+    /// As [`Rests::begin`], unless the queue has a rest that ends sooner.
+    pub fn begin_unless_shorter(&mut self, queue: &QueueName, length: Duration) {
+        if self.by_queue.get(queue).is_none_or(|&(end, _)| end > Instant::now() + length) {
+            self.begin(queue, length);
+        }
+    }
+
     /// Says whether the queue was resting.
-    pub fn end(&mut self, queue: &QueueName) -> bool {
+    fn end(&mut self, queue: &QueueName) -> bool {
         self.by_queue.remove(queue).is_some_and(|(end, _)| self.by_end.remove(&(end, queue.clone())))
     }
 
@@ -29,8 +36,12 @@ impl Rests {
         self.by_queue.contains_key(queue)
     }
 
-    pub fn over_by(&self, now: Instant) -> Vec<QueueName> {
-        self.by_end.iter().take_while(|(end, _)| *end <= now).map(|(_, queue)| queue.clone()).collect()
+    /// Ends the rests that are over and those of these queues, and returns the queues that had one.
+    pub fn end_over(&mut self, now: Instant, others: &[QueueName]) -> Vec<QueueName> {
+        let over = self.by_end.iter().take_while(|(end, _)| *end <= now).map(|(_, queue)| queue);
+        let mut queues: Vec<_> = over.chain(others).cloned().collect();
+        queues.retain(|queue| self.end(queue));
+        queues
     }
 
     pub fn next_end(&self) -> Option<Instant> {

@@ -11,9 +11,12 @@ use crate::executor::policy::{Lanes, PollSchedule, Reservation, SourceId, Target
 use crate::executor::services::{Next, Service};
 use crate::executor::signal::Latch;
 use crate::executor::state::{ExecutorState, JobSource, LeaseGuard};
-use crate::executor::worker::batch::ClaimedBatch;
+use crate::executor::worker::dispatch::ClaimedBatch;
 use crate::model::{ClaimRequest, JobKind, Lane, LockToken, PollRequest, Position, SuccessorRequest};
 use crate::time::DbTime;
+
+/// The most jobs in a claim from tenants. A quiet tenant's job waits for the claim under way and then for its own.
+const MOST_IN_TURNS: usize = 1500;
 
 pub(crate) struct Acquisition {
     state: Arc<ExecutorState>,
@@ -26,6 +29,9 @@ pub(crate) struct Acquisition {
     clocks: (DbTime, Instant),
     expired_by: DbTime,
     spare_own: bool,
+    /// When the tenants' cursors were last rewound. That costs a walk over their finished jobs, and the cheapest poll
+    /// says nothing of how long it is, so it is done once each wait time.
+    tenants_rewound_at: Instant,
     /// The room that the claim under way has reserved, which a panic must give back.
     reserved: Option<Reservation>,
 }
@@ -71,6 +77,7 @@ impl Acquisition {
             clocks: (DbTime::default(), Instant::now()),
             expired_by: DbTime::default(),
             spare_own: false,
+            tenants_rewound_at: Instant::now(),
             reserved: None,
         }
     }
@@ -102,6 +109,7 @@ impl Acquisition {
     pub fn claim_once(&mut self) -> Result<()> {
         // Rests go by the real clock, so here each port is asked again.
         self.lanes.rests().for_each(|(queue, _)| self.source.signal.slot_freed(queue));
+        self.lanes.rewind_tenants();
         self.poll()?;
         while self.state.load().queued == 0 && self.try_step()?.is_none() {}
         Ok(())
@@ -160,10 +168,10 @@ impl Acquisition {
 
     fn poll(&mut self) -> Result<()> {
         let (state, source, began) = (&self.state, &self.source, Instant::now());
-        let (take_expired, depth) =
-            (state.liveness.may_take_expired(), source.config.batch_size.clamp(8, 256));
-        let request =
-            PollRequest { kind: source.kind, job_types: source.job_types.clone(), take_expired, depth };
+        let (take_expired, wait_time) = (state.liveness.may_take_expired(), source.config.wait_time);
+        let depth = source.config.batch_size.clamp(8, 256) + 2 * self.lanes.held();
+        let (kind, job_types) = (source.kind, source.job_types.clone());
+        let request = PollRequest { kind, job_types, take_expired, depth, horizon: 2 * wait_time };
         let poll = self.attempt(|| source.poll(request))?;
         self.clocks = (poll.now, Instant::now());
         self.schedule.polled(began, self.clocks.1);
@@ -174,7 +182,8 @@ impl Acquisition {
         self.spare_own = state.leases.any_has_lapsed();
         let with_target = |(lane, head): (Lane, Position)| {
             let handler = state.handler_of(&lane)?;
-            Some((lane, head, Target { handler, pool: state.handlers[handler].pool() }))
+            let (pool, batch_size) = (state.handlers[handler].pool(), state.handlers[handler].batch_size());
+            Some((lane, head, Target { handler, pool, batch_size }))
         };
         let mut heads: Vec<_> = poll
             .heads
@@ -185,6 +194,10 @@ impl Acquisition {
         state.observers.polled(poll.now, heads.iter().map(|(_, head, _)| head.due_at).min());
         lanes::keep_highest(&mut heads, depth, poll.now);
         self.lanes.rewind(heads, self.due_by());
+        if began >= self.tenants_rewound_at + wait_time {
+            self.lanes.rewind_tenants();
+            self.tenants_rewound_at = began;
+        }
         Ok(())
     }
 
@@ -192,27 +205,33 @@ impl Acquisition {
         let state = self.state.clone();
         self.reserved = Some(room);
         let mut plan = self.lanes.plan(room.pool, room.jobs, state.store.lanes_per_claim());
+        plan.most = state.budget.fitting(plan.most);
+        if plan.slices[0].lane.has_tenants {
+            plan.most = plan.most.min(MOST_IN_TURNS.max(plan.targets[0].batch_size));
+            state.capacity.expect_tenants();
+        }
         if plan.slices[0].lane.has_port {
             // Report failures before the claim, or a port that they should pause would admit more jobs. An error is
             // ignored, because the claim reports the same outage.
             let _ = state.report_to_ports();
+            state.stale_slots.lock().remove(&plan.slices[0].lane.queue);
         }
         let request = ClaimRequest {
             kind: self.source.kind,
             slices: plan.slices.clone(),
-            most: room.jobs,
+            rotation: std::mem::take(&mut plan.rotation),
+            most: plan.most,
             lock_time: self.source.config.lock_time,
             expired_by: self.expired_by,
             spare_own: self.spare_own,
-            inline_bytes: state.budget.inline_limit(room.jobs),
+            inline_bytes: state.budget.inline_limit(plan.most),
         };
         let asked_at = Instant::now();
         let claim = self.attempt(|| self.source.claim(request));
         self.reserved = None;
-        state.capacity.unreserve(Reservation {
-            jobs: room.jobs - claim.as_ref().map_or(0, |claim| claim.jobs.len()),
-            ..room
-        });
+        let locked = claim.as_ref().map_or(0, |claim| claim.jobs.len());
+        state.capacity.take(Reservation { jobs: locked.saturating_sub(room.jobs), ..room });
+        state.capacity.unreserve(Reservation { jobs: room.jobs.saturating_sub(locked), ..room });
         state.unconfirmed[self.source_id]
             .fetch_or(matches!(claim, Err(Error::Database(_) | Error::Timeout(_))), SeqCst);
         let claim = claim?;
@@ -227,9 +246,17 @@ impl Acquisition {
             }
             None => {}
         }
-        let any_dry = self.lanes.advance(&plan, claim.jobs.iter().map(|job| (job.slice, job.position())));
-        state.is_claiming.store(claim.jobs.len() == batch, Relaxed);
-        self.schedule.claimed(claim.jobs.len(), any_dry);
+        let any_dry = match claim.rotation {
+            Some((rotation, is_dry)) => {
+                self.lanes.rotate(&plan, rotation, is_dry, !claim.jobs.is_empty());
+                is_dry
+            }
+            None => self.lanes.advance(&plan, claim.jobs.iter().map(|job| (job.slice, job.position()))),
+        };
+        claim.held_for.into_iter().for_each(|length| self.lanes.hold(&plan, length));
+        state.is_claiming.store(claim.jobs.len() >= batch, Relaxed);
+        // A poll would only show the jobs that are held back again.
+        self.schedule.claimed(claim.jobs.len(), any_dry && claim.held_for.is_none());
         let lanes = plan
             .targets
             .iter()

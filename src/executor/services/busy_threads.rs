@@ -55,8 +55,8 @@ impl BusyThreads {
 
 /// A failed poll counts as nothing waiting, because the acquisition thread reports the outage.
 fn has_waiting_timer(state: &ExecutorState, source: &JobSource, pool: PoolKind) -> bool {
-    let request =
-        PollRequest { kind: source.kind, job_types: source.job_types.clone(), take_expired: false, depth: 2 };
+    let (kind, job_types) = (source.kind, source.job_types.clone());
+    let request = PollRequest { kind, job_types, take_expired: false, depth: 2, horizon: Duration::ZERO };
     source.poll(request).is_ok_and(|poll| {
         poll.heads.iter().any(|(lane, head)| {
             let needs_pool =

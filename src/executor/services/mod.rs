@@ -1,6 +1,7 @@
 //! An executor's long-lived threads, and their contract with the loop that supervises them.
 
 pub(super) mod acquisition;
+pub(super) mod batching;
 pub(super) mod busy_threads;
 pub(super) mod completion;
 pub(super) mod listener;

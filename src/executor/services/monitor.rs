@@ -49,7 +49,7 @@ impl Service for Monitor {
     fn step(&mut self) -> Next {
         if Instant::now() >= self.check_at {
             release_stuck(&self.state, &mut self.expected_starts);
-            sweep_slots(&self.state);
+            sweep_slots(&self.state, SHORTEST_PERIOD / 2);
             self.check_at = next_check(&self.state);
         }
         if Instant::now() >= self.progress_at {
@@ -62,7 +62,7 @@ impl Service for Monitor {
     }
 
     fn finish(&mut self) {
-        sweep_slots(&self.state);
+        sweep_slots(&self.state, Duration::ZERO);
         report(&self.state, self.reporter);
     }
 }
@@ -93,10 +93,11 @@ fn save_progress(state: &ExecutorState) {
     }
 }
 
-/// Deletes the slots of a port's last jobs, which no claim follows to do it. An idle instance makes no query.
-fn sweep_slots(state: &ExecutorState) {
-    if state.has_stale_slots.swap(false, Relaxed) && state.store.sweep_slots().is_err() {
-        state.has_stale_slots.store(true, Relaxed);
+/// Deletes the slots of a port's last jobs, which no claim has followed within this long to do it. An idle instance
+/// makes no query, and a busy port's claims are not held up. The pruning thread makes up for a sweep that fails.
+fn sweep_slots(state: &ExecutorState, grace: Duration) {
+    if state.stale_slots.lock().extract_if(|_, since| since.elapsed() >= grace).count() > 0 {
+        let _ = state.store.sweep_slots();
     }
 }
 

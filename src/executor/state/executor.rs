@@ -14,7 +14,8 @@ use crate::executor::policy::{
 };
 use crate::executor::signal::{AsyncRuntime, Latch, SourceSignal, Threads, Wakeups};
 use crate::executor::state::{
-    JobSource, Lease, Leases, Observers, Outbox, Pool, Registered, ServiceHealth, Sizes, StopSignal, Watcher,
+    Gathering, JobSource, Lease, Leases, Observers, Outbox, Pool, Registered, ServiceHealth, Sizes,
+    StopSignal, Watcher,
 };
 use crate::job::{QueueName, Tally};
 use crate::model::{Lane, Load, RunOutcome};
@@ -51,6 +52,18 @@ pub(crate) struct QueuedJob {
     /// `None` while it is still in the database, and again once the handler has it.
     pub payload: Option<String>,
     pub charge: Charge,
+    /// Whether it takes a worker's place. Of a batch, only the first job does.
+    pub has_place: bool,
+    /// The other jobs of its batch, if it is the first.
+    pub followers: Vec<QueuedJob>,
+}
+
+impl QueuedJob {
+    /// Itself and its followers.
+    pub fn into_batch(mut self) -> impl Iterator<Item = Self> {
+        let followers = std::mem::take(&mut self.followers);
+        [self].into_iter().chain(followers)
+    }
 }
 
 pub(crate) struct ExecutorState {
@@ -76,6 +89,7 @@ pub(crate) struct ExecutorState {
     /// For each source, whether a statement that locks jobs has failed in a way that may still have committed.
     pub unconfirmed: [AtomicBool; 2],
     pub pools: [Arc<Pool<QueuedJob>>; 2],
+    pub gathering: Gathering,
     pub quarantine: Quarantine,
     pub outbox: Outbox,
     /// Many workflows can wake at once, and must not each take a thread to wait for a connection.
@@ -98,8 +112,8 @@ pub(crate) struct ExecutorState {
     pub inbox: ServiceHealth,
     /// By queue, the outcomes that their ports have not heard of.
     tallies: Mutex<HashMap<QueueName, Tally>>,
-    /// Whether a port's job has settled since the slots were last swept.
-    pub has_stale_slots: AtomicBool,
+    /// The ports' queues in which a job has settled since their last claim or sweep, and when the first did.
+    pub stale_slots: Mutex<HashMap<QueueName, Instant>>,
     pub counters: Counters,
     pub observers: Observers,
 }
@@ -132,6 +146,10 @@ impl ExecutorState {
         let threads =
             Sizes { core: config.core_threads, max: config.max_threads, keep_alive: config.keep_alive };
         let async_tasks = Sizes { core: 0, max: config.max_async_handlers, keep_alive: Duration::ZERO };
+        // Beyond the room that it has reserved, each source's claim may bring one batch's worth of jobs that must run
+        // alone, and close a batch of each handler.
+        let batch_sizes = handlers.iter().filter_map(|handler| Some(handler.batching?.most));
+        let places = config.queue_size + 2 * (batch_sizes.clone().max().unwrap_or(0) + batch_sizes.count());
         Self {
             observers: Observers::new(watchers, &handlers),
             handlers,
@@ -143,7 +161,8 @@ impl ExecutorState {
             idle_since_poll: Mutex::default(),
             inline_claims: RwLock::default(),
             unconfirmed: Default::default(),
-            pools: [threads, async_tasks].map(|sizes| Pool::new(sizes, config.queue_size)),
+            pools: [threads, async_tasks].map(|sizes| Pool::new(sizes, places)),
+            gathering: Gathering::default(),
             quarantine: Quarantine::default(),
             outbox: Outbox::default(),
             workflow_reads: Semaphore::new(WORKFLOW_READS),
@@ -165,7 +184,7 @@ impl ExecutorState {
             resolving: ServiceHealth::new("releasing waiting jobs", &config),
             inbox: ServiceHealth::new("taking jobs from the inbox", &config),
             tallies: Mutex::default(),
-            has_stale_slots: false.into(),
+            stale_slots: Mutex::default(),
             counters: Counters::default(),
             config,
             store,
@@ -217,7 +236,8 @@ impl ExecutorState {
             self.tallies.lock().entry(job.lease.lane.queue.clone()).or_default().add(has_failed);
         }
         self.budget.refund(job.charge);
-        self.capacity.ended(pool);
+        self.capacity.ended(job.has_place.then_some(pool));
+        let run_time = run_time.filter(|_| job.has_place);
         match (outcome.map(|outcome| job.lease.ending(outcome)), &self.sources[job.lease.source_id].memory) {
             (Some(write), None) => {
                 return self.outbox.post(&job.lease, write, run_time.map(|time| (pool, time)));
@@ -236,7 +256,7 @@ impl ExecutorState {
         self.capacity.saved();
         self.leases.settle(lease);
         if lease.lane.has_port {
-            self.has_stale_slots.store(true, Relaxed);
+            self.stale_slots.lock().entry(lease.lane.queue.clone()).or_insert_with(Instant::now);
             self.sources.iter().for_each(|source| source.signal.slot_freed(&lease.lane.queue));
         }
     }
@@ -253,9 +273,17 @@ impl ExecutorState {
     }
 
     pub fn release_queued(&self, pool: PoolKind) {
-        for job in self.pools[pool as usize].take_queued() {
+        for job in self.pools[pool as usize].take_queued().into_iter().flat_map(QueuedJob::into_batch) {
             self.capacity.left_queue();
             self.conclude(&job, Some(job.lease.release()), None);
         }
+    }
+
+    /// Gives back every job that has not reached a worker, as shutdown does.
+    pub fn release_unstarted(&self) {
+        for job in self.gathering.take(None).into_iter().flatten() {
+            self.conclude(&job, Some(job.lease.release()), None);
+        }
+        PoolKind::ALL.into_iter().for_each(|pool| self.release_queued(pool));
     }
 }

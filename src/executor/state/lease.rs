@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use crate::error::Result;
 use crate::executor::policy::SourceId;
 use crate::executor::signal::{AtomicInstant, Latch};
-use crate::job::{Firing, FiringPlan, Series};
+use crate::job::{Firing, FiringPlan, Series, TenantName};
 use crate::model::{Flags, Lane, LockToken, RunOutcome, Write};
 use crate::time::DbTime;
 
@@ -26,6 +26,7 @@ pub(crate) struct Lease {
     pub attempts: u32,
     pub crashes: u32,
     pub is_keyed: bool,
+    pub tenant: Option<TenantName>,
     pub is_workflow: bool,
     /// The row's flags at the claim.
     pub stored_flags: Flags,

@@ -2,6 +2,7 @@
 
 pub(super) mod attempt;
 pub(super) mod executor;
+pub(super) mod gathering;
 pub(super) mod handler;
 pub(super) mod health;
 pub(super) mod lease;
@@ -12,7 +13,11 @@ pub(super) mod source;
 
 pub(super) use self::attempt::{Attempt, OwnTransaction, StopReason, StopSignal};
 pub(super) use self::executor::{ASYNC_SOURCE, Counters, ExecutorSpec, ExecutorState, QueuedJob};
-pub(super) use self::handler::{Registered, Returned, Runner, TransactionalFn, WorkflowRun};
+pub(super) use self::gathering::Gathering;
+pub(super) use self::handler::{
+    AsyncBatchFn, BatchResult, BlockingBatchFn, Inputs, Registered, Returned, Runner, TransactionalFn,
+    WorkflowRun,
+};
 pub(super) use self::health::{Health, Progress, RunningJob, ServiceHealth};
 pub(super) use self::lease::{Lease, LeaseFlags, LeaseGuard, Leases, TimerLease};
 pub(super) use self::observers::{Observers, Outcome, Watcher};

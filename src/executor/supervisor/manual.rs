@@ -43,6 +43,14 @@ impl ManualExecutors {
             acquisitions[1..].iter_mut().try_for_each(Acquisition::refresh)?;
             for acquisition in acquisitions {
                 acquisition.claim_once()?;
+                // With nothing else to run, no more jobs can come, so a batch has nothing to wait for.
+                if state.load().queued == 0 {
+                    state
+                        .gathering
+                        .take(None)
+                        .into_iter()
+                        .for_each(|it| worker::dispatch::queue_batch(state, it));
+                }
                 for job in state.pools.iter().flat_map(|pool| pool.take_queued()) {
                     worker::run_here(state, job)?;
                     completion::flush(state)?;

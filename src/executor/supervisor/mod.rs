@@ -15,6 +15,7 @@ use serde::Serialize;
 use crate::error::Result;
 use crate::executor::policy::PoolKind;
 use crate::executor::services::acquisition::Acquisition;
+use crate::executor::services::batching::BatchClosing;
 use crate::executor::services::completion::Completion;
 use crate::executor::services::listener::Listener;
 use crate::executor::services::monitor::Monitor;
@@ -138,6 +139,9 @@ impl Executors {
             self.spawn(state, "resolver", Part::Acquisition, ShutdownBegins, resolver)?;
             self.spawn(state, "inbox", Part::Acquisition, ShutdownBegins, inbox)?;
         }
+        if state.handlers.iter().any(|handler| handler.batching.is_some()) {
+            self.spawn(state, "batching", Part::Acquisition, ShutdownBegins, BatchClosing(state.clone()))?;
+        }
         if is_leader {
             self.spawn(state, "pruning", Part::Completion, ShutdownBegins, Pruning::new(state.clone()))?;
         }
@@ -173,7 +177,7 @@ impl Executors {
         for state in &self.all {
             state.stopping.open();
             state.pools.iter().for_each(|pool| pool.close());
-            PoolKind::ALL.into_iter().for_each(|pool| state.release_queued(pool));
+            state.release_unstarted();
         }
         let drain_by = |deadline: Instant| {
             self.all

@@ -14,7 +14,7 @@ use crate::error::Result;
 use crate::executor::policy::{PoolKind, Reservation};
 use crate::executor::signal::JobPool;
 use crate::executor::state::{ASYNC_SOURCE, ExecutorState, LeaseGuard};
-use crate::executor::worker::batch::ClaimedBatch;
+use crate::executor::worker::dispatch::ClaimedBatch;
 use crate::job::{QueueName, ValidJob};
 use crate::model::{
     ClaimRequest, JobKind, Lane, Position, Slice, State, SuccessorRequest, Successors, initial_state,
@@ -101,6 +101,7 @@ impl JobPool for ExecutorState {
         let request = ClaimRequest {
             kind: JobKind::Async,
             slices: vec![slice],
+            rotation: Default::default(),
             most,
             lock_time: state.sources[ASYNC_SOURCE].config.lock_time,
             expired_by: DbTime::default(),
@@ -134,12 +135,7 @@ fn reserve_for<'a>(state: &'a Arc<ExecutorState>, jobs: &[ValidJob]) -> Option<(
     {
         return None;
     }
-    let lane = Lane {
-        queue: first.queue.clone(),
-        job_type: first.job_type.clone(),
-        priority: first.priority,
-        has_port: false,
-    };
+    let lane = Lane::new(first.queue.clone(), first.job_type.clone(), first.priority);
     let inline_claim =
         InlineClaim::reserve(state, state.handlers[state.handler_of(&lane)?].pool(), jobs.len())?;
     if inline_claim.room.jobs < jobs.len() {

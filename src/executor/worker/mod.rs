@@ -1,6 +1,7 @@
 //! The loops of the two kinds of worker: a thread, and a tokio task.
 
-pub(super) mod batch;
+mod calls;
+pub(super) mod dispatch;
 pub(super) mod inline_claim;
 pub(super) mod outcome;
 pub(crate) mod program;
@@ -35,15 +36,24 @@ fn work_on_thread(state: &Arc<ExecutorState>, mut worker: Worker<QueuedJob>) {
 }
 
 fn run_blocking(state: &Arc<ExecutorState>, job: QueuedJob) {
-    let Some(mut run) = Run::new(state, job).prepare() else { return };
-    match &state.handlers[run.job.lease.handler].runner {
+    match &state.handlers[job.lease.handler].runner {
         Runner::Blocking(handler) => {
+            let Some(mut run) = Run::new(state, job).prepare() else { return };
             let (payload, attempt) = run.start();
             run.end_with(catch_panic(|| handler(payload, attempt)));
         }
-        Runner::Transactional(handler) => run.transact(handler),
-        Runner::Async(_) | Runner::Workflow(_) => unreachable!("async handlers have a pool of their own"),
+        Runner::BlockingBatch(handler) => calls::call_blocking(prepare(runs_of(state, job)), handler),
+        Runner::Transactional(handler) => calls::call_in_transaction(prepare(runs_of(state, job)), handler),
+        _ => unreachable!("async handlers have a pool of their own"),
     }
+}
+
+fn runs_of(state: &Arc<ExecutorState>, job: QueuedJob) -> Vec<Run> {
+    job.into_batch().map(|job| Run::new(state, job)).collect()
+}
+
+fn prepare(runs: Vec<Run>) -> Vec<Run> {
+    runs.into_iter().filter_map(Run::prepare).collect()
 }
 
 /// Runs a job of either pool to its end.
@@ -58,7 +68,15 @@ pub(crate) fn run_here(state: &Arc<ExecutorState>, job: QueuedJob) -> crate::Res
             .enable_all()
             .build()
             .map_err(crate::Error::thread)?;
-        Run::new(state, job).prepare().iter_mut().for_each(|run| runtime.block_on(run.await_handler()));
+        match &state.handlers[job.lease.handler].runner {
+            Runner::AsyncBatch(handler) => {
+                runtime.block_on(calls::call_async(prepare(runs_of(state, job)), handler))
+            }
+            _ => Run::new(state, job)
+                .prepare()
+                .iter_mut()
+                .for_each(|run| runtime.block_on(run.await_handler())),
+        }
         Ok(())
     };
     // A thread that is inside a runtime cannot block on another.
@@ -71,18 +89,32 @@ pub(crate) fn run_here(state: &Arc<ExecutorState>, job: QueuedJob) -> crate::Res
 async fn work_on_runtime(state: Arc<ExecutorState>, mut worker: Worker<QueuedJob>) {
     let spawn_another = |another| spawn(&state, PoolKind::Tasks, another);
     while let Some(job) = worker.next(&spawn_another) {
-        let prepared = match Run::new(&state, job) {
-            run if run.needs_database() => tokio::task::spawn_blocking(|| run.prepare()).await.ok().flatten(),
-            run => run.prepare(),
-        };
-        let Some(mut run) = prepared else { continue };
-        run.await_handler().await;
-        match run.source().memory {
-            // Dropping a replicated timer's run writes to the database, which must not block a tokio worker.
-            Some(_) => drop(tokio::task::spawn_blocking(|| drop(run)).await),
-            None => drop(run),
+        match &state.handlers[job.lease.handler].runner {
+            Runner::AsyncBatch(handler) => {
+                let runs = runs_of(&state, job);
+                calls::call_async(
+                    tokio::task::spawn_blocking(|| prepare(runs)).await.unwrap_or_default(),
+                    handler,
+                )
+                .await;
+            }
+            _ => run_async(Run::new(&state, job)).await,
         }
         // Handlers that never wait would otherwise keep the runtime's thread to themselves.
         tokio::task::coop::consume_budget().await;
+    }
+}
+
+async fn run_async(run: Run) {
+    let prepared = match run.needs_database() {
+        true => tokio::task::spawn_blocking(|| run.prepare()).await.ok().flatten(),
+        false => run.prepare(),
+    };
+    let Some(mut run) = prepared else { return };
+    run.await_handler().await;
+    match run.source().memory {
+        // Dropping a replicated timer's run writes to the database, which must not block a tokio worker.
+        Some(_) => drop(tokio::task::spawn_blocking(|| drop(run)).await),
+        None => drop(run),
     }
 }

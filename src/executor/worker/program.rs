@@ -41,6 +41,7 @@ pub(crate) fn run(words: &[String], payload: String, attempt: &Attempt) -> Retur
         .env("FUSEE_JOB_ID", lease.token.id.to_string())
         .env("FUSEE_ATTEMPT", attempt.number().to_string())
         .env("FUSEE_SCHEDULED_AT", lease.scheduled_at().to_rfc3339_opts(SecondsFormat::AutoSi, true))
+        .env("FUSEE_TENANT", lease.tenant.as_ref().map_or("", |tenant| tenant.as_str()))
         .env("FUSEE_METADATA", lease.metadata.as_deref().unwrap_or("{}"))
         .stdin(Stdio::piped())
         .stdout(if lease.is_awaited() { Stdio::piped() } else { Stdio::inherit() })

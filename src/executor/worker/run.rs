@@ -5,15 +5,13 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
 use crate::executor::policy::{Isolation, StartRule};
-use crate::executor::signal::{catch_panic, catch_panic_async};
+use crate::executor::signal::catch_panic_async;
 use crate::executor::state::{
-    Attempt, ExecutorState, JobSource, Outcome, OwnTransaction, QueuedJob, Returned, Runner, TransactionalFn,
-    WorkflowRun,
+    Attempt, ExecutorState, JobSource, Outcome, OwnTransaction, QueuedJob, Returned, Runner, WorkflowRun,
 };
 use crate::executor::worker::outcome;
 use crate::job::{Placement, Series, TaskName};
 use crate::model::{Flags, RunOutcome};
-use crate::store::{NotCommitted, Transaction};
 
 /// A faulty timer is postponed and not put aside for good, because another instance may know its zone or its syntax.
 const FAULTY_RECHECK: Duration = Duration::from_secs(600);
@@ -23,14 +21,14 @@ const UNDECLARED_RECHECK_WAITS: u32 = 5;
 
 /// A job that has left the queue. Dropping it hands over its outcome, so that no path can lose one.
 pub(crate) struct Run {
-    state: Arc<ExecutorState>,
+    pub state: Arc<ExecutorState>,
     pub job: QueuedJob,
     began: Instant,
-    ending: Ending,
+    pub ending: Ending,
     is_in_quarantine: bool,
 }
 
-enum Ending {
+pub(crate) enum Ending {
     NotStarted,
     /// The handler has not returned. A run is dropped in this state only if the runtime shuts down under it.
     Started,
@@ -64,7 +62,7 @@ impl Run {
         series.task_name().filter(|name| !name.is_among(&self.state.registration.tasks))
     }
 
-    fn crashes_if_started(&self) -> Option<u32> {
+    pub fn crashes_if_started(&self) -> Option<u32> {
         match self.job.start_rule {
             StartRule::MayStart { record, .. } => record,
             StartRule::GiveUp(_) => None,
@@ -78,7 +76,7 @@ impl Run {
             .or(lease.stored_flags.contains(Flags::RECORDS_START).then_some(lease.crashes))
     }
 
-    fn may_start(&self) -> bool {
+    pub fn may_start(&self) -> bool {
         !self.state.stopping.is_open() && self.job.lease.is_valid(Instant::now()) && !self.is_cancelled()
     }
 
@@ -227,16 +225,19 @@ impl Run {
         self.end_with(result);
     }
 
-    fn begin_attempt(&self) -> Attempt {
+    /// A job of a batch can be given to its handler several times in one attempt. Each call has the full timeout, and
+    /// the hooks hear only of the first.
+    pub fn begin_attempt(&self) -> Attempt {
         let (lease, timeout) = (&self.job.lease, self.state.handlers[self.job.lease.handler].timeout);
         // A workflow's timeout is for each of its steps.
         lease
             .flags
             .timeout_at
             .set(timeout.filter(|_| !lease.is_workflow).map(|timeout| Instant::now() + timeout));
-        lease.flags.running.store(true, Relaxed);
         let attempt = self.attempt();
-        self.state.observers.starting(&attempt);
+        if !lease.flags.running.swap(true, Relaxed) {
+            self.state.observers.starting(&attempt);
+        }
         attempt
     }
 
@@ -263,55 +264,6 @@ impl Run {
             self.source(),
             result,
         )
-    }
-
-    pub fn transact(&mut self, handler: &TransactionalFn) {
-        let mut payload = self.job.payload.take();
-        let timeout = self.state.handlers[self.job.lease.handler].timeout;
-        let lease = self.job.lease.clone();
-        let has_row = self.source().memory.is_none();
-        let ended = self.persist(|| {
-            let work = |transaction: &mut Transaction<'_>| {
-                // The wait for a connection may have been long. An error with no reason means "never started".
-                if !self.may_start() {
-                    return Err(None);
-                }
-                let payload = payload.take().expect("a transaction that began is not repeated");
-                catch_panic(|| handler(payload, transaction, self.begin_attempt())).map_err(Some)
-            };
-            let finish = |value: &Option<Arc<str>>| {
-                has_row.then(|| (lease.token, lease.ending(RunOutcome::Finished(value.clone()))))
-            };
-            self.source().store.transaction(timeout, &|| !self.may_start(), work, finish)
-        });
-        let Some(Some(result)) = ended else { return };
-        let has_timed_out = lease.flags.timeout_at.has_passed(Instant::now());
-        match result {
-            Ok(committed) if !has_row => self.end_with(Ok(committed.value)),
-            Ok(committed) => {
-                self.state.counters.finished.fetch_add(1, Relaxed);
-                self.state.wakeups.follow_up(committed.wake_hints);
-                if lease.timer.is_some() {
-                    self.source().signal.new_jobs();
-                }
-                self.ending = Ending::Settled;
-            }
-            // Dropping the run releases the job. The store refuses that if the lock is lost, and ends a cancelled job.
-            Err(NotCommitted::LockLost | NotCommitted::Work { error: None, .. }) => {}
-            Err(NotCommitted::RowHeld) => {
-                self.ending =
-                    Ending::Outcome(outcome::interrupted(&lease, &self.state.handlers[lease.handler]));
-            }
-            Err(NotCommitted::Work { cut_off: true, .. } | NotCommitted::Commit { cut_off: true, .. })
-                if has_row && !has_timed_out =>
-            {
-                self.ending = Ending::Outcome(outcome::cut_off(&lease, self.crashes_if_started()));
-            }
-            Err(NotCommitted::Work { error: Some(error), .. }) => self.end_with(Err(error)),
-            Err(NotCommitted::Commit { error, .. }) => {
-                self.end_with(Err(format!("the commit failed: {error}").into()))
-            }
-        }
     }
 }
 

@@ -108,7 +108,7 @@ impl WorkflowRun {
                 Ok(Some(Ok(())))
             }
             None | Some(Err(NotCommitted::Work { error: None, .. })) => Ok(None),
-            Some(Err(NotCommitted::LockLost | NotCommitted::RowHeld)) => Err(lease.release()),
+            Some(Err(NotCommitted::LockLost(_) | NotCommitted::RowHeld(_))) => Err(lease.release()),
             // The commit may have gone through, which only a replay can tell.
             Some(Err(
                 NotCommitted::Work { cut_off: true, .. } | NotCommitted::Commit { cut_off: true, .. },

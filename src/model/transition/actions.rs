@@ -98,7 +98,7 @@ impl Draft<'_> {
             self.stored_series().is_some_and(|series| series.placement() == Placement::Over);
     }
 
-    /// Gives a job that has not started the priority and due time of a new one. A locked job counts as started unless
+    /// Gives a job that has not started the priority, tenant and due time of a new one. A locked job counts as started unless
     /// its owner must record a start and has not. Ending that lock makes the owner's attempt to record one fail. A
     /// workflow with a history has started, even while it waits.
     ///
@@ -117,6 +117,7 @@ impl Draft<'_> {
         let change = &mut self.next.change;
         (change.priority, change.attempts, change.crashes) = (Some(job.priority), Some(0), Some(0));
         self.flags |= Flags::RECORDS_START;
+        self.has_tenant = job.tenant.is_some();
         let due_at = job.due.time(row.now).min(latest);
         let leeway = job.leeway().map(|leeway| leeway.min(latest.since(due_at)));
         self.add_if(leeway != stored_leeway, Effect::SetLeeway(leeway));

@@ -67,10 +67,6 @@ pub(crate) enum Effect {
     PassKeyOn,
     /// Have the resolver look at the job's exclusive key.
     RecheckKey,
-    /// Withdraw the job's earlier [`Effect::RecheckKeyAt`].
-    CancelKeyRecheck,
-    /// Have the resolver look at the job's exclusive key at this time, when the job comes due.
-    RecheckKeyAt(DbTime),
     /// Have the resolver mark this join's members, and see whether any is left.
     CheckMembers,
     /// Have the resolver delete the member rows of this join, which has ended.
@@ -109,6 +105,8 @@ pub(crate) enum Effect {
     ClearErrors,
     /// Wake the acquisition threads, because the job may have become runnable.
     Wake,
+    /// Wake the resolver, which must learn when the job comes due.
+    WakeResolver,
     /// Wake the owner, because its workflow has been notified.
     Notify,
 }

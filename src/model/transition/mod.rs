@@ -30,6 +30,8 @@ pub(crate) enum Event<'a> {
     Replace(&'a ValidJob),
     /// The job is first in line for its exclusive key, and nobody holds that.
     KeyFreed,
+    /// The job's time has come, in one of [`State::PROMOTED`].
+    CameDue,
     /// A join has begun to wait for the job.
     Awaited,
     /// A new job that was to keep its result has found this one holding its unique key.
@@ -56,12 +58,24 @@ pub(crate) enum Event<'a> {
 
 /// The state of a new job's row.
 pub(crate) fn initial_state(job: &ValidJob) -> State {
-    match job.links.as_deref() {
+    let state = match job.links.as_deref() {
         _ if job.series.is_some() => State::Service,
         Some(Links { is_join: true, .. }) => State::Joining,
         Some(Links { exclusive: Some(_), .. }) => State::Waiting,
         _ if job.due == Due::Now => State::Async,
         _ => State::Timer,
+    };
+    stored_form(state, job.tenant.is_some(), job.due == Due::Now)
+}
+
+/// The state in which a row is stored. The rules are written for `Async`, `Timer` and `Waiting`, and only this knows
+/// that each has a second form, which keeps some of its jobs apart in the indexes.
+fn stored_form(state: State, has_tenant: bool, is_due: bool) -> State {
+    match state {
+        State::Async if has_tenant => State::TenantAsync,
+        State::Timer if has_tenant => State::TenantTimer,
+        State::Waiting if !is_due => State::KeyTimer,
+        _ => state,
     }
 }
 
@@ -92,6 +106,7 @@ pub(crate) fn transition(row: &JobRow, event: Event<'_>) -> Transition {
     let mut draft = Draft {
         row,
         is_by_owner: matches!(event, Event::Write(_)),
+        has_tenant: row.has_tenant,
         flags: row.flags,
         next: Transition::default(),
     };
@@ -109,6 +124,7 @@ pub(crate) fn transition(row: &JobRow, event: Event<'_>) -> Transition {
 struct Draft<'a> {
     row: &'a JobRow,
     is_by_owner: bool,
+    has_tenant: bool,
     flags: Flags,
     next: Transition,
 }
@@ -126,6 +142,11 @@ impl Draft<'_> {
                 self.require(row.state == State::Waiting && row.due_at <= row.now)?;
                 self.move_to(State::Async, None);
                 self.add(Effect::Wake);
+            }
+            Event::CameDue => {
+                self.require(State::PROMOTED.contains(&row.state) && row.due_at <= row.now)?;
+                self.line_up(None);
+                self.add_if(row.state == State::TenantTimer, Effect::Wake);
             }
             Event::Awaited => {
                 self.require(!row.visible_state().has_ended())?;
@@ -192,11 +213,9 @@ impl Draft<'_> {
     /// Gives the row a state, and a due time unless that is `None`.
     fn move_to(&mut self, state: State, due_at: Option<DbTime>) {
         self.end_lock();
+        let state = stored_form(state, self.has_tenant, due_at.unwrap_or(self.row.due_at) <= self.row.now);
         (self.next.change.state, self.next.change.due_at) = (Some(state), due_at);
-        self.add_if(
-            self.row.state == State::Waiting && self.row.due_at > self.row.now,
-            Effect::CancelKeyRecheck,
-        );
+        self.add_if(State::PROMOTED.contains(&state), Effect::WakeResolver);
     }
 
     /// Sends the job wherever it belongs. A join that has not started is checked again, because it heard nothing of
@@ -236,13 +255,10 @@ impl Draft<'_> {
         }
     }
 
-    /// Puts the job in line for its key. The key is rechecked now, for the next job if this one held it, and again when
-    /// this job comes due.
+    /// Puts the job in line for its key. The key is rechecked, for this job or, if this one held it, for the next.
     fn wait_for_key(&mut self, due_at: Option<DbTime>) {
         self.move_to(State::Waiting, due_at);
         self.add(Effect::RecheckKey);
-        let due_at = due_at.unwrap_or(self.row.due_at);
-        self.add_if(due_at > self.row.now, Effect::RecheckKeyAt(due_at));
     }
 
     /// Makes the job a dead letter. One that keeps its key holds up the jobs behind it, as strict order demands.

@@ -17,6 +17,7 @@ pub(crate) struct JobRow {
     pub flags: Flags,
     /// Whether the `exclusive_key` column is set. A dead letter that has let go of its key has it only in `links`.
     pub has_key: bool,
+    pub has_tenant: bool,
     pub has_errors: bool,
     /// Whether the job is in a scheduler's queue.
     pub is_schedulers: bool,
@@ -74,11 +75,11 @@ impl JobRow {
             State::Finished => JobState::Finished,
             State::Cancelled => JobState::Cancelled,
             _ if self.has_live_lock() => JobState::Running,
-            State::Async => JobState::Ready,
+            State::Async | State::TenantAsync => JobState::Ready,
             _ if self.due_at == DbTime::NEVER => JobState::Waiting,
             _ if self.due_at > self.now => JobState::Scheduled,
-            State::Waiting => JobState::Waiting,
-            State::Timer | State::Service => JobState::Ready,
+            State::Waiting | State::KeyTimer => JobState::Waiting,
+            State::Timer | State::TenantTimer | State::Service => JobState::Ready,
         }
     }
 }

@@ -6,7 +6,7 @@ use fastrand::Rng;
 
 use super::*;
 use crate::job::{JobId, Missed, NewJob};
-use crate::model::{JobState, LockToken, RunOutcome, WakeTopic};
+use crate::model::{LockToken, RunOutcome, WakeTopic};
 
 const NOW: DbTime = DbTime(1_000_000);
 const LATER: DbTime = DbTime(2_000_000);
@@ -27,14 +27,17 @@ fn some_row(random: &mut Rng) -> JobRow {
     job = if random.bool() { job.unique_replacing("u") } else { job };
     job = if random.bool() { job.after_all([JobId::generate()]) } else { job };
     job = if random.bool() { job.on_dead(NewJob::from_json("b", "0")) } else { job };
+    job = if random.bool() { job.tenant("t") } else { job };
     let job = job.into_valid().unwrap();
     let links = job.links.clone().unwrap_or_default();
     let state = match pick(random, &[&State::UNFINISHED[..], &State::ENDED].concat()) {
-        State::Service => State::Async,
-        State::Waiting if links.exclusive.is_none() => State::Async,
+        State::Service | State::TenantAsync => State::Async,
+        State::TenantTimer => State::Timer,
+        State::Waiting | State::KeyTimer if links.exclusive.is_none() => State::Async,
         State::Joining if !links.is_join => State::Timer,
         state => state,
     };
+    let state = stored_form(state, job.tenant.is_some(), true);
     let is_runnable = State::RUNNABLE.contains(&state);
     let locked_until = if is_runnable { pick(random, &[DbTime(0), EARLIER, NOW, LATER]) } else { DbTime(0) };
     let mut flags = initial_flags(&job);
@@ -46,12 +49,17 @@ fn some_row(random: &mut Rng) -> JobRow {
     JobRow {
         token: LockToken::new(job.id, 1, 1),
         state,
-        due_at: if state == State::Async { EARLIER } else { pick(random, &[EARLIER, NOW, LATER]) },
+        due_at: if state.is_async() || state == State::Waiting {
+            EARLIER
+        } else {
+            pick(random, &[EARLIER, NOW, LATER])
+        },
         locked_until,
         attempts: random.u32(..3),
         crashes: random.u32(..6),
         flags,
         has_key: links.exclusive.is_some() && !has_let_go,
+        has_tenant: job.tenant.is_some(),
         has_errors: random.bool(),
         is_schedulers: false,
         is_task: false,
@@ -93,7 +101,7 @@ fn for_all(check: impl Fn(&JobRow, Event<'_>, &Transition)) {
     };
     let others = {
         use Event::*;
-        [Replace(&replacement), KeyFreed, Awaited, MembersFinished, Revoke, Prune]
+        [Replace(&replacement), KeyFreed, CameDue, Awaited, MembersFinished, Revoke, Prune]
     };
     for _ in 0..3000 {
         let row = some_row(random);
@@ -186,10 +194,12 @@ fn a_follow_up_is_enqueued_at_the_first_death_alone() {
 #[test]
 fn a_job_that_becomes_ready_through_another_wakes_the_acquisition_threads() {
     for_all(|row, event, next| {
-        let is_released = matches!(event, Event::KeyFreed | Event::MembersFinished) && next.refusal.is_none();
+        let is_released = next.refusal.is_none()
+            && (matches!(event, Event::KeyFreed | Event::MembersFinished)
+                || matches!((event, row.state), (Event::CameDue, State::TenantTimer)));
         assert_eq!(next.effects.contains(&Effect::Wake), is_released, "{row:?} {event:?}");
         let is_early =
-            next.change.state == Some(State::Async) && next.change.due_at.unwrap_or(row.due_at) > NOW;
+            next.change.state.is_some_and(State::is_async) && next.change.due_at.unwrap_or(row.due_at) > NOW;
         assert!(!is_early, "{row:?} {event:?} {next:?}");
     });
 }
@@ -198,7 +208,8 @@ fn a_job_that_becomes_ready_through_another_wakes_the_acquisition_threads() {
 fn events_of_the_resolver_and_of_upkeep_fit_only_their_own_states() {
     for_all(|row, event, next| {
         let fits = match event {
-            Event::KeyFreed => row.visible_state() == JobState::Waiting && row.state != State::Joining,
+            Event::KeyFreed => row.state == State::Waiting,
+            Event::CameDue => matches!(row.state, State::TenantTimer | State::KeyTimer) && row.due_at <= NOW,
             Event::Awaited => !matches!(row.state, State::Dead | State::Finished | State::Cancelled),
             Event::MembersFinished => row.state == State::Joining,
             Event::Revoke => (1..=NOW.0).contains(&row.locked_until.0),
@@ -220,6 +231,7 @@ fn task() -> (Series, JobRow) {
         attempts: 0,
         flags: Flags::empty(),
         has_key: false,
+        has_tenant: false,
         is_schedulers: true,
         is_task: true,
         links: None,
@@ -274,18 +286,19 @@ fn a_delay_does_not_enable_a_task_that_was_disabled_under_its_lock() {
 }
 
 #[test]
-fn a_recheck_for_a_later_time_comes_and_goes_with_its_waiting_job() {
+fn a_tenants_job_can_be_claimed_only_in_its_turn_and_a_key_sees_only_due_jobs() {
     for_all(|row, event, next| {
-        let has_moved = next.deletes_row || next.change.state.is_some();
-        let had_recheck = row.state == State::Waiting && row.due_at > NOW;
-        assert_eq!(
-            next.effects.contains(&Effect::CancelKeyRecheck),
-            had_recheck && has_moved,
-            "{row:?} {event:?}"
-        );
-        let due_at = next.change.due_at.unwrap_or(row.due_at);
-        let needs_recheck = next.change.state == Some(State::Waiting) && due_at > NOW;
-        assert_eq!(next.effects.contains(&Effect::RecheckKeyAt(due_at)), needs_recheck, "{row:?} {event:?}");
+        let Some(state) = next.change.state else { return };
+        let has_tenant = row.has_tenant && !matches!(event, Event::Replace(_));
+        let is_due = next.change.due_at.unwrap_or(row.due_at) <= NOW;
+        let is_sound = match state {
+            State::Async | State::Timer => !has_tenant,
+            State::TenantAsync | State::TenantTimer => has_tenant,
+            State::Waiting => is_due,
+            _ => true,
+        };
+        assert!(is_sound, "{row:?} {event:?} {next:?}");
+        assert_eq!(next.effects.contains(&Effect::WakeResolver), State::PROMOTED.contains(&state));
     });
 }
 

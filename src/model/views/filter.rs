@@ -8,7 +8,7 @@ use chrono::{DateTime, Utc};
 use serde::Serialize;
 
 use crate::error::{Error, Result};
-use crate::job::{JobId, JobKey, JobType, QueueName};
+use crate::job::{JobId, JobKey, JobType, QueueName, TenantName};
 use crate::model::{JobState, Position};
 use crate::time::DbTime;
 
@@ -29,6 +29,7 @@ pub struct JobFilter {
     pub state: Option<JobState>,
     pub job_type: Option<JobType>,
     pub queue: Option<QueueName>,
+    pub tenant: Option<TenantName>,
     pub business_key: Option<JobKey>,
     /// The whole of [`JobInfo::cause`](crate::JobInfo::cause).
     pub cause: Option<String>,

@@ -3,7 +3,7 @@
 use chrono::{DateTime, Utc};
 use serde::Serialize;
 
-use crate::job::{Failure, JobId, JobKey, JobType, Metadata, QueueName};
+use crate::job::{Failure, JobId, JobKey, JobType, Metadata, QueueName, TenantName};
 use crate::model::{Bookmark, JobState};
 
 /// One stored job.
@@ -16,6 +16,8 @@ pub struct JobInfo {
     pub job_type: JobType,
     /// Its queue.
     pub queue: QueueName,
+    /// Its tenant.
+    pub tenant: Option<TenantName>,
     /// Its priority.
     pub priority: i32,
     /// Where it stands.

@@ -8,6 +8,7 @@ mod ports;
 mod reason;
 mod status;
 mod steps;
+mod tenants;
 
 pub use self::activity::Period;
 pub use self::filter::{Bookmark, JobFilter};
@@ -17,3 +18,4 @@ pub use self::ports::{PortInfo, PortState};
 pub use self::reason::{DeadLetterGroup, Reason};
 pub use self::status::{Count, Counts, Status};
 pub use self::steps::{StepInfo, StepState};
+pub use self::tenants::TenantInfo;

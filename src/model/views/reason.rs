@@ -5,7 +5,7 @@ use std::fmt;
 use chrono::{DateTime, SecondsFormat, Utc};
 use serde::Serialize;
 
-use crate::job::{InstanceId, JobId, JobKey, JobType, PortName, QueueName, Rate, TaskName};
+use crate::job::{InstanceId, JobId, JobKey, JobType, PortName, QueueName, Rate, TaskName, TenantName};
 use crate::model::{Count, PortState, StepInfo};
 
 /// What stands between a job and its end. It displays as a sentence for an operator.
@@ -32,6 +32,14 @@ pub enum Reason {
     PortClosed { port: PortName, state: PortState },
     /// It is in line behind these jobs, which its queue's port admits at this rate.
     RateLimited { port: PortName, rate: Rate, ahead: Count },
+    /// An operator has stopped its tenant.
+    TenantStopped { tenant: TenantName },
+    /// Its tenant has as many jobs in flight as its queue's port allows it. The jobs without a tenant count as one's.
+    TenantAtLimit { tenant: Option<TenantName>, port: PortName, max_sessions: u32 },
+    /// It is in line behind these jobs of its tenant, which its queue's port admits at this rate.
+    TenantRateLimited { tenant: Option<TenantName>, port: PortName, rate: Rate, ahead: Count },
+    /// It waits for its tenant's turns, behind these jobs of that tenant.
+    TenantsTurn { tenant: TenantName, ahead: Count },
     /// It is in line behind these jobs of its queue.
     InLine { ahead: Count },
     /// It is a timer that is due, and these tasks and other timers hold its scheduler's threads. `setting` is the key
@@ -54,6 +62,11 @@ impl fmt::Display for Reason {
         let time = |time: &DateTime<Utc>| time.to_rfc3339_opts(SecondsFormat::Secs, true);
         let jobs =
             |count: &Count| format!("{count} {}", if count.number() == 1 { "job is" } else { "jobs are" });
+        let whom = |tenant: &Option<TenantName>| {
+            tenant
+                .as_ref()
+                .map_or("the jobs without a tenant".to_owned(), |name| format!("the tenant {name}"))
+        };
         match self {
             Self::NotDue { due_at } => write!(f, "It is not due until {}.", time(due_at)),
             Self::KeyHeld { key, holder } => {
@@ -79,6 +92,20 @@ impl fmt::Display for Reason {
             Self::PortClosed { port, state } => write!(f, "The port {port} is {state}."),
             Self::RateLimited { port, rate, ahead } => {
                 write!(f, "The port {port} admits {rate}, and {} ahead.", jobs(ahead))
+            }
+            Self::TenantStopped { tenant } => write!(f, "The tenant {tenant} is stopped."),
+            Self::TenantAtLimit { tenant, port, max_sessions } => {
+                write!(
+                    f,
+                    "The port {port} allows {} {max_sessions} in flight, and that many are.",
+                    whom(tenant)
+                )
+            }
+            Self::TenantRateLimited { tenant, port, rate, ahead } => {
+                write!(f, "The port {port} admits {rate} for {}, and {} ahead.", whom(tenant), jobs(ahead))
+            }
+            Self::TenantsTurn { tenant, ahead } => {
+                write!(f, "Tenants take turns, and of the tenant {tenant}, {} ahead of it.", jobs(ahead))
             }
             Self::InLine { ahead: Count::Exactly(0) } => {
                 write!(f, "It is next in its queue, and waits for a free worker.")

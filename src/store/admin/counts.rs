@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use diesel::QueryResult;
 
 use crate::error::Result;
-use crate::job::{JobType, QueueName};
+use crate::job::{JobType, QueueName, TenantName};
 use crate::model::{Count, JobState, Lane, State, Status};
 use crate::store::conn::Conn;
 use crate::store::handle::Store;
@@ -24,24 +24,37 @@ const ROWS_PER_STRATUM: usize = 40;
 
 /// How many of the table's rows each kind of sampled row stands for.
 #[derive(Default)]
-struct Sample(HashMap<(i64, Lane, JobState), f64>);
+pub(super) struct Sample {
+    by_lane: HashMap<(i64, Lane, JobState), f64>,
+    pub by_tenant: HashMap<(TenantName, JobState), f64>,
+}
+
+type SampledRow = ((i64, Lane, JobState), Option<TenantName>);
 
 impl Sample {
     /// Appends what [`Sample::read`] reads.
     pub fn columns(select: Sql<'_>, now: DbTime) -> Sql<'_> {
-        read::push_visible_state(select.push("state, queue, job_type, priority, ", []), now)
+        read::push_visible_state(select.push("state, queue, job_type, priority, tenant, ", []), now)
     }
 
-    pub fn read(row: &dyn Row) -> QueryResult<(i64, Lane, JobState)> {
-        Ok((row.int(0)?, read::lane(row, 1)?, read::visible_state(row, 4)?))
+    pub fn read(row: &dyn Row) -> QueryResult<SampledRow> {
+        Ok(((row.int(0)?, read::lane(row, 1)?, read::visible_state(row, 5)?), read::tenant(row, 4)))
     }
 
-    pub fn add(&mut self, rows: impl IntoIterator<Item = (i64, Lane, JobState)>, weight: f64) {
-        rows.into_iter().for_each(|row| *self.0.entry(row).or_default() += weight);
+    pub fn add(&mut self, rows: impl IntoIterator<Item = SampledRow>, weight: f64) {
+        for (kind, tenant) in rows {
+            tenant.into_iter().for_each(|it| *self.by_tenant.entry((it, kind.2)).or_default() += weight);
+            *self.by_lane.entry(kind).or_default() += weight;
+        }
+    }
+
+    /// Whether the table has too many rows to count them.
+    pub fn is_of_large_table(&self) -> bool {
+        self.by_lane.values().sum::<f64>() > COUNTED_EXACTLY as f64
     }
 
     fn estimate(&self, state: State, lane: &Lane, visible: JobState) -> u64 {
-        self.0.get(&(state as i64, lane.clone(), visible)).map_or(0, |&rows| rows as u64)
+        self.by_lane.get(&(state as i64, lane.clone(), visible)).map_or(0, |&rows| rows as u64)
     }
 }
 
@@ -56,12 +69,12 @@ pub(crate) fn count(conn: &mut Conn<'_>, mut status: Status) -> QueryResult<Stat
     let now = conn.now()?;
     status.at = now.to_utc();
     let sample = sample(conn, now)?;
-    if sample.0.values().sum::<f64>() > COUNTED_EXACTLY as f64 {
+    if sample.is_of_large_table() {
         conn.reading(|conn| estimate(conn, &mut status, &sample, now))?;
     } else {
         let sql = read::push_visible_state(conn.sql("SELECT queue, job_type, ", []), now).push(
             ", COUNT(*), MIN(due_at) FROM {jobs}
-             WHERE state + 0 < {State::Finished} AND state <> {State::Spent} GROUP BY 1, 2, 3",
+             WHERE state + 0 NOT IN ({State::Spent}, {State::Finished}, {State::Cancelled}) GROUP BY 1, 2, 3",
             [],
         );
         count_groups(conn, sql, &mut status)?;
@@ -96,7 +109,7 @@ fn estimate(conn: &mut Conn<'_>, status: &mut Status, sample: &Sample, now: DbTi
     for part in &parts {
         let Part::Lane(state, lane) = part else {
             for ((_, lane, visible), &rows) in
-                sample.0.iter().filter(|(key, _)| part.state().is_some_and(|it| it as i64 == key.0))
+                sample.by_lane.iter().filter(|(key, _)| part.state().is_some_and(|it| it as i64 == key.0))
             {
                 add(
                     status,
@@ -152,7 +165,7 @@ fn add(
 }
 
 /// Some rows from all over the jobs table, or none if it is surely small.
-fn sample(conn: &mut Conn<'_>, now: DbTime) -> QueryResult<Sample> {
+pub(super) fn sample(conn: &mut Conn<'_>, now: DbTime) -> QueryResult<Sample> {
     let Some(share) = conn.backend.table_sample(conn, COUNTED_EXACTLY).transpose()? else {
         return sample_by_seq(conn, now);
     };
@@ -179,7 +192,7 @@ fn sample_by_seq(conn: &mut Conn<'_>, now: DbTime) -> QueryResult<Sample> {
             values![from, ROWS_PER_STRATUM],
         );
         let (rows, seqs): (Vec<_>, Vec<_>) =
-            conn.rows(sql, |row| Ok((Sample::read(row)?, row.int(5)?)))?.into_iter().unzip();
+            conn.rows(sql, |row| Ok((Sample::read(row)?, row.int(6)?)))?.into_iter().unzip();
         let (Some(&first), Some(&last_read)) = (seqs.first(), seqs.last()) else { break };
         let sql = conn
             .sql("SELECT MAX(seq) FROM {jobs} WHERE seq <= ?", values![first + (end - first) / strata_left]);

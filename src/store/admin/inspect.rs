@@ -59,19 +59,19 @@ pub(crate) fn job(conn: &mut Conn<'_>, id: JobId) -> QueryResult<Option<JobDetai
         Ok(JobDetail {
             info: read_info(
                 row,
-                Bookmark { position: Position { due_at: row.time(4)?, seq: row.int(12)? }, id },
+                Bookmark { position: Position { due_at: row.time(4)?, seq: row.int(13)? }, id },
             )?,
-            payload: row.text(9),
-            metadata: read_metadata(row.optional_text(10).as_deref()),
-            failures: Failure::parse_log(&row.text(11)),
-            progress: row.optional_text(13),
+            payload: row.text(10),
+            metadata: read_metadata(row.optional_text(11).as_deref()),
+            failures: Failure::parse_log(&row.text(12)),
+            progress: row.optional_text(14),
         })
     })
 }
 
 fn info_columns(select: Sql<'_>, now: DbTime) -> Sql<'_> {
     read::push_visible_state(
-        select.push("queue, job_type, priority, due_at, attempts, cause, links, ", []),
+        select.push("queue, job_type, priority, due_at, attempts, cause, links, tenant, ", []),
         now,
     )
 }
@@ -83,7 +83,8 @@ fn read_info(row: &dyn Row, bookmark: Bookmark) -> QueryResult<JobInfo> {
         job_type: lane.job_type,
         queue: lane.queue,
         priority: lane.priority,
-        state: read::visible_state(row, 8)?,
+        tenant: read::tenant(row, 8),
+        state: read::visible_state(row, 9)?,
         due_at: row.time(4)?.to_utc(),
         attempts: row.count(5)?,
         exclusive_key: links.exclusive,
@@ -118,10 +119,12 @@ pub(crate) fn has_due_jobs(
         _ => sql
             .push(
                 "queue NOT IN (SELECT p.queue FROM {ports} p WHERE p.is_stopped = 1)
-                 AND (state = {State::Async} OR (state = {State::Timer} AND due_at <= {now} + 1000000
+                 AND (tenant IS NULL OR tenant NOT IN (SELECT t.name FROM {tenants} t WHERE t.is_stopped = 1))
+                 AND (state IN ({State::Async}, {State::TenantAsync})
+                    OR (state IN ({State::Timer}, {State::TenantTimer}) AND due_at <= {now} + 1000000
                         AND (due_at <= {now} OR crashes > 0))
-                    OR ((state IN ({State::Waiting}, {State::Joining})
-                        OR state = {State::Timer} AND flags & {Flags::PARKED} <> 0) AND ",
+                    OR ((state IN ({State::Waiting}, {State::KeyTimer}, {State::Joining})
+                        OR state IN ({State::Timer}, {State::TenantTimer}) AND flags & {Flags::PARKED} <> 0) AND ",
                 [],
             )
             .push(FIRST_DUE, [])

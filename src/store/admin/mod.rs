@@ -8,4 +8,5 @@ pub(super) mod manage;
 pub(super) mod ports;
 pub(super) mod schema;
 pub(super) mod subscriptions;
+mod tenants;
 mod workflows;

@@ -10,8 +10,8 @@ use crate::model::{JobFilter, JobState, PortInfo, PortState};
 use crate::store::conn::Conn;
 use crate::store::handle::{Store, Via};
 use crate::store::pool::{Access, Caller};
-use crate::store::rows::read;
 use crate::store::rows::search::Search;
+use crate::store::rows::{read, tenants};
 use crate::store::rules::ports;
 use crate::store::rules::ports::{PORTS, PortRow};
 use crate::store::sql::{IDS_PER_STATEMENT, Row, values};
@@ -34,11 +34,7 @@ impl Store {
     }
 
     pub fn port(&self, name: PortName) -> Result<Option<PortInfo>> {
-        self.call(Caller::Client, Access::Read, move |conn| {
-            let sql = conn.sql(PORTS, []).push(" WHERE name = ?", values![name.as_str()]);
-            let (port, now) = (conn.optional_row(sql, ports::read_port)?, conn.now()?);
-            port.map(|port| describe(conn, port, now)).transpose()
-        })
+        self.call(Caller::Client, Access::Read, move |conn| find(conn, "name", name.as_str()))
     }
 
     pub fn ports(&self) -> Result<Vec<PortInfo>> {
@@ -61,15 +57,18 @@ impl Store {
         self.edit_port(queue, move |port, now| port.throttle.record(&port.limits, tally, now))
     }
 
-    /// Deletes the slots whose jobs have ended. A claim does that too, but a port's last jobs are followed by none.
+    /// Deletes the slots whose jobs have ended, and the admissions that have expired. A claim does that too, but a
+    /// port's last jobs are followed by none.
     pub fn sweep_slots(&self) -> Result<()> {
         self.call(Caller::Engine, Access::Write, |conn| {
             let stale = "SELECT DISTINCT s.queue FROM {slots} s
                 WHERE COALESCE((SELECT j.locked_until FROM {jobs} j WHERE j.id = s.job_id AND j.queue = s.queue), 0)
-                    <= 0";
+                    <= 0
+                UNION SELECT a.queue FROM {admissions} a WHERE a.expires_at + 0 < {now}";
             for queue in conn.rows(conn.sql(stale, []), |row| Ok(QueueName::stored(row.text(0))))? {
                 conn.transaction(|conn| {
-                    ports::lock(conn, &queue).and_then(|_| ports::free_slots(conn, &queue, None))
+                    ports::lock(conn, &queue).and_then(|_| ports::free_slots(conn, &queue, None))?;
+                    tenants::forget_admissions(conn, &queue)
                 })?;
             }
             Ok(())
@@ -87,10 +86,19 @@ pub(crate) fn list(conn: &mut Conn<'_>) -> QueryResult<Vec<PortInfo>> {
     ports.into_iter().map(|port| describe(conn, port, now)).collect()
 }
 
+pub(super) fn of_queue(conn: &mut Conn<'_>, queue: &QueueName) -> QueryResult<Option<PortInfo>> {
+    find(conn, "queue", queue.as_str())
+}
+
+fn find(conn: &mut Conn<'_>, column: &str, value: &str) -> QueryResult<Option<PortInfo>> {
+    let sql = conn.sql(PORTS, []).push(&format!(" WHERE {column} = ?"), values![value]);
+    let (port, now) = (conn.optional_row(sql, ports::read_port)?, conn.now()?);
+    port.map(|port| describe(conn, port, now)).transpose()
+}
+
 fn describe(conn: &mut Conn<'_>, port: PortRow, now: DbTime) -> QueryResult<PortInfo> {
     let PortRow { queue, name, is_stopped, limits, throttle } = port;
-    let in_flight =
-        ports::slots(conn, &queue)?.iter().filter(|(_, locked_until)| *locked_until > now).count();
+    let in_flight = ports::slots(conn, &queue)?.iter().filter(|slot| slot.locked_until > now).count();
     let state = match () {
         () if is_stopped => PortState::Stopped,
         () if throttle.is_paused(&limits) => PortState::Paused,
@@ -135,7 +143,7 @@ fn declare(conn: &mut Conn<'_>, declared: &[PortRow]) -> QueryResult<()> {
         let stored = ports::lock(conn, queue)?;
         let mut port =
             PortRow { name: name.clone(), limits: *limits, ..stored.as_ref().unwrap_or(port).clone() };
-        port.throttle.next_trial = port.throttle.next_trial.min(now + limits.trial_interval);
+        port.throttle.adapt_to(limits, now);
         if stored.is_none() {
             let insert =
                 "INSERT INTO {ports} (queue, name, is_stopped, limits, throttle) VALUES (?, '', 0, '', '')";

@@ -36,6 +36,8 @@ impl Syntax for SqliteBackend {
             "now" => return Some(Fragment::LocalClock),
             "by_lane" => "INDEXED BY {jobs_lane}",
             "by_turn" => "INDEXED BY {jobs_turn}",
+            "by_tenant" => "INDEXED BY {jobs_tenant}",
+            "by_due" => "INDEXED BY {jobs_due}",
             "skip_locked" | "for_update" => "",
             "nobody" => "zeroblob(16)",
             "integer" => "INTEGER",

@@ -6,10 +6,10 @@ use diesel::QueryResult;
 use diesel::result::Error as DieselError;
 
 use crate::error::Result;
-use crate::job::{JobId, ValidJob};
+use crate::job::{JobId, QueueName, ValidJob};
 use crate::model::{
-    Claim, ClaimRequest, ClaimedJob, LaneHeads, LockToken, Pick, PollRequest, SuccessorRequest, Successors,
-    Write,
+    Candidate, Claim, ClaimRequest, ClaimedJob, Lane, LaneHeads, LockToken, Pick, PollPage, PollRequest,
+    Scan, Shares, SuccessorRequest, Successors, Write,
 };
 use crate::store::conn::endpoint::Endpoint;
 use crate::store::conn::{Conn, Scope};
@@ -218,11 +218,39 @@ pub(crate) trait Backend: Syntax {
         None
     }
 
-    fn poll(&self, _conn: &mut Conn<'_>, _request: &PollRequest) -> Shortcut<LaneHeads> {
+    /// It also returns the lane that the next page starts with, if any is left.
+    fn poll(
+        &self,
+        _conn: &mut Conn<'_>,
+        _request: &PollRequest,
+        _page: &PollPage,
+    ) -> Shortcut<(LaneHeads, Option<Lane>)> {
+        None
+    }
+
+    fn scan_tenants(
+        &self,
+        _conn: &mut Conn<'_>,
+        _request: &ClaimRequest,
+        _scan: &Scan,
+    ) -> Shortcut<Vec<Candidate>> {
+        None
+    }
+
+    fn claim_turns(
+        &self,
+        _conn: &mut Conn<'_>,
+        _request: &ClaimRequest,
+        _shares: &Shares<'_>,
+    ) -> Shortcut<Vec<ClaimedJob>> {
         None
     }
 
     fn claim(&self, _conn: &mut Conn<'_>, _request: &ClaimRequest) -> Shortcut<Claim> {
+        None
+    }
+
+    fn add_slots(&self, _conn: &mut Conn<'_>, _queue: &QueueName, _tokens: &[LockToken]) -> Shortcut<()> {
         None
     }
 

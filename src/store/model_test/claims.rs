@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::expected::{Job, Lock, PORT_QUEUE};
-use super::moves::{HANDLED, HOUR, handled_types};
-use super::{Claimed, Game, OWNERS, PORT_SESSIONS};
-use crate::model::{Claim, ClaimRequest, ClaimedJob, Flags, JobKind, Lane, PollRequest, Slice};
+use super::moves::{HANDLED, HOUR, TENANTS, handled_types};
+use super::{Claimed, Game, OWNERS, PORT_SESSIONS, TENANT_SESSIONS};
+use crate::model::{Claim, ClaimRequest, ClaimedJob, Flags, JobKind, Lane, PollRequest, Rotation, Slice};
 use crate::time::DbTime;
 
 fn is_in(job: &Job, lane: &Lane) -> bool {
@@ -26,25 +26,45 @@ impl Game {
         let (hour, take_expired, spare_own) = (self.expected.hour, !self.one_in(3), self.one_in(4));
         let is_expired = move |lock: Lock| take_expired && lock.ends <= hour;
         let may_take = move |lock: Lock| is_expired(lock) && !(spare_own && lock.owner == owner);
-        let request = PollRequest { kind, job_types: handled_types().into(), take_expired, depth: 8 };
+        let request = PollRequest {
+            kind,
+            job_types: handled_types().into(),
+            take_expired,
+            depth: 8,
+            horizon: HOUR * 999,
+        };
         let mut poll = self.stores[owner].poll(request).unwrap();
         let lanes = self.expected.jobs.values().filter(|job| {
-            job.state == kind.into()
+            kind.states().contains(&job.state)
                 && job.lock.is_none_or(is_expired)
                 && HANDLED.contains(&job.spec.job_type)
         });
-        let name = |lane: &Lane| (lane.queue.to_string(), lane.job_type.to_string(), lane.priority);
+        let name = |lane: &Lane| {
+            (lane.queue.to_string(), lane.job_type.to_string(), lane.priority, lane.has_tenants)
+        };
         assert_eq!(
             BTreeSet::from_iter(poll.heads.iter().map(|(lane, _)| name(lane))),
             lanes
-                .map(|job| (job.spec.queue.clone(), job.spec.job_type.to_owned(), job.spec.priority))
+                .map(|job| (
+                    job.spec.queue.clone(),
+                    job.spec.job_type.to_owned(),
+                    job.spec.priority,
+                    job.spec.tenant.is_some()
+                ))
                 .collect()
         );
         poll.heads.retain(|(lane, _)| is_wanted(lane));
         poll.heads.sort_by_key(|(lane, _)| name(lane));
         self.random.shuffle(&mut poll.heads);
-        let Some(has_port) = poll.heads.first().map(|(lane, _)| lane.has_port) else { return };
-        poll.heads.retain(|(lane, _)| lane.has_port == has_port);
+        let Some((first @ Lane { has_port, has_tenants, .. }, _)) = poll.heads.first().cloned() else {
+            return;
+        };
+        let mut rotation = Rotation::default();
+        let twin = Lane { has_tenants: false, ..first.clone() };
+        rotation.without_tenant = poll.heads.iter().find(|(lane, _)| *lane == twin).map(|&(_, head)| head);
+        poll.heads.retain(|(lane, _)| {
+            if has_tenants { *lane == first } else { lane.has_port == has_port && !lane.has_tenants }
+        });
         let slice =
             |(lane, from)| Slice { may_skip: true, lane: Arc::new(lane), from, limit: most.max(4) - 1 };
         let (slices, lock_hours): (Vec<_>, _) =
@@ -66,6 +86,7 @@ impl Game {
         let request = ClaimRequest {
             kind,
             slices: slices.clone(),
+            rotation,
             most,
             lock_time,
             expired_by,
@@ -73,8 +94,13 @@ impl Game {
             inline_bytes,
         };
         let Claim { jobs: claimed, allowance, .. } = self.stores[owner].claim(request).unwrap();
+        if has_tenants {
+            self.check_turns(&first, &claimed, room, may_take);
+        } else {
+            room = room.min(self.allowance(&first, None));
+        }
         assert_eq!(allowance.map(|it| it.unwrap_or(0)), has_port.then_some(room), "the port's allowance");
-        for (index, slice) in slices.iter().enumerate() {
+        for (index, slice) in slices.iter().enumerate().filter(|_| !has_tenants) {
             let mut free = Vec::from_iter(self.expected.jobs.iter().filter(|(_, job)| {
                 job.state == kind.into()
                     && is_in(job, &slice.lane)
@@ -103,6 +129,48 @@ impl Game {
         }
     }
 
+    /// How many more jobs a tenant may have locked in a lane's queue.
+    fn allowance(&self, lane: &Lane, tenant: Option<&str>) -> usize {
+        let is_in_flight =
+            |job: &&Job| job.lock.is_some() && job.spec.queue == PORT_QUEUE && job.spec.tenant == tenant;
+        match lane.has_port {
+            _ if tenant.is_some_and(|it| self.expected.stopped_tenants.contains(it)) => 0,
+            true => TENANT_SESSIONS - self.expected.jobs.values().filter(is_in_flight).count(),
+            false => usize::MAX,
+        }
+    }
+
+    /// Each tenant must get its first free jobs, within its limits, and none a second before each has had one.
+    fn check_turns(
+        &mut self,
+        lane: &Lane,
+        claimed: &[ClaimedJob],
+        room: usize,
+        may_take: impl Fn(Lock) -> bool,
+    ) {
+        let (mut able, mut served, mut taken_in_all) = (0, 0, 0);
+        for tenant in TENANTS.map(Some).into_iter().chain([None]) {
+            let is_free = |job: &Job| job.state.is_async() && job.lock.is_none_or(&may_take);
+            let own = self
+                .expected
+                .jobs
+                .iter()
+                .filter(|(_, job)| job.spec.tenant == tenant && is_in(job, lane) && is_free(job));
+            let (taken, left): (Vec<_>, Vec<_>) =
+                own.partition(|(id, _)| claimed.iter().any(|job| job.token.id == **id));
+            let allowed = self.allowance(lane, tenant);
+            assert!(taken.len() <= allowed, "{tenant:?} got more than its limit");
+            assert!(taken.iter().all(|(_, job)| left.iter().all(|(_, later)| job.due <= later.due)));
+            able += usize::from(allowed > 0 && taken.len() + left.len() > 0);
+            (served, taken_in_all) = (served + usize::from(!taken.is_empty()), taken_in_all + taken.len());
+            let notes = [("turn", !taken.is_empty()), ("held", allowed == 0 && !left.is_empty())];
+            notes.into_iter().filter(|&(_, has_happened)| has_happened).for_each(|(what, _)| self.note(what));
+        }
+        assert_eq!(taken_in_all, claimed.len(), "a claim took a job that was not free");
+        assert!(claimed.len() <= room);
+        assert_eq!(served, able.min(room), "a tenant missed its turn");
+    }
+
     pub(super) fn record_claim(&mut self, owner: usize, claimed: &ClaimedJob, lock_hours: u32) {
         let ClaimedJob { token, attempts, crashes, flags, .. } = *claimed;
         let job = self.expected.jobs.get_mut(&token.id).unwrap();
@@ -116,6 +184,7 @@ impl Game {
             (claimed.payload.as_ref(), claimed.series.is_some()),
             (Some(&job.spec.payload), job.spec.firings.is_some())
         );
+        assert_eq!(claimed.tenant.as_ref().map(|it| it.as_str()), job.spec.tenant);
         let plan = claimed.series.as_deref().map(|series| series.as_ref().unwrap().plan(DbTime::now(), HOUR));
         self.claims.push(Claimed { owner, token, crashes, plan });
     }

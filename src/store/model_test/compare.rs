@@ -31,6 +31,7 @@ struct Columns {
     is_cancelled: bool,
     flow: Flow,
     queue: String,
+    tenant: Option<String>,
     payload: String,
 }
 
@@ -55,6 +56,7 @@ impl Game {
                 has_key: job.has_key,
                 is_cancelled: job.is_cancelled,
                 flow: job.flow,
+                tenant: job.spec.tenant.map(String::from),
                 queue: job.spec.queue.clone(),
                 payload: job.spec.payload.clone(),
             };
@@ -74,6 +76,10 @@ impl Game {
             let has_left = |id: &&JobId| game.expected.jobs.get(id).is_some_and(|job| job.state == state);
             stored.iter().filter(|(id, row)| has_left(id) && row.state != state).collect()
         };
+        for (&id, _) in State::PROMOTED.map(|state| left(self, state)).concat() {
+            self.expected.promote(id);
+            self.note("promoted");
+        }
         for (&id, _) in left(self, State::Waiting) {
             self.expected.grant(id);
             self.note("granted");
@@ -103,7 +109,7 @@ impl Game {
             let hours = |time: DbTime| ((time.0 - now.0) as f64 / micros(HOUR) as f64).round() as u32;
             let select =
                 "SELECT id, state, due_at, locked_until, owner, version, priority, attempts, crashes,
-                {raw}errors{/raw}, exclusive_key IS NOT NULL, flags, queue, payload, ";
+                {raw}errors{/raw}, exclusive_key IS NOT NULL, flags, queue, payload, tenant, ";
             let sql = read::push_visible_state(conn.sql(select, []), now).push(" FROM {jobs}", []);
             conn.rows(sql, |row| {
                 let (locked_until, owner) = (row.time(3)?, InstanceId(row.id(4)?));
@@ -111,7 +117,7 @@ impl Game {
                 let flags = read::flags(row, 11)?;
                 let columns = Columns {
                     state: read::state(row, 1)?,
-                    visible: read::visible_state(row, 14)?,
+                    visible: read::visible_state(row, 15)?,
                     due_in: if row.time(2)? == DbTime::NEVER { NEVER } else { hours(row.time(2)?) },
                     lock: (locked_until.0 > 0).then(|| (owner, hours(locked_until))),
                     version: row.int(5)?,
@@ -128,6 +134,7 @@ impl Game {
                         is_notified: flags.contains(Flags::NOTIFIED),
                         has_mail: flags.contains(Flags::HAS_MAIL),
                     },
+                    tenant: row.optional_text(14),
                     queue: row.text(12),
                     payload: row.text(13),
                 };
@@ -172,17 +179,9 @@ impl Game {
         }
         self.execute("UPDATE {results} SET expires_at = 1 WHERE expires_at > 1".to_owned());
         store.sweep_slots().and_then(|()| store.prune()).unwrap();
-        for table in [
-            "{jobs}",
-            "{keys}",
-            "{nudges}",
-            "{due_keys}",
-            "{slots}",
-            "{steps}",
-            "{messages}",
-            "{signal_keys}",
-            "{results}",
-        ] {
+        for table in
+            ["{jobs}", "{keys}", "{nudges}", "{slots}", "{steps}", "{messages}", "{signal_keys}", "{results}"]
+        {
             assert_eq!(self.count(format!("SELECT COUNT(*) FROM {table}")), 0, "rows are left in {table}");
         }
     }

@@ -14,6 +14,7 @@ pub const PORT_QUEUE: &str = "port";
 pub struct Spec {
     pub job_type: &'static str,
     pub queue: String,
+    pub tenant: Option<&'static str>,
     pub priority: i32,
     pub delay: Option<u32>,
     pub payload: String,
@@ -25,6 +26,8 @@ pub struct Spec {
     pub has_longest_wait: bool,
     pub members: Option<Vec<JobId>>,
     pub has_follow_up: bool,
+    /// The tenant that the job had when it was enqueued. A replacement leaves the follow-up as it is.
+    pub follow_ups_tenant: Option<&'static str>,
     /// How many firings a timer or a task has. All of them are overdue.
     pub firings: Option<u32>,
     pub is_task: bool,
@@ -100,6 +103,7 @@ pub struct Expected {
     pub side: SideTables,
     /// The jobs whose mail the resolver has yet to look at.
     pub mail_rechecks: BTreeSet<JobId>,
+    pub stopped_tenants: BTreeSet<&'static str>,
     pub history_hours: u32,
     pub hour: u32,
     pub step: usize,
@@ -116,7 +120,11 @@ impl Job {
     }
 
     pub fn holds_key(&self) -> bool {
-        self.has_key && matches!(self.state, State::Async | State::Timer | State::Dead)
+        self.has_key
+            && matches!(
+                self.state,
+                State::Async | State::Timer | State::Dead | State::TenantAsync | State::TenantTimer
+            )
     }
 
     pub fn is_over(&self) -> bool {
@@ -133,7 +141,7 @@ impl Job {
             _ if self.lock.is_some_and(|lock| lock.ends > hour) => JobState::Running,
             _ if self.due.0 == NEVER => JobState::Waiting,
             _ if self.due.0 > hour => JobState::Scheduled,
-            State::Waiting => JobState::Waiting,
+            State::Waiting | State::KeyTimer => JobState::Waiting,
             _ => JobState::Ready,
         }
     }
@@ -158,12 +166,28 @@ impl Job {
         match () {
             () if self.spec.queue == super::SCHEDULER_QUEUE => State::Service,
             () if self.key().is_some() && !(held_key && (self.due.0 <= hour || self.is_strict())) => {
-                State::Waiting
+                waiting(self.due.0 > hour)
             }
-            () if self.due.0 > hour => State::Timer,
-            () => State::Async,
+            () => self.spec.free_state(self.due.0 > hour),
         }
     }
+}
+
+impl Spec {
+    /// The state of a job that nothing holds back but its time.
+    fn free_state(&self, is_timer: bool) -> State {
+        match (self.tenant, is_timer) {
+            (None, false) => State::Async,
+            (None, true) => State::Timer,
+            (Some(_), false) => State::TenantAsync,
+            (Some(_), true) => State::TenantTimer,
+        }
+    }
+}
+
+/// The state of a job that needs its key.
+fn waiting(is_timer: bool) -> State {
+    if is_timer { State::KeyTimer } else { State::Waiting }
 }
 
 impl Expected {
@@ -190,9 +214,8 @@ impl Expected {
         let state = match () {
             () if spec.firings.is_some() => State::Service,
             () if join.is_some() => State::Joining,
-            () if spec.exclusive.is_some() => State::Waiting,
-            () if spec.delay.is_some() => State::Timer,
-            () => State::Async,
+            () if spec.exclusive.is_some() => waiting(spec.delay.is_some()),
+            () => spec.free_state(spec.delay.is_some()),
         };
         self.unique_keys.extend(spec.unique.clone().map(|(key, _)| (key, id)));
         self.arrivals += 1;
@@ -239,8 +262,9 @@ impl Expected {
                     return id;
                 }
                 job.flow.keeps_result |= spec.keeps_result;
-                let Spec { job_type, queue, priority, payload, has_longest_wait, .. } = spec;
-                job.spec = Spec { job_type, queue, priority, payload, has_longest_wait, ..job.spec.clone() };
+                let Spec { job_type, queue, tenant, priority, payload, has_longest_wait, .. } = spec;
+                job.spec =
+                    Spec { job_type, queue, tenant, priority, payload, has_longest_wait, ..job.spec.clone() };
                 job.take_lock_away();
                 (job.attempts, job.crashes, job.records_start, job.due) = (0, 0, true, due);
                 if job.state != State::Suspended {
@@ -324,8 +348,8 @@ impl Expected {
                 let keeps_key = job.is_strict() || matches!(end, End::Defer(_));
                 job.state = match job.state {
                     State::Service => State::Service,
-                    _ if job.has_key && !keeps_key => State::Waiting,
-                    _ => State::Timer,
+                    _ if job.has_key && !keeps_key => waiting(hours > 0),
+                    _ => job.spec.free_state(true),
                 };
             }
         }
@@ -335,8 +359,9 @@ impl Expected {
         let now = self.in_hours(0);
         let job = self.job(id);
         (job.state, job.due, job.has_key) = (State::Dead, now, job.has_key && keeps_key);
+        let tenant = job.spec.follow_ups_tenant;
         if job.spec.has_follow_up && !std::mem::replace(&mut job.has_died, true) {
-            self.unnamed.push((super::follow_up(), None));
+            self.unnamed.push((Spec { tenant, ..super::follow_up() }, None));
         }
         self.tell_joins(id, |join| join.may_die = true);
         self.report(id, State::Dead);
@@ -383,7 +408,9 @@ impl Expected {
     /// The job that is next on a key, unless the key is held.
     pub fn next_on(&self, key: &str) -> Option<JobId> {
         let on_key = || self.jobs.iter().filter(|(_, job)| job.key() == Some(key));
-        let due = on_key().filter(|(_, job)| job.state == State::Waiting && job.due.0 <= self.hour);
+        let due = on_key().filter(|(_, job)| {
+            matches!(job.state, State::Waiting | State::KeyTimer) && job.due.0 <= self.hour
+        });
         let first = due.min_by_key(|(_, job)| (-job.spec.priority, job.arrival));
         first.map(|(&id, _)| id).filter(|_| !on_key().any(|(_, job)| job.holds_key()))
     }
@@ -393,7 +420,16 @@ impl Expected {
         assert_eq!(self.next_on(self.jobs[&id].key().unwrap()), Some(id), "a key went to the wrong job");
         let job = self.job(id);
         job.unlock();
-        job.state = State::Async;
+        job.state = job.spec.free_state(false);
+    }
+
+    /// Follows the store, which has moved this timer into line at a moment of its choice.
+    pub fn promote(&mut self, id: JobId) {
+        let hour = self.hour;
+        let job = self.job(id);
+        assert!(job.due.0 <= hour, "a timer was moved into line early");
+        job.unlock();
+        job.state = if job.state == State::KeyTimer { State::Waiting } else { State::TenantAsync };
     }
 
     /// Follows the store, which has started or failed this join at a moment of its choice.
@@ -419,6 +455,10 @@ impl Expected {
     pub fn assert_settled(&self) {
         for (id, job) in &self.jobs {
             assert_eq!(job.key().and_then(|key| self.next_on(key)), None, "a free key was not granted");
+            assert!(
+                !State::PROMOTED.contains(&job.state) || job.due.0 > self.hour,
+                "the timer {id} is stuck"
+            );
             let Some(join) = job.join.as_ref().filter(|_| job.state == State::Joining) else { continue };
             let is_active = |id: &JobId| self.jobs.get(id).is_some_and(|job| !job.is_over());
             let waits = !join.unfinished.is_empty() || join.predecessor.is_some_and(|(id, _)| is_active(&id));

@@ -1,6 +1,6 @@
 //! Plays random operations on each real database and on a plain model, and compares every row after each of them.
 //!
-//! Three owners mix keys, strict order, unique keys, replacements, joins, follow-ups, a port, timers, tasks, actions,
+//! Three owners mix keys, strict order, unique keys, replacements, joins, follow-ups, a port, tenants, timers, tasks, actions,
 //! history, results and workflows. A crash is an owner that never writes again. Times in the model are whole hours: the seconds that a game
 //! takes never add up to one, and the clock jumps by moving every stored time back.
 //!
@@ -37,6 +37,7 @@ use crate::model::LockToken;
 const OWNERS: usize = 3;
 const STEPS: usize = 2000;
 const PORT_SESSIONS: usize = 3;
+const TENANT_SESSIONS: usize = 2;
 const SCHEDULER_QUEUE: &str = "scheduler:internal";
 
 struct Game {
@@ -85,7 +86,7 @@ fn the_store_agrees_with_the_model() {
             seen = Game::new(&url, seed, seen).play();
         }
         println!("{flavor:?} agreed for {} operations: {seen:?}", games as usize * STEPS);
-        let wanted = "written lost granted joined doomed replaced successor revoked fired pruned large child woken restarted";
+        let wanted = "written lost granted joined doomed replaced successor revoked fired pruned large child woken restarted promoted turn held";
         assert!(games < 2 || wanted.split(' ').all(|it| seen.contains_key(it)), "the games proved little");
     }
 }
@@ -105,7 +106,8 @@ impl Game {
         stores[0].prepare_tables().unwrap();
         // With this low threshold, the port admits a job whenever it has a free slot.
         let port = ListenerPort::new("port", PORT_QUEUE).max_sessions(PORT_SESSIONS as u32);
-        let port = port.low_threshold(PORT_SESSIONS as u32 - 1);
+        let port =
+            port.low_threshold(PORT_SESSIONS as u32 - 1).max_sessions_per_tenant(TENANT_SESSIONS as u32);
         stores[0].declare_ports(&[port]).unwrap();
         let (expected, random) = (Expected::default(), Rng::with_seed(seed));
         Self {
@@ -124,7 +126,7 @@ impl Game {
         for step in 0..STEPS {
             self.expected.step = step;
             let is_crowded = self.expected.jobs.len() > 25;
-            match self.random.u8(..115) {
+            match self.random.u8(..116) {
                 0..10 if is_crowded => self.clear_up(),
                 0..9 => self.enqueue(),
                 9..10 => self.start_series(),
@@ -138,6 +140,7 @@ impl Game {
                 93..97 => self.jump(),
                 97..99 => self.change_and_prune_history(),
                 99 => self.drain_a_large_batch(),
+                100 => self.stop_or_start_a_tenant(),
                 _ => self.play_workflow(),
             }
             self.compare();

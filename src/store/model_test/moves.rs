@@ -14,15 +14,17 @@ use crate::model::{
     Write,
 };
 use crate::store::pool::{Access, Caller};
-use crate::store::{TimerRow, Via};
+use crate::store::{NotCommitted, TimerRow, Via};
 use crate::time::{DbTime, micros};
 
 pub const HOUR: Duration = Duration::from_secs(3600);
+pub const TENANTS: [&str; 3] = ["s", "t", "t2"];
 pub const HANDLED: [&str; 2] = ["a", "b"];
 
 pub fn new_job(spec: &Spec) -> NewJob {
     let mut job =
         NewJob::from_json(spec.job_type, &spec.payload).queue(spec.queue.clone()).priority(spec.priority);
+    job = spec.tenant.into_iter().fold(job, NewJob::tenant);
     job = spec.delay.into_iter().fold(job, |job, hours| job.after(HOUR * hours));
     job = spec.members.iter().fold(job, |job, members| job.after_all(members.clone()));
     job = match spec.exclusive.clone() {
@@ -66,7 +68,7 @@ impl Game {
 
     /// Mostly jobs that are about to run. With members of any kind, nearly every join would die.
     fn some_members(&mut self) -> BTreeSet<JobId> {
-        let ready = self.expected.jobs.iter().filter(|(_, job)| job.state == State::Async);
+        let ready = self.expected.jobs.iter().filter(|(_, job)| job.state.is_async());
         let count = self.random.usize(1..3);
         let mut members = BTreeSet::from_iter(self.random.choose_multiple(ready.map(|(&id, _)| id), count));
         members.extend(self.one_in(5).then(|| self.some_id()).flatten());
@@ -75,7 +77,10 @@ impl Game {
 
     pub(super) fn some_spec(&mut self, place: usize) -> Spec {
         let members = self.one_in(4).then(|| self.some_members());
+        let tenant = self.one_in(2).then(|| self.pick(TENANTS));
         Spec {
+            tenant,
+            follow_ups_tenant: tenant,
             job_type: if self.one_in(20) { "never handled" } else { self.pick(["a", "a", "b"]) },
             queue: self.pick(["p", "p", PORT_QUEUE]).to_owned(),
             priority: self.pick([0, 0, 0, -1]),
@@ -112,7 +117,8 @@ impl Game {
     }
 
     fn enqueue_all(&mut self, specs: Vec<Spec>) {
-        let jobs: Vec<_> = specs.iter().map(|spec| new_job(spec).into_valid().unwrap()).collect();
+        let mut jobs: Vec<_> = specs.iter().map(|spec| new_job(spec).into_valid().unwrap()).collect();
+        jobs.iter_mut().for_each(|job| job.inherit(None));
         let stand_ins = self.stores[self.random.usize(..OWNERS)].insert(jobs.clone()).unwrap();
         for ((job, spec), stand_in) in jobs.iter().zip(specs).zip(stand_ins) {
             let replaces = spec
@@ -278,14 +284,30 @@ impl Game {
         }
     }
 
+    /// Finishes one job or a batch. The transaction commits only if it can finish all of them.
     pub(super) fn finish_in_transaction(&mut self) {
-        let Some(Claimed { owner, token, plan, .. }) = self.some_claim() else { return };
-        let finish = Some((token, Write::End(RunOutcome::Finished(None), plan.map(Box::new))));
-        let ended = self.stores[owner].transaction(None, &|| false, |_| Ok::<_, ()>(()), |()| finish);
-        let may_commit = self.is_current(owner, token) && !self.expected.jobs[&token.id].is_cancelled;
-        assert_eq!(ended.unwrap().unwrap().is_ok(), may_commit);
-        if may_commit {
-            self.expected.end_lock(token.id, End::Finish);
+        let Some(first @ Claimed { owner, .. }) = self.some_claim() else { return };
+        let mut batch = BTreeMap::from([(first.token.id, first)]);
+        let others: Vec<_> = (0..self.pick([0, 0, 6])).filter_map(|_| self.some_claim()).collect();
+        batch.extend(others.into_iter().filter(|it| it.owner == owner).map(|it| (it.token.id, it)));
+        let finish = |it: &Claimed| (it.token, Write::End(RunOutcome::Finished(None), it.plan.map(Box::new)));
+        let ended = self.stores[owner].transaction(
+            None,
+            &|| false,
+            |_| Ok::<_, ()>(()),
+            |()| batch.values().map(finish),
+        );
+        let is_lost =
+            |it: &Claimed| !self.is_current(owner, it.token) || self.expected.jobs[&it.token.id].is_cancelled;
+        let lost =
+            Vec::from_iter(batch.values().enumerate().filter(|(_, it)| is_lost(it)).map(|(place, _)| place));
+        match ended.unwrap().unwrap() {
+            Err(NotCommitted::LockLost(places)) => assert_eq!(places, lost),
+            ended => {
+                assert!(ended.is_ok() && lost.is_empty());
+                batch.keys().for_each(|&id| self.expected.end_lock(id, End::Finish));
+                self.note(if batch.len() > 1 { "batch" } else { "transaction" });
+            }
         }
     }
 
@@ -350,6 +372,13 @@ impl Game {
         self.expected.assert_settled();
     }
 
+    pub(super) fn stop_or_start_a_tenant(&mut self) {
+        let (tenant, is_stopped) = (self.pick(TENANTS), self.one_in(3));
+        self.stores[0].edit_tenant(tenant.parse().unwrap(), move |it| it.is_stopped = is_stopped).unwrap();
+        self.expected.stopped_tenants.remove(tenant);
+        self.expected.stopped_tenants.extend(is_stopped.then_some(tenant));
+    }
+
     pub(super) fn jump(&mut self) {
         self.expected.hour += 1;
         self.shift_times(1);
@@ -360,7 +389,7 @@ impl Game {
         let lock = format!(
             ", locked_until = CASE WHEN locked_until > 0 THEN locked_until - {by} ELSE locked_until END"
         );
-        for (table, more) in [("{jobs}", lock.as_str()), ("{nudges}", ""), ("{due_keys}", "")] {
+        for (table, more) in [("{jobs}", lock.as_str()), ("{nudges}", "")] {
             self.execute(format!(
                 "UPDATE {table} SET due_at = due_at - {by}{more} WHERE due_at NOT IN (0, {{NEVER}})"
             ));

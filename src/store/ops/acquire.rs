@@ -1,20 +1,19 @@
-//! Finds and locks jobs, in portable SQL. PostgreSQL's `poll` and `claim` functions take the same steps.
+//! Locks jobs, in portable SQL. PostgreSQL's `claim` function takes the same steps.
 
 use diesel::QueryResult;
 
 use crate::error::Result;
 use crate::job::{InstanceId, Series};
-use crate::model::{
-    Claim, ClaimRequest, ClaimedJob, JobKind, Lane, LaneHeads, LockToken, Pick, PollRequest, Position,
-};
+use crate::model::{Claim, ClaimRequest, ClaimedJob, JobKind, Lane, LockToken, Pick, Position, State};
 use crate::store::conn::Conn;
 use crate::store::handle::Store;
+use crate::store::ops::turns;
 use crate::store::pool::{Access, Caller};
 use crate::store::rows::jobs::Locking;
 use crate::store::rows::{jobs, lanes, read};
 use crate::store::rules::ports;
+use crate::store::rules::tenants::TenantGate;
 use crate::store::sql::{Row, Sql, values};
-use crate::time::DbTime;
 
 impl Store {
     /// The most lanes for one claim. On a server, each further lane costs as much as dozens of jobs do. SQLite's cost
@@ -23,73 +22,23 @@ impl Store {
         if self.backend.is_embedded() { usize::MAX } else { 8 }
     }
 
-    pub fn poll(&self, request: PollRequest) -> Result<LaneHeads> {
-        self.call(Caller::Engine, Access::Read, move |conn| {
-            conn.fast_path(|backend, conn| backend.poll(conn, &request))
-                .unwrap_or_else(|| poll(conn, &request))
-        })
-    }
-
     pub fn claim(&self, request: ClaimRequest) -> Result<Claim> {
         self.call(Caller::Engine, Access::Write, move |conn| {
-            match request.slices.first().filter(|slice| slice.lane.has_port) {
-                Some(slice) => {
-                    conn.transaction(|conn| ports::admit(conn, &slice.lane.queue, &request, claim))
+            match request.slices.first().map(|it| &*it.lane) {
+                Some(Lane { has_port: true, queue, .. }) => {
+                    conn.transaction(|conn| ports::admit(conn, queue, &request, turns::claim))
                 }
-                None => claim(conn, &request),
+                Some(Lane { has_tenants: true, queue, .. }) => {
+                    conn.transaction(|conn| turns::claim(conn, &request, TenantGate::without_port(queue)))
+                }
+                _ => claim_in_order(conn, &request),
             }
         })
     }
 }
 
-/// Steps backwards from lane to lane in the index, so that its cost does not grow with any lane's length.
-fn poll(conn: &mut Conn<'_>, request: &PollRequest) -> QueryResult<LaneHeads> {
-    let now = conn.now()?;
-    let expired_by = if request.take_expired { now } else { DbTime::default() };
-    let mut heads = Vec::new();
-    let mut found_in_type = 0;
-    let mut next = lanes::last_lane(conn, request.kind.into(), None)?;
-    while let Some(lane) = next {
-        let is_wanted = request.job_types.contains(&lane.job_type);
-        if is_wanted && let Some(head) = head(conn, request.kind, &lane, expired_by)? {
-            found_in_type += usize::from(head.1.due_at <= now);
-            heads.push(head);
-        }
-        let priority = if is_wanted && found_in_type < request.depth { lane.priority } else { i32::MIN };
-        next = lanes::last_lane(conn, request.kind.into(), Some((&lane, priority)))?;
-        if next.as_ref().is_some_and(|next| (&next.queue, &next.job_type) != (&lane.queue, &lane.job_type)) {
-            found_in_type = 0;
-        }
-    }
-    Ok(LaneHeads { now, heads })
-}
-
-fn head(
-    conn: &mut Conn<'_>,
-    kind: JobKind,
-    lane: &Lane,
-    expired_by: DbTime,
-) -> QueryResult<Option<(Lane, Position)>> {
-    let select = conn.sql(
-        "SELECT due_at, seq, (SELECT 1 + is_stopped FROM {ports} WHERE queue = ?)",
-        values![lane.queue.as_str()],
-    );
-    let sql = lanes::in_lane(select, "{by_lane}", kind.into(), lane)
-        .push(" AND locked_until <= ? ORDER BY due_at, seq LIMIT 1", values![expired_by]);
-    Ok(conn.optional_row(sql, |row| read_head(row, lane.clone(), 2))?.flatten())
-}
-
-/// The port's column is 0 without a port, 1 with one, and 2 if that is stopped, when the lane is left out.
-pub(crate) fn read_head(
-    row: &dyn Row,
-    lane: Lane,
-    port_column: usize,
-) -> QueryResult<Option<(Lane, Position)>> {
-    let port = row.int(port_column)?;
-    Ok(Some((Lane { has_port: port > 0, ..lane }, read::position(row)?)).filter(|_| port < 2))
-}
-
-fn claim(conn: &mut Conn<'_>, request: &ClaimRequest) -> QueryResult<Claim> {
+/// Claims from lanes that have no tenants.
+pub(super) fn claim_in_order(conn: &mut Conn<'_>, request: &ClaimRequest) -> QueryResult<Claim> {
     conn.fast_path(|backend, conn| backend.claim(conn, request))
         .unwrap_or_else(|| conn.transaction(|conn| lock_jobs(conn, request)))
 }
@@ -100,10 +49,18 @@ pub(crate) fn lock_jobs(conn: &mut Conn<'_>, request: &ClaimRequest) -> QueryRes
     for (index, slice) in request.slices.iter().enumerate() {
         let limit = slice.limit.min(request.most - jobs.len());
         if limit > 0 {
-            let wanted = Pick { request, index, slice, limit };
-            jobs.extend(conn.backend.pick(conn, &wanted).unwrap_or_else(|| pick(conn, &wanted))?);
+            jobs.extend(pick(conn, &Pick { request, index, slice, tenant: None, limit })?);
         }
     }
+    lock_picked(conn, request, jobs)
+}
+
+/// Makes this instance the owner of jobs that have been picked.
+pub(super) fn lock_picked(
+    conn: &mut Conn<'_>,
+    request: &ClaimRequest,
+    mut jobs: Vec<ClaimedJob>,
+) -> QueryResult<Claim> {
     jobs.sort_by_key(|job| job.token.version);
     let mut locked = 0;
     for same_version in jobs.chunk_by(|a, b| a.token.version == b.token.version) {
@@ -124,7 +81,7 @@ pub(crate) fn lock_jobs(conn: &mut Conn<'_>, request: &ClaimRequest) -> QueryRes
         let owned = jobs::owned(conn, &tokens, Locking::None)?;
         jobs.retain(|job| owned.get(&job.token).is_some());
     }
-    Ok(Claim { jobs, conflicts, allowance: None })
+    Ok(Claim { jobs, conflicts, ..Claim::default() })
 }
 
 impl<'a> Pick<'a> {
@@ -140,9 +97,19 @@ impl<'a> Pick<'a> {
             )
     }
 
+    /// The index that has the wanted jobs in due order.
+    pub fn index_name(&self) -> &'static str {
+        if self.tenant.is_some() { "{by_tenant}" } else { "{by_lane}" }
+    }
+
     /// Narrows a selection to the lane's due jobs, read through this index.
     pub fn among_due_jobs(&self, select: Sql<'a>, index: &str) -> Sql<'a> {
-        let sql = lanes::in_lane(select, index, self.request.kind.into(), &self.slice.lane);
+        let lane = &self.slice.lane;
+        let state = if lane.has_tenants { State::TenantAsync } else { self.request.kind.into() };
+        let mut sql = lanes::in_lane(select, index, state, lane);
+        if let Some(tenant) = self.tenant {
+            sql = sql.push(" AND tenant = ?", values![tenant.as_str()]);
+        }
         sql.push(if self.request.kind != JobKind::Async { " AND due_at <= {now} AND " } else { " AND " }, [])
     }
 
@@ -161,14 +128,22 @@ impl<'a> Pick<'a> {
     }
 }
 
-fn pick(conn: &mut Conn<'_>, pick: &Pick<'_>) -> QueryResult<Vec<ClaimedJob>> {
+/// Reads a slice's first free jobs, and keeps other claims off them until the transaction ends.
+pub(super) fn pick(conn: &mut Conn<'_>, pick: &Pick<'_>) -> QueryResult<Vec<ClaimedJob>> {
+    if let Some(picked) = conn.backend.pick(conn, pick) {
+        return picked;
+    }
     let Position { due_at, seq } = pick.slice.from;
     let mut jobs = Vec::new();
     // SQLite seeks on the row id only after equalities. One range would scan a large batch with one due time.
     for (range, bound) in [("due_at = ? AND seq >= ?", Some(seq)), ("due_at > ?", None)] {
         if jobs.len() < pick.limit {
             let sql = pick
-                .among_free_jobs(pick.columns(conn.sql("SELECT ", [])), "{by_lane}", conn.scope.instance)
+                .among_free_jobs(
+                    pick.columns(conn.sql("SELECT ", [])),
+                    pick.index_name(),
+                    conn.scope.instance,
+                )
                 .push(range, [due_at.into()].into_iter().chain(bound.map(Into::into)))
                 .push(" ORDER BY due_at, seq LIMIT ? {skip_locked}", values![pick.limit - jobs.len()]);
             jobs.extend(conn.rows(sql, read_claimed)?);
@@ -190,6 +165,7 @@ pub(crate) fn read_claimed(row: &dyn Row) -> QueryResult<ClaimedJob> {
         series: row.optional_text(9).map(|json| Series::from_json(&json).into()),
         flags,
         is_keyed,
+        tenant: None,
         metadata: row.optional_text(12),
     })
 }

@@ -93,7 +93,7 @@ fn take(conn: &mut Conn<'_>, seqs: &[i64]) -> QueryResult<()> {
     let those = format!("priority IS NOT NULL AND seq IN ({})", list(seqs.iter().copied()));
     let select = "SELECT {raw}job_type{/raw}, {raw}payload{/raw}, {raw}queue{/raw}, priority,
         CAST(due_at * 1000000 AS {integer}), {raw}retry{/raw}, {raw}exclusive_key{/raw}, {raw}unique_key{/raw},
-        {raw}business_key{/raw}, {raw}metadata{/raw} FROM {inbox} WHERE ";
+        {raw}business_key{/raw}, {raw}metadata{/raw}, {raw}tenant{/raw} FROM {inbox} WHERE ";
     let rows = conn.rows(conn.sql(select, []).push_varying(&those, []).push(" ORDER BY seq", []), read)?;
     conn.execute(conn.delete_from("{inbox}", "{by_key}").push_varying(&those, []))?;
     let (jobs, refusals): (Vec<_>, Vec<_>) = rows.into_iter().unzip();
@@ -110,12 +110,13 @@ fn take(conn: &mut Conn<'_>, seqs: &[i64]) -> QueryResult<()> {
 /// Reads one row as a job. The program that wrote a bad row cannot be told, so that row becomes a dead letter with
 /// those of its options that are valid, and the error is returned beside it.
 fn read(row: &dyn Row) -> QueryResult<(ValidJob, Option<Error>)> {
-    let options: [(usize, Apply); 6] = [
+    let options: [(usize, Apply); 7] = [
         (2, |job, queue| Ok(job.queue(queue))),
         (5, |job, policy| Ok(job.retry(policy.parse()?))),
         (6, |job, key| Ok(job.exclusive(key))),
         (8, |job, key| Ok(job.business_key(key))),
         (9, with_metadata),
+        (10, |job, tenant| Ok(job.tenant(tenant))),
         (7, |job, key| Ok(job.unique(key))),
     ];
     let is_garbled =

@@ -3,12 +3,15 @@
 pub(super) mod acquire;
 pub(super) mod announcements;
 pub(super) mod enqueue;
+mod fence;
 pub(super) mod history;
 pub(super) mod inbox;
 pub(super) mod owned;
+pub(super) mod poll;
 pub(super) mod resolver;
 pub(super) mod results;
 pub(super) mod sessions;
 pub(super) mod timers;
 pub(super) mod transaction;
+mod turns;
 pub(super) mod workflows;

@@ -2,7 +2,6 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
 
 use diesel::QueryResult;
 use diesel::result::Error::RollbackTransaction;
@@ -10,8 +9,8 @@ use diesel::result::Error::RollbackTransaction;
 use crate::error::Result;
 use crate::job::QueueName;
 use crate::model::{
-    Event, Flags, JobKind, JobRow, LockToken, RunOutcome, State, SuccessorRequest, Successors, Write,
-    WriteResult, Written,
+    Event, Flags, JobKind, JobRow, LockToken, RunOutcome, SuccessorRequest, Successors, Write, WriteResult,
+    Written,
 };
 use crate::store::conn::Conn;
 use crate::store::conn::backend::{Backend, Shortcut};
@@ -22,11 +21,6 @@ use crate::store::rows::{jobs, read, steps};
 use crate::store::rules::{apply, unique};
 use crate::store::sql::fault::Fault;
 use crate::store::sql::{Sql, values};
-
-/// A handler's transaction polls for its job's row, and does not wait in the database. The row's holder may be a
-/// cancellation that waits for one of the handler's rows, and could lose the deadlock. After this long, the handler
-/// gives way if it may be holding someone up.
-const POLITE_WAIT: Duration = Duration::from_secs(1);
 
 impl Store {
     /// Makes an owner's writes. Where the database can, it also locks the next jobs of the keys that they free.
@@ -75,8 +69,9 @@ impl Store {
     /// Every job of a kind that carries this instance's id, with the write that would release it unchanged.
     pub fn locked_here(&self, kind: JobKind) -> Result<Vec<(QueueName, LockToken, Write)>> {
         self.call(Caller::Engine, Access::Read, move |conn| {
-            let select = "SELECT id, seq, version, crashes, queue FROM {jobs} WHERE state = ? AND owner = ?";
-            conn.rows(conn.sql(select, values![State::from(kind), conn.scope.instance]), |row| {
+            let select = "SELECT id, seq, version, crashes, queue FROM {jobs} WHERE owner = ?";
+            let states = kind.states().iter().map(|&state| state.into());
+            conn.rows(conn.sql(select, values![conn.scope.instance]).push_list(" AND state", states), |row| {
                 let release = Write::End(RunOutcome::Released { crashes: row.count(3)? }, None);
                 Ok((QueueName::stored(row.text(4)), read::token(row, 0)?, release))
             })
@@ -126,7 +121,7 @@ fn try_fast_path(
     }
 }
 
-fn may_go_fast(conn: &Conn<'_>, write: &Write) -> bool {
+pub(super) fn may_go_fast(conn: &Conn<'_>, write: &Write) -> bool {
     write.is_plain_finish() && !conn.scope.seems_to_keep_history.load(Relaxed)
 }
 
@@ -202,51 +197,6 @@ fn is_repeat(conn: &mut Conn<'_>, (token, write): &(LockToken, Write)) -> QueryR
         return Ok(false);
     };
     steps::exists(conn, token.id, last.entry.ordinal)
-}
-
-/// Makes an owner's write as the last statements of its handler's transaction. The transaction must not commit once its
-/// job is cancelled, unless it is a compensation, so the lock then counts as lost.
-pub(crate) fn finish_in_transaction(
-    conn: &mut Conn<'_>,
-    ending: (LockToken, Write),
-    longest_wait: Duration,
-) -> QueryResult<WriteResult> {
-    let (token, write) = (ending.0, &ending.1);
-    let fast_path = |backend: &dyn Backend, conn: &mut Conn<'_>| match write {
-        _ if may_go_fast(conn, write) => backend.finish_in_transaction(conn, token),
-        _ if write.is_simple() => {
-            Some(backend.checkpoint(conn, &[&ending], true)?.map(|missed| missed.is_empty()))
-        }
-        _ => None,
-    };
-    match conn.fast_path(fast_path).transpose()? {
-        Some(true) => return Ok(WriteResult::Written),
-        Some(false) => {}
-        None => conn.before_commit()?,
-    }
-    conn.backend.plan_pins().map(|pins| conn.run_script(pins)).transpose()?;
-    let began = Instant::now();
-    loop {
-        let is_held = match jobs::owned(conn, &[token], Locking::Skip)?.get(&token) {
-            Some(row) if row.is_cancelled() && write.outcome().is_some() => false,
-            Some(row)
-                if unique::held_by_others(conn, write.outcome().map(|_| row).into_iter())?.is_empty() =>
-            {
-                let is_written = apply::to_one(conn, row, Event::Write(write))?;
-                return Ok(if is_written { WriteResult::Written } else { WriteResult::Lost });
-            }
-            Some(_) => true,
-            None => jobs::owned(conn, &[token], Locking::None)?.get(&token).is_some(),
-        };
-        if !is_held {
-            return Ok(WriteResult::Lost);
-        }
-        let waited = began.elapsed();
-        if waited > longest_wait || waited > POLITE_WAIT && conn.backend.may_block_others(conn)? {
-            return Ok(WriteResult::Busy);
-        }
-        std::thread::sleep((waited / 8).clamp(Duration::from_millis(2), Duration::from_millis(100)));
-    }
 }
 
 /// Deletes the jobs that seem plain without reading them, and returns the places of the others. If even one of them

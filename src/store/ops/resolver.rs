@@ -1,4 +1,5 @@
-//! Acts on rechecks: hands free exclusive keys to their next jobs, starts or fails joins, and wakes workflows.
+//! Acts on rechecks: hands free exclusive keys to their next jobs, starts or fails joins, and wakes workflows. It also
+//! moves the timers of tenants and keys into line.
 //!
 //! One instance at a time runs it. It reads a key's state after it has seen the recheck, so no hand-over is missed. It
 //! never waits for a job's row.
@@ -17,7 +18,7 @@ use crate::store::pool::{Access, Caller};
 use crate::store::rows::locks::Lock;
 use crate::store::rows::rechecks::{FIRST_DUE, HELD_RETRY, Rechecks};
 use crate::store::rows::{locks, rechecks};
-use crate::store::rules::{exclusive, joins, workflows};
+use crate::store::rules::{exclusive, joins, promotion, workflows};
 
 /// What one round did.
 #[derive(Default)]
@@ -50,9 +51,13 @@ impl Store {
 }
 
 fn round(conn: &mut Conn<'_>) -> QueryResult<Resolved> {
-    let due = if locks::try_hold(conn, Lock::Resolver)? { rechecks::take_due(conn)? } else { Vec::new() };
-    // Another instance is the resolver at present, or a caller's transaction holds the rechecks that are due.
-    if due.is_empty() {
+    // Timers are moved first, so that the rechecks which they leave are acted on in the same round.
+    let (has_promoted, due) = match locks::try_hold(conn, Lock::Resolver)? {
+        true => (promotion::promote_due(conn)?, rechecks::take_due(conn)?),
+        false => (false, Vec::new()),
+    };
+    // Another instance is the resolver at present, or a caller's transaction holds the rows that are due.
+    if due.is_empty() && !has_promoted {
         return Ok(Resolved { again_in: Some(HELD_RETRY), ..Resolved::default() });
     }
     let (mut keys, mut news) = (BTreeSet::new(), BTreeMap::<JobId, joins::News>::new());

@@ -159,6 +159,7 @@ impl TimerRow {
             series: Some(series.to_json()),
             links: None,
             keeps_result: false,
+            tenant: None,
         }
     }
 }

@@ -8,11 +8,12 @@ use std::time::{Duration, Instant};
 use diesel::QueryResult;
 
 use crate::error::{Error, Result};
-use crate::model::{LockToken, WakeHints, Write, WriteResult};
+use crate::model::{LockToken, WakeHints, Write};
 use crate::store::conn::Conn;
 use crate::store::conn::backend::{EMPTY_WRITE, Purpose};
 use crate::store::handle::Store;
-use crate::store::ops::{enqueue, owned};
+use crate::store::ops::enqueue;
+use crate::store::ops::fence::{self, Fence};
 use crate::store::sql::driver::{AsConnection, DatabaseConnection, Driver, DriverRef};
 use crate::store::sql::fault::Fault;
 
@@ -54,21 +55,22 @@ pub(crate) enum NotCommitted<E> {
         error: Error,
         cut_off: bool,
     },
-    LockLost,
-    /// Another transaction has held the job's row for too long, and may be waiting for this one.
-    RowHeld,
+    /// The jobs at these places are no longer this instance's, or are cancelled.
+    LockLost(Vec<usize>),
+    /// Another transaction has held the rows of the jobs at these places for too long, and may be waiting for this one.
+    RowHeld(Vec<usize>),
 }
 
 impl Store {
-    /// Runs `work` in a transaction, which ends with the write to its job that `finish` makes of its value.
+    /// Runs `work` in a transaction, which ends with the writes to its jobs that `finish` makes of its value.
     ///
     /// The outer error means that `work` never ran, and `None` that `give_up` said so before a connection was free.
-    pub fn transaction<T, E>(
+    pub fn transaction<T, E, W: IntoIterator<Item = (LockToken, Write)>>(
         &self,
         timeout: Option<Duration>,
         give_up: &dyn Fn() -> bool,
         work: impl FnOnce(&mut Transaction<'_>) -> Result<T, E>,
-        finish: impl FnOnce(&T) -> Option<(LockToken, Write)>,
+        finish: impl FnOnce(&T) -> W,
     ) -> Result<Option<Result<Committed<T>, NotCommitted<E>>>> {
         let limit = self.connections.timeout;
         let Some(turn) = self.connections.transaction_permit(give_up)? else { return Ok(None) };
@@ -79,12 +81,12 @@ impl Store {
             Ok(loan)
         })?;
         let result = work(&mut Transaction(loan.conn(&self.connections.scope).driver));
-        let finish = result.as_ref().ok().map(finish);
+        let finish = result.as_ref().ok().map(|value| Vec::from_iter(finish(value)));
         let ending = self.connections.limited(&turn.checkout, limit, move |scope| {
             let conn = &mut loan.conn(scope);
             let commit_result =
-                finish.map_or(Ok(WriteResult::Lost), |finish| commit(conn, finish, limit / 2));
-            let is_fit = tidy_up(conn, matches!(commit_result, Ok(WriteResult::Written))).is_ok();
+                finish.map_or(Ok(Fence::Lost(Vec::new())), |finish| commit(conn, &finish, limit / 2));
+            let is_fit = tidy_up(conn, matches!(commit_result, Ok(Fence::Passed))).is_ok();
             let wake_hints = conn.wake_hints;
             if is_fit {
                 loan.give_back();
@@ -97,9 +99,9 @@ impl Store {
         let (commit_result, cut_off, wake_hints) =
             ending.unwrap_or_else(|error| (Err(error), true, WakeHints::default()));
         Ok(Some(match (result, commit_result) {
-            (Ok(value), Ok(WriteResult::Written)) => Ok(Committed { value, wake_hints }),
-            (Ok(_), Ok(WriteResult::Busy)) => Err(NotCommitted::RowHeld),
-            (Ok(_), Ok(_)) => Err(NotCommitted::LockLost),
+            (Ok(value), Ok(Fence::Passed)) => Ok(Committed { value, wake_hints }),
+            (Ok(_), Ok(Fence::Held(places))) => Err(NotCommitted::RowHeld(places)),
+            (Ok(_), Ok(Fence::Lost(places))) => Err(NotCommitted::LockLost(places)),
             (Ok(_), Err(error)) => Err(NotCommitted::Commit { error, cut_off }),
             (Err(error), _) => Err(NotCommitted::Work { error, cut_off }),
         }))
@@ -117,25 +119,18 @@ impl Store {
         result.map(|committed| committed.value).map_err(|not_committed| match not_committed {
             NotCommitted::Work { error, .. } => error,
             NotCommitted::Commit { error, .. } => enqueue::in_doubt(error, Vec::new()).into(),
-            NotCommitted::LockLost | NotCommitted::RowHeld => unreachable!("it names no job"),
+            NotCommitted::LockLost(_) | NotCommitted::RowHeld(_) => unreachable!("it names no job"),
         })
     }
 }
 
-/// Commits, unless the write to the job cannot be made. The transaction is then still open.
-fn commit(
-    conn: &mut Conn<'_>,
-    finish: Option<(LockToken, Write)>,
-    longest_wait: Duration,
-) -> QueryResult<WriteResult> {
-    let result = match finish {
-        Some(ending) => owned::finish_in_transaction(conn, ending, longest_wait)?,
-        None => conn.before_commit().map(|()| WriteResult::Written)?,
-    };
-    if result == WriteResult::Written {
+/// Commits, unless a write to a job cannot be made. The transaction is then still open.
+fn commit(conn: &mut Conn<'_>, writes: &[(LockToken, Write)], longest_wait: Duration) -> QueryResult<Fence> {
+    let fence = fence::finish_in_transaction(conn, writes, longest_wait)?;
+    if matches!(fence, Fence::Passed) {
         conn.commit()?;
     }
-    Ok(result)
+    Ok(fence)
 }
 
 /// Rolls back what is open, and fails if the connection is no longer fit to write.

@@ -11,7 +11,7 @@ use crate::time::{DbTime, micros};
 /// Keeps a statement well inside every server's limit on one message. A single job may be larger.
 const STATEMENT_BYTES: usize = 6 << 20;
 /// More than a row's names and numbers can take.
-const ROW_BYTES: usize = 1000;
+const ROW_BYTES: usize = 1200;
 
 /// Splits jobs into runs that one statement each can insert.
 fn runs<'a>(conn: &Conn<'_>, mut jobs: &'a [ValidJob]) -> Vec<&'a [ValidJob]> {
@@ -65,7 +65,7 @@ fn with_values(conn: &mut Conn<'_>, jobs: &[ValidJob]) -> QueryResult<()> {
         if is_plain {
             ") VALUES ("
         } else {
-            ", retry, metadata, series, exclusive_key, links, flags) VALUES ("
+            ", retry, metadata, series, exclusive_key, links, flags, tenant) VALUES ("
         },
         [],
     );
@@ -86,14 +86,15 @@ fn with_values(conn: &mut Conn<'_>, jobs: &[ValidJob]) -> QueryResult<()> {
         );
         if !is_plain {
             sql = sql.push(
-                ", ?, ?, ?, ?, ?, ?",
+                ", ?, ?, ?, ?, ?, ?, ?",
                 values![
                     job.retry.as_deref(),
                     job.metadata.as_deref(),
                     job.series.as_deref(),
                     exclusive_key(job),
                     links.as_deref(),
-                    initial_flags(job).bits()
+                    initial_flags(job).bits(),
+                    job.tenant()
                 ],
             );
         }

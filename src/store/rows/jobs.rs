@@ -13,8 +13,8 @@ use crate::store::sql::{IDS_PER_STATEMENT, Row, Sql, values};
 /// The clock and the history setting come with the rows, which saves a round trip for each. As subqueries they are
 /// worked out once.
 const SELECT: &str = "SELECT id, seq, version, state, due_at, locked_until, attempts, crashes, flags,
-    exclusive_key IS NOT NULL, errors IS NOT NULL, queue, priority, links, series, (SELECT {now}), {history_time}
-    FROM {jobs} ";
+    exclusive_key IS NOT NULL, errors IS NOT NULL, queue, priority, links, series, (SELECT {now}), {history_time},
+    tenant IS NOT NULL FROM {jobs} ";
 
 /// What a read does about row locks.
 #[derive(Clone, Copy)]
@@ -106,6 +106,7 @@ fn read_row(row: &dyn Row) -> QueryResult<JobRow> {
         crashes: row.count(7)?,
         flags: read::flags(row, 8)?,
         has_key: row.int(9)? != 0,
+        has_tenant: row.int(17)? != 0,
         has_errors: row.int(10)? != 0,
         is_schedulers: QueueName::stored(row.text(11)).scheduler().is_some(),
         is_task: series.is_some() && row.int(12)? == i64::from(TASK_PRIORITY),

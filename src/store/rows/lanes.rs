@@ -2,6 +2,7 @@
 
 use diesel::QueryResult;
 
+use crate::job::TenantName;
 use crate::model::{Lane, State};
 use crate::store::conn::Conn;
 use crate::store::rows::read;
@@ -29,7 +30,8 @@ pub(crate) fn parts(
     for &state in states {
         let mut lanes: Vec<Lane> = Vec::new();
         while lanes.len() <= MOST_LANES
-            && let Some(lane) = last_lane(conn, state, lanes.last().map(|lane| (lane, lane.priority)))?
+            && let Some(lane) =
+                last_lane(conn, state, lanes.last().map(|lane| (lane, i64::from(lane.priority) - 1)))?
         {
             lanes.push(lane);
         }
@@ -44,8 +46,22 @@ pub(crate) fn parts(
 impl Part {
     /// Appends the table and a condition, which further ones may follow.
     pub fn narrow<'a>(&'a self, select: Sql<'a>) -> Sql<'a> {
+        self.through(select, "{by_lane}")
+    }
+
+    /// As [`Part::narrow`], to one tenant's rows if there is one.
+    pub fn narrow_to<'a>(&'a self, select: Sql<'a>, tenant: Option<&'a TenantName>) -> Sql<'a> {
+        match tenant {
+            Some(tenant) => {
+                self.through(select, "{by_tenant}").push(" AND tenant = ?", values![tenant.as_str()])
+            }
+            None => self.narrow(select),
+        }
+    }
+
+    fn through<'a>(&'a self, select: Sql<'a>, index: &str) -> Sql<'a> {
         match self {
-            Self::Lane(state, lane) => in_lane(select, "{by_lane}", *state, lane),
+            Self::Lane(state, lane) => in_lane(select, index, *state, lane),
             Self::State(state) => select.push(" FROM {jobs} WHERE state = ?", [(*state).into()]),
             Self::Any(states) => {
                 let states = list(states.iter().map(|&state| state as i64));
@@ -62,17 +78,17 @@ impl Part {
     }
 }
 
-/// The last lane, or the last one before a priority of a lane's queue and type.
+/// The last lane, or the last one at or before a priority of a lane's queue and type.
 pub(crate) fn last_lane(
     conn: &mut Conn<'_>,
     state: State,
-    before: Option<(&Lane, i32)>,
+    up_to: Option<(&Lane, i64)>,
 ) -> QueryResult<Option<Lane>> {
     let mut sql =
         conn.sql("SELECT queue, job_type, priority FROM {jobs} {by_lane} WHERE state = ?", values![state]);
-    if let Some((Lane { queue, job_type, .. }, priority)) = before {
-        let below = i64::from(priority) - 1;
-        sql = conn.backend.push_lanes_up_to(sql.push(" AND ", []), queue.as_str(), job_type.as_str(), below);
+    if let Some((Lane { queue, job_type, .. }, priority)) = up_to {
+        sql =
+            conn.backend.push_lanes_up_to(sql.push(" AND ", []), queue.as_str(), job_type.as_str(), priority);
     }
     let sql = sql.push(" ORDER BY {last_lane_first} LIMIT 1", []);
     conn.optional_row(sql, |row| read::lane(row, 0))

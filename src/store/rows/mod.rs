@@ -13,3 +13,4 @@ pub(super) mod rechecks;
 pub(super) mod results;
 pub(super) mod search;
 pub(super) mod steps;
+pub(super) mod tenants;

@@ -3,7 +3,7 @@
 use diesel::QueryResult;
 use diesel::result::Error::DeserializationError;
 
-use crate::job::{JobId, JobType, QueueName};
+use crate::job::{JobId, JobType, QueueName, TenantName};
 use crate::model::{Flags, JobState, Lane, LockToken, Position, State};
 use crate::store::sql::{Row, Sql, values};
 use crate::time::DbTime;
@@ -13,12 +13,12 @@ pub(crate) fn position(row: &dyn Row) -> QueryResult<Position> {
 }
 
 pub(crate) fn lane(row: &dyn Row, first: usize) -> QueryResult<Lane> {
-    Ok(Lane {
-        queue: QueueName::stored(row.text(first)),
-        job_type: JobType::stored(row.text(first + 1)),
-        priority: row.int(first + 2)? as i32,
-        has_port: false,
-    })
+    let (queue, job_type) = (QueueName::stored(row.text(first)), JobType::stored(row.text(first + 1)));
+    Ok(Lane::new(queue, job_type, row.int(first + 2)? as i32))
+}
+
+pub(crate) fn tenant(row: &dyn Row, column: usize) -> Option<TenantName> {
+    row.optional_text(column).map(TenantName::stored)
 }
 
 pub(crate) fn token(row: &dyn Row, first: usize) -> QueryResult<LockToken> {
@@ -58,8 +58,8 @@ pub(crate) fn push_visible_state(sql: Sql<'_>, now: DbTime) -> Sql<'_> {
             WHEN state = {State::Cancelled} THEN {JobState::Cancelled}
             WHEN locked_until > ? THEN {JobState::Running}
             WHEN due_at = {NEVER} THEN {JobState::Waiting}
-            WHEN state <> {State::Async} AND due_at > ? THEN {JobState::Scheduled}
-            WHEN state = {State::Waiting} THEN {JobState::Waiting}
+            WHEN state NOT IN ({State::Async}, {State::TenantAsync}) AND due_at > ? THEN {JobState::Scheduled}
+            WHEN state IN ({State::Waiting}, {State::KeyTimer}) THEN {JobState::Waiting}
             ELSE {JobState::Ready} END",
         values![now, now],
     )

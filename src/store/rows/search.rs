@@ -177,8 +177,9 @@ impl Plan<'_> {
         let Search { filter, tasks, after, .. } = self.search;
         let time = |time| Value::from(DbTime::at_or_after(time));
         let when = |applies: bool| applies.then_some(Value::from(self.now));
-        let goes_by_time = matches!(part.state(), Some(State::Timer | State::Waiting | State::Service));
+        let goes_by_time = matches!(part.state(), Some(state) if !state.is_async());
         let is_waiting_in = |state| filter.state == Some(JobState::Waiting) && part.state() == Some(state);
+        let is_parked = is_waiting_in(State::Timer) || is_waiting_in(State::TenantTimer);
         let conditions = [
             (" AND id = ?", filter.id.map(Value::from)),
             (" AND job_type = ?", filter.job_type.as_ref().map(|name| name.as_str().into())),
@@ -194,11 +195,13 @@ impl Plan<'_> {
             // The state implies these, and the index can use them.
             (" AND due_at > ? AND due_at < {NEVER}", when(filter.state == Some(JobState::Scheduled))),
             (" AND due_at <= ?", when(goes_by_time && filter.state == Some(JobState::Ready))),
-            (" AND (due_at <= ? OR due_at = {NEVER})", when(is_waiting_in(State::Waiting))),
-            (" AND due_at = ?", is_waiting_in(State::Timer).then_some(DbTime::NEVER.into())),
+            (" AND (due_at <= ? OR due_at = {NEVER})", when(is_waiting_in(State::KeyTimer))),
+            (" AND due_at = ?", is_parked.then_some(DbTime::NEVER.into())),
         ];
         let set = conditions.into_iter().filter_map(|(condition, value)| Some((condition, value?)));
-        let sql = set.fold(part.narrow(select), |sql, (condition, value)| sql.push(condition, [value]));
+        let sql = set.fold(part.narrow_to(select, filter.tenant.as_ref()), |sql, (condition, value)| {
+            sql.push(condition, [value])
+        });
         let Some(Bookmark { position: Position { due_at, seq }, id }) = *after else { return sql };
         if self.is_by_id {
             return sql.push(" AND id > ?", values![id]);

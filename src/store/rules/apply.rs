@@ -8,14 +8,14 @@ use std::time::Duration;
 
 use diesel::QueryResult;
 
-use crate::job::{Due, JobId, Links};
+use crate::job::{JobId, Links};
 use crate::model::{
     Effect, Event, JobRow, KeyKind, Ordinal, RecheckKind, Refusal, RunOutcome, State, Transition, Write,
     transition,
 };
 use crate::store::conn::Conn;
 use crate::store::rows::rechecks::Rechecks;
-use crate::store::rows::{changes, keys, rechecks, results, steps};
+use crate::store::rows::{changes, keys, results, steps};
 use crate::store::rules::{arrival, exclusive, joins, unique, workflows};
 use crate::store::sql::values;
 use crate::time::DbTime;
@@ -100,14 +100,10 @@ fn carry_out(
         // the key held. Without a second recheck, that job would never start.
         Effect::PassKeyOn => {
             let freed: BTreeSet<_> = keyed.map(|(_, key)| key).collect();
-            let granted = exclusive::grant_next(conn, &freed)?.granted;
+            let granted = exclusive::pass_on(conn, &freed)?.granted;
             freed.into_iter().filter(|key| !granted.contains(*key)).for_each(|key| later.key(key));
         }
         Effect::RecheckKey => keyed.for_each(|(_, key)| later.key(key)),
-        Effect::CancelKeyRecheck => rechecks::withdraw(conn, &ids)?,
-        Effect::RecheckKeyAt(time) => {
-            keyed.for_each(|(id, key)| later.key_when_due(id, key, Due::At(time.to_utc())))
-        }
         Effect::CheckMembers => recheck(RecheckKind::Unmarked),
         // Deleting the member rows here would lock them, and hold up the members' own ends.
         Effect::ForgetMembers => recheck(RecheckKind::MemberGone),
@@ -159,6 +155,7 @@ fn carry_out(
             conn.execute_on(&Vec::from_iter(rows.iter().map(|row| row.token)), |conn| conn.sql(clear, []))?;
         }
         Effect::Wake => conn.wake_hints.has_released = true,
+        Effect::WakeResolver => conn.wake_hints.has_rechecks = true,
         Effect::Notify => conn.wake_hints.has_notices = true,
     }
     Ok(())

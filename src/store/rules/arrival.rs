@@ -29,6 +29,7 @@ pub(crate) fn enqueue_at_once(conn: &mut Conn<'_>, jobs: &[ValidJob]) -> QueryRe
 /// Stores jobs that have no unique key, or have taken theirs already.
 pub(crate) fn insert(conn: &mut Conn<'_>, jobs: &[ValidJob]) -> QueryResult<()> {
     insert::rows(conn, jobs)?;
+    conn.wake_hints.has_rechecks |= jobs.iter().any(|job| State::PROMOTED.contains(&initial_state(job)));
     let (mut rows, mut later) = (Vec::new(), Rechecks::default());
     for (job, links) in jobs.iter().filter_map(|job| Some((job, job.links.as_ref()?))) {
         rows.extend(links.business.iter().map(|key| (KeyKind::Business, key.to_string(), job.id)));
@@ -36,7 +37,7 @@ pub(crate) fn insert(conn: &mut Conn<'_>, jobs: &[ValidJob]) -> QueryResult<()> 
         rows.extend(links.predecessor.map(|running| (KeyKind::Predecessor, job.id.to_string(), running)));
         match (initial_state(job), &links.exclusive) {
             (State::Joining, _) => later.now(RecheckKind::Unmarked, job.id),
-            (State::Waiting, Some(key)) => later.key_when_due(job.id, key.as_str(), job.due),
+            (State::Waiting, Some(key)) => later.key(key.as_str()),
             _ => {}
         }
     }

@@ -5,5 +5,7 @@ pub(super) mod arrival;
 pub(super) mod exclusive;
 pub(super) mod joins;
 pub(super) mod ports;
+pub(super) mod promotion;
+pub(super) mod tenants;
 pub(super) mod unique;
 pub(super) mod workflows;

@@ -3,16 +3,18 @@
 //! A claim from a port's queue locks the port's row, so such claims run one at a time. Each job that is admitted gets a
 //! slot, which counts for as long as the job is locked. An outcome therefore frees a slot without touching the port.
 
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use diesel::QueryResult;
 
-use crate::job::{PortLimits, PortName, QueueName, Throttle};
+use crate::job::{PortLimits, PortName, QueueName, TenantName, Throttle};
 use crate::model::{Claim, ClaimRequest, Event, LockToken};
 use crate::store::conn::Conn;
 use crate::store::rows::jobs::Locking;
 use crate::store::rows::{jobs, read};
 use crate::store::rules::apply;
+use crate::store::rules::tenants::TenantGate;
 use crate::store::sql::{Row, Sql, values};
 use crate::time::DbTime;
 
@@ -27,13 +29,19 @@ pub(crate) struct PortRow {
     pub throttle: Throttle,
 }
 
+/// A job that a port has admitted.
+pub(crate) struct Slot {
+    pub token: LockToken,
+    /// Zero or less if the job is gone, has no lock or has been replaced by one in another queue.
+    pub locked_until: DbTime,
+    pub tenant: TenantName,
+}
+
 pub(crate) fn add_slots(conn: &mut Conn<'_>, queue: &QueueName, tokens: &[LockToken]) -> QueryResult<()> {
-    conn.insert_rows(
-        "{slots} (queue, job_id)",
-        "(?, ?)",
-        tokens.iter().map(|token| values![queue.as_str(), token.id]),
-        " {unless_taken}",
-    )
+    conn.fast_path(|backend, conn| backend.add_slots(conn, queue, tokens)).unwrap_or_else(|| {
+        let rows = tokens.iter().map(|token| values![queue.as_str(), token.id]);
+        conn.insert_rows("{slots} (queue, job_id)", "(?, ?)", rows, " {unless_taken}")
+    })
 }
 
 pub(crate) fn lock(conn: &mut Conn<'_>, queue: &QueueName) -> QueryResult<Option<PortRow>> {
@@ -79,11 +87,15 @@ pub(crate) fn admit(
     conn: &mut Conn<'_>,
     queue: &QueueName,
     request: &ClaimRequest,
-    claim: fn(&mut Conn<'_>, &ClaimRequest) -> QueryResult<Claim>,
+    claim: fn(&mut Conn<'_>, &ClaimRequest, TenantGate<'_>) -> QueryResult<Claim>,
 ) -> QueryResult<Claim> {
-    let Some(mut port) = lock(conn, queue)? else { return claim(conn, request) };
+    let Some(mut port) = lock(conn, queue)? else {
+        return claim(conn, request, TenantGate::without_port(queue));
+    };
     let (before, now) = (port.clone(), conn.now()?);
-    let in_flight = free_slots(conn, queue, Some(request))?;
+    let by_tenant = free_slots(conn, queue, Some(request))?;
+    let in_flight = by_tenant.values().sum();
+    let gate = TenantGate::of_port(queue, port.limits.per_tenant, by_tenant, now);
     let allowance = if port.is_stopped {
         Err(Duration::from_secs(1))
     } else {
@@ -92,7 +104,8 @@ pub(crate) fn admit(
     let claim = match allowance {
         Ok(allowed) => {
             let request = ClaimRequest { most: request.most.min(allowed), ..request.clone() };
-            Claim { allowance: Some(Ok(request.most)), ..claim(conn, &request)? }
+            let claim = claim(conn, &request, gate)?;
+            Claim { allowance: claim.allowance.or(Some(Ok(request.most))), ..claim }
         }
         Err(wait) => Claim { allowance: Some(Err(wait)), ..Claim::default() },
     };
@@ -104,15 +117,17 @@ pub(crate) fn admit(
     Ok(claim)
 }
 
-/// Each slot's job, and the end of its lock. That is zero or less if the job is gone, has no lock or has been
-/// replaced by one in another queue.
-pub(crate) fn slots(conn: &mut Conn<'_>, queue: &QueueName) -> QueryResult<Vec<(LockToken, DbTime)>> {
-    let sql = "SELECT s.job_id, j.seq, j.version, j.locked_until
+pub(crate) fn slots(conn: &mut Conn<'_>, queue: &QueueName) -> QueryResult<Vec<Slot>> {
+    let sql = "SELECT s.job_id, j.seq, j.version, j.locked_until, j.tenant
         FROM {slots} s LEFT JOIN {jobs} j ON j.id = s.job_id AND j.queue = s.queue WHERE s.queue = ?";
-    conn.rows(conn.sql(sql, values![queue.as_str()]), |row| Ok((read::token(row, 0)?, row.time(3)?)))
+    conn.rows(conn.sql(sql, values![queue.as_str()]), |row| {
+        let tenant = read::tenant(row, 4).unwrap_or(TenantName::NONE);
+        Ok(Slot { token: read::token(row, 0)?, locked_until: row.time(3)?, tenant })
+    })
 }
 
-/// Deletes the slots of jobs that are no longer locked, and returns how many are left. The port's row must be held.
+/// Deletes the slots of jobs that are no longer locked, and returns how many each tenant has left. The port's row
+/// must be held.
 ///
 /// A lock that the claim could take over is revoked, and loses its slot too. Left alone it could still be renewed, and
 /// its job would then be in flight without a slot.
@@ -120,20 +135,24 @@ pub(crate) fn free_slots(
     conn: &mut Conn<'_>,
     queue: &QueueName,
     claim: Option<&ClaimRequest>,
-) -> QueryResult<usize> {
-    let slots = slots(conn, queue)?;
-    let (unlocked, locked): (Vec<_>, Vec<_>) =
-        slots.iter().partition(|(_, locked_until)| locked_until.0 <= 0);
-    let mut freed: Vec<_> = unlocked.into_iter().map(|(token, _)| token.id).collect();
+) -> QueryResult<HashMap<TenantName, usize>> {
+    let (mut freed, mut locked): (Vec<_>, Vec<_>) =
+        slots(conn, queue)?.into_iter().partition(|slot| slot.locked_until.0 <= 0);
     if let Some(claim) = claim {
         let (expired_by, spared) = (claim.expired_by, claim.spared_owner(conn.scope.instance));
         let expired: Vec<_> =
-            locked.into_iter().filter(|(_, end)| *end <= expired_by).map(|(token, _)| token).collect();
+            locked.iter().filter(|slot| slot.locked_until <= expired_by).map(|slot| slot.token).collect();
         let held = jobs::matching(conn, &expired, Locking::Skip, |sql| {
             sql.push("{is_free} AND ", values![expired_by, spared])
         })?;
-        freed.extend(apply::to_all(conn, &held, Event::Revoke)?.into_iter().map(|row| row.token.id));
+        let revoked: HashSet<_> =
+            apply::to_all(conn, &held, Event::Revoke)?.iter().map(|row| row.token.id).collect();
+        freed.extend(locked.extract_if(.., |slot| revoked.contains(&slot.token.id)));
     }
-    conn.execute_for(&freed, |conn| delete_slots(conn, queue))?;
-    Ok(slots.len() - freed.len())
+    conn.execute_for(&Vec::from_iter(freed.iter().map(|slot| slot.token.id)), |conn| {
+        delete_slots(conn, queue)
+    })?;
+    let mut left = HashMap::new();
+    locked.into_iter().for_each(|slot| *left.entry(slot.tenant).or_default() += 1);
+    Ok(left)
 }

@@ -118,10 +118,11 @@ fn replace_in_place(conn: &mut Conn<'_>, id: JobId, job: &ValidJob) -> QueryResu
     }
     let ValidJob { job_type, queue, retry, metadata, payload, .. } = job;
     let sql = conn.sql(
-        "UPDATE {jobs} SET job_type = ?, queue = ?, retry = ?, metadata = ?, payload = ? WHERE id = ?",
+        "UPDATE {jobs} SET job_type = ?, queue = ?, tenant = ?, retry = ?, metadata = ?, payload = ? WHERE id = ?",
         values![
             job_type.as_str(),
             queue.as_str(),
+            job.tenant(),
             retry.as_deref(),
             metadata.as_deref(),
             payload.as_str(),

@@ -10,12 +10,12 @@ use crate::time::DbTime;
 /// The tables, indexes, functions, constraints and the channel for wake-ups. Any other name in a template is a typing mistake.
 #[rustfmt::skip]
 pub(super) const OBJECTS: &[&str] = &[
-    "activity", "checkpoint", "claim", "due_keys", "due_keys_due_at", "finish", "finish_one", "inbox", "inbox_chk_2",
-    "insert_jobs", "instances", "jobs", "jobs_lane", "jobs_turn", "keys", "keys_job_id", "lane", "locks",
-    "losses", "losses_lost_at", "messages", "messages_job_id", "migrations", "nudges", "nudges_due_at", "pass_on",
-    "ports", "replicas", "replicas_session_id", "results", "results_expires_at", "sessions", "sessions_backup",
-    "sessions_owner", "settings", "signal_keys", "slots", "steps", "subscriptions", "survey", "take_turn", "trails",
-    "wake",
+    "activity", "admissions", "admissions_expires_at", "checkpoint", "claim", "claim_turns", "finish", "finish_one",
+    "inbox", "inbox_chk_2", "insert_jobs", "instances", "jobs", "jobs_due", "jobs_lane", "jobs_tenant", "jobs_turn",
+    "keys", "keys_job_id", "lane", "locks", "losses", "losses_lost_at", "messages", "messages_job_id", "migrations",
+    "nudges", "nudges_due_at", "pass_on", "poll", "ports", "replicas", "replicas_session_id", "results",
+    "results_expires_at", "scan_tenants", "sessions", "sessions_backup", "sessions_owner", "settings",
+    "signal_keys", "slots", "steps", "subscriptions", "survey", "take_turn", "tenants", "trails", "wake",
 ];
 
 macro_rules! constants {
@@ -37,7 +37,7 @@ macro_rules! constants {
 }
 
 constants! {
-    State: Async, Timer, Waiting, Suspended, Dead, Service, Spent, Joining, Finished, Cancelled;
+    State: Async, Timer, Waiting, Suspended, Dead, Service, Spent, Joining, Finished, Cancelled, TenantAsync, TenantTimer, KeyTimer;
     JobState: Ready, Running, Scheduled, Waiting, Suspended, Dead, Finished, Cancelled;
     Failure: LOG_LENGTH;
     KeyKind: Unique, Business, Member, LostMember, Predecessor;

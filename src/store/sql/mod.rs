@@ -125,7 +125,7 @@ impl<'a> Sql<'a> {
     pub fn push_jobs(self, jobs: &[JobId]) -> Self {
         match *jobs {
             [only] => self.push(" AND job_id = ?", [only.into()]),
-            _ => self.push_list(" AND job_id", jobs.iter().map(|&id| id.into())),
+            _ => self.syntax.push_job_ids(self.push(" AND ", []), jobs),
         }
     }
 

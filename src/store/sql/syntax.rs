@@ -16,7 +16,7 @@ pub(crate) enum Fragment {
 pub(crate) fn usual_fragment(name: &str) -> Option<Fragment> {
     Some(Fragment::Text(match name {
         // After a table's name, these pin its index.
-        "by_key" | "by_lane" | "by_turn" | "by_job" => "",
+        "by_key" | "by_lane" | "by_turn" | "by_job" | "by_tenant" | "by_due" | "by_expiry" => "",
         // The column that `push_keys` picks rows by.
         "key" => "seq",
         "last_lane_first" => "queue DESC, job_type DESC, priority DESC",
@@ -29,6 +29,13 @@ pub(crate) fn usual_fragment(name: &str) -> Option<Fragment> {
         }
         // How long the cluster keeps history, or NULL if nobody has said.
         "history_time" => "(SELECT s.number FROM {settings} s WHERE s.name = 'history.keep')",
+        // When the first job in each of `State::PROMOTED` is due, or NULL.
+        "first_key_timer" => {
+            "(SELECT d.due_at FROM {jobs} d {by_due} WHERE d.state = {State::KeyTimer} ORDER BY d.due_at LIMIT 1)"
+        }
+        "first_tenant_timer" => {
+            "(SELECT d.due_at FROM {jobs} d {by_due} WHERE d.state = {State::TenantTimer} ORDER BY d.due_at LIMIT 1)"
+        }
         "no_row" => "FALSE",
         "for_update" => "FOR UPDATE",
         "skip_locked" => "FOR UPDATE SKIP LOCKED",
@@ -66,6 +73,11 @@ pub(crate) trait Syntax: Sync {
 
     /// Appends a condition that picks these tokens' rows through an index.
     fn push_keys<'a>(&self, sql: Sql<'a>, tokens: &[LockToken]) -> Sql<'a>;
+
+    /// Appends a test of whether the column `job_id` holds one of these ids.
+    fn push_job_ids<'a>(&self, sql: Sql<'a>, jobs: &[JobId]) -> Sql<'a> {
+        sql.push_list("job_id", jobs.iter().map(|&id| id.into()))
+    }
 
     /// Reads a `{key}` as a token that is good for [`Backend::push_keys`] alone.
     fn read_key(&self, row: &dyn Row, column: usize) -> QueryResult<Option<LockToken>> {

@@ -17,12 +17,7 @@ impl InMemory for MemoryTimers {
     fn poll(&self, _: &PollRequest) -> LaneHeads {
         let mut table = self.table.lock();
         let heads = self.job_types.iter().enumerate().filter_map(|(heap, job_type)| {
-            let lane = Lane {
-                queue: QueueName::default(),
-                job_type: job_type.clone(),
-                priority: 0,
-                has_port: false,
-            };
+            let lane = Lane::new(QueueName::default(), job_type.clone(), 0);
             Some((lane, Position { due_at: table.first(heap)?.0, seq: 0 }))
         });
         LaneHeads { heads: heads.collect(), now: self.now() }
@@ -53,6 +48,7 @@ impl InMemory for MemoryTimers {
                     series: Some(Box::new(Ok(timer.series.clone()))),
                     flags: Default::default(),
                     is_keyed: false,
+                    tenant: None,
                     metadata: None,
                 });
             }

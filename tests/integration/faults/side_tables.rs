@@ -18,7 +18,7 @@ crate::tests! {
 #[track_caller]
 fn await_empty_side_tables(db: &Db) {
     let mut connection = db.connect();
-    for table in ["nudges", "keys", "slots", "due_keys"].map(|name| format!("{}{name}", db.prefix)) {
+    for table in ["nudges", "keys", "slots", "admissions"].map(|name| format!("{}{name}", db.prefix)) {
         if connection.has_table(&table) {
             let count = format!("SELECT count(*) AS n FROM {table}");
             wait_until(&format!("{table} to be empty"), || connection.numbers(&count) == [0]);

@@ -4,7 +4,7 @@
 //!
 //! | Column | Numbers |
 //! |---|---|
-//! | `jobs.state` | 0 async, 1 timer, 2 waiting, 3 suspended, 4 dead, 5 service, 6 spent, 7 joining, 8 finished, 9 cancelled |
+//! | `jobs.state` | 0 async, 1 timer, 2 waiting, 3 suspended, 4 dead, 5 service, 6 spent, 7 joining, 8 finished, 9 cancelled, 10 a tenant's async, 11 a tenant's timer, 12 a key's timer |
 //! | `jobs.flags` | The bit 2 marks a join's member, and 256 a workflow with a history |
 //! | `keys.kind` | 0 unique, 2 member, 3 lost member, 4 predecessor |
 //! | `nudges.kind` | 0 rechecks an exclusive key, 1 to 3 a join, and 4 a workflow's mail |
@@ -20,28 +20,28 @@ pub const INVARIANTS: [(&str, &str); 8] = [
     (
         "only a runnable job, or a series that was edited during its firing, has an owner",
         "SELECT {id} AS text FROM {prefix}jobs j
-         WHERE j.owner <> {nobody} AND j.state NOT IN (0, 1, 5)
+         WHERE j.owner <> {nobody} AND j.state NOT IN (0, 1, 5, 10)
            AND NOT (j.series IS NOT NULL AND j.state IN (3, 6))",
     ),
     (
         "a series is in a scheduler's queue, and is never async, a timer job, waiting or joining",
         "SELECT {id} AS text FROM {prefix}jobs j
-         WHERE j.series IS NOT NULL AND (j.queue NOT LIKE 'scheduler:%' OR j.state IN (0, 1, 2, 7))",
+         WHERE j.series IS NOT NULL AND (j.queue NOT LIKE 'scheduler:%' OR j.state IN (0, 1, 2, 7, 10, 11, 12))",
     ),
     (
         "at most one job holds an exclusive key",
         "SELECT CAST(j.exclusive_key AS {text}) AS text FROM {prefix}jobs j
-         WHERE j.exclusive_key IS NOT NULL AND j.state IN (0, 1, 4)
+         WHERE j.exclusive_key IS NOT NULL AND j.state IN (0, 1, 4, 10, 11)
          GROUP BY j.exclusive_key HAVING COUNT(*) > 1",
     ),
     (
-        "an exclusive key with a waiting job has a holder or a pending recheck",
+        "an exclusive key with a waiting job has a holder, a pending recheck or a timer that is due",
         "SELECT CAST(w.name AS {text}) AS text
          FROM (SELECT DISTINCT exclusive_key AS name FROM {prefix}jobs WHERE state = 2) w
-         WHERE NOT EXISTS (SELECT 1 FROM {prefix}jobs h WHERE h.exclusive_key = w.name AND h.state IN (0, 1, 4))
+         WHERE NOT EXISTS (SELECT 1 FROM {prefix}jobs h WHERE h.exclusive_key = w.name AND h.state IN (0, 1, 4, 10, 11))
            AND NOT EXISTS (SELECT 1 FROM {prefix}nudges n
                WHERE n.kind = 0 AND {position}(CONCAT('\n', n.names, '\n'), CONCAT('\n', w.name, '\n')) > 0)
-           AND {has_no_due_key}",
+           AND NOT EXISTS (SELECT 1 FROM {prefix}jobs t WHERE t.exclusive_key = w.name AND t.state = 12 AND t.due_at <= {now} + 1000)",
     ),
     (
         "a unique key names a job that exists and has not ended or died",
@@ -67,7 +67,12 @@ pub const INVARIANTS: [(&str, &str); 8] = [
 ];
 
 /// The same for the tables that the first release does not have.
-pub const LATER_INVARIANTS: [(&str, &str); 3] = [
+pub const LATER_INVARIANTS: [(&str, &str); 4] = [
+    (
+        "a job that may run is in a tenant's state exactly when it has a tenant",
+        "SELECT {id} AS text FROM {prefix}jobs j
+         WHERE j.state IN (0, 1, 10, 11) AND (j.state >= 10) <> (j.tenant IS NOT NULL)",
+    ),
     (
         "a history belongs to a workflow that is flagged for it, to a result, or to a pending recheck",
         "SELECT {id} AS text FROM (SELECT DISTINCT job_id AS id FROM {prefix}steps) j
@@ -77,7 +82,7 @@ pub const LATER_INVARIANTS: [(&str, &str); 3] = [
     (
         "a message is for a job that has not ended, or has a pending recheck",
         "SELECT {id} AS text FROM (SELECT DISTINCT job_id AS id FROM {prefix}messages) j
-         WHERE NOT EXISTS (SELECT 1 FROM {prefix}jobs w WHERE w.id = j.id AND w.state < 8) AND {has_no_mail_recheck}",
+         WHERE NOT EXISTS (SELECT 1 FROM {prefix}jobs w WHERE w.id = j.id AND w.state NOT IN (8, 9)) AND {has_no_mail_recheck}",
     ),
     (
         "a job that has a result has ended or died",
@@ -119,17 +124,11 @@ impl Dialect {
         }
     }
 
-    /// Fills in a statement. `{id}` is the id of the job `j` as text, and `{has_no_due_key}` says that the table
-    /// `due_keys`, if it exists, has no recheck for the key `w.name`.
-    pub fn expand(&self, statement: &str, prefix: &str, has_due_keys: bool) -> String {
+    /// Fills in a statement. `{id}` is the id of the job `j` as text.
+    pub fn expand(&self, statement: &str, prefix: &str) -> String {
         let groups = [(1, 8), (9, 4), (13, 4), (17, 4), (21, 12)]
             .map(|(from, length)| format!("SUBSTR({}, {from}, {length})", self.hex_id));
-        let has_no_due_key = match has_due_keys {
-            true => "NOT EXISTS (SELECT 1 FROM {prefix}due_keys d WHERE d.name = w.name)",
-            false => "TRUE",
-        };
         statement
-            .replace("{has_no_due_key}", has_no_due_key)
             .replace(
                 "{has_no_mail_recheck}",
                 "NOT EXISTS (SELECT 1 FROM {prefix}nudges n WHERE n.kind = 4 AND {position}(n.names, {id}) > 0)",
@@ -147,17 +146,16 @@ impl Dialect {
 pub fn violations(
     dialect: Dialect,
     prefix: &str,
-    has_due_keys: bool,
+    is_upgraded: bool,
     mut select: impl FnMut(&str) -> Vec<String>,
 ) -> Vec<String> {
     let check = |(invariant, statement)| {
-        let offenders =
-            select(&format!("{} LIMIT {MOST_NAMED}", dialect.expand(statement, prefix, has_due_keys)));
+        let offenders = select(&format!("{} LIMIT {MOST_NAMED}", dialect.expand(statement, prefix)));
         (!offenders.is_empty()).then(|| format!("{invariant}, but not so for {offenders:?}"))
     };
     INVARIANTS
         .into_iter()
-        .chain(LATER_INVARIANTS.into_iter().filter(|_| has_due_keys))
+        .chain(LATER_INVARIANTS.into_iter().filter(|_| is_upgraded))
         .filter_map(check)
         .collect()
 }

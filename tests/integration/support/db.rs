@@ -207,8 +207,8 @@ impl Db {
         if !["jobs", "keys", "nudges", "ports", "slots"].into_iter().all(&mut has_table) {
             return Vec::new();
         }
-        let has_due_keys = has_table("due_keys");
-        audit::violations(Dialect::of(&self.url), &self.prefix, has_due_keys, |sql| connection.texts(sql))
+        let is_upgraded = has_table("tenants");
+        audit::violations(Dialect::of(&self.url), &self.prefix, is_upgraded, |sql| connection.texts(sql))
     }
 
     /// Turns off the audit at the end of a test that corrupts rows on purpose.

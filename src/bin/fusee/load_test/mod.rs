@@ -16,7 +16,7 @@ use self::audit::report::Report;
 pub use self::options::Options;
 use self::options::{Bench, Workload, tuned};
 pub use self::process::instance::run as run_instance;
-use self::workloads::{chaos, flows, pages, steady, timed};
+use self::workloads::{chaos, fairness, flows, pages, steady, timed};
 use crate::Sources;
 use crate::interrupt::Interrupt;
 use crate::output::Output;
@@ -72,6 +72,7 @@ fn measure<'a>(settings: &Settings, bench: impl FnOnce(Client) -> Bench<'a>) -> 
             EnqueueBulk | EnqueueSingle | EnqueueWithin => timed::enqueue(bench, &mut report),
             Latency | Timers => timed::lateness(bench, &mut report),
             Steps | StepsLatency | FanOut | Replay | Signals => flows::run(bench, &mut report),
+            Fairness => fairness::run(bench, &mut report),
             Steady => steady::run(bench, &mut report),
             Pages => pages::run(bench, &mut report),
             Chaos => chaos::run(bench, &mut report),

@@ -35,6 +35,9 @@ pub struct Options {
     /// Store this many timers for next year first, to see what they cost
     #[arg(long, default_value_t = 0, value_name = "N")]
     pub future_timers: u64,
+    /// Put each of those timers in a queue of its own
+    #[arg(long, requires = "future_timers")]
+    pub timer_queues: bool,
     /// Have this many workflows go to sleep for a year first, to see what they cost
     #[arg(long, default_value_t = 0, value_name = "N")]
     pub sleeping: u64,
@@ -44,7 +47,7 @@ pub struct Options {
     /// Keep the dashboard's overview open meanwhile
     #[arg(long)]
     pub dashboard: bool,
-    /// For latency: enqueue from another process
+    /// For latency and fairness: enqueue from another process
     #[arg(long)]
     pub remote: bool,
     /// For steady: how long to go on
@@ -82,6 +85,8 @@ pub enum Workload {
     EnqueueWithin,
     /// Time 300 jobs, 10 ms apart, from the enqueue call to the handler
     Latency,
+    /// Time 300 jobs of quiet tenants, 10 ms apart, beside one tenant's backlog of 1,000,000
+    Fairness,
     /// Time how late 2,000 timers fire, due evenly over 5 s
     Timers,
     /// Work off 100,000 timer jobs that are due at one instant
@@ -110,6 +115,7 @@ impl Workload {
             Self::Drain | Self::Recovery => 200_000,
             Self::Join | Self::Burst | Self::EnqueueBulk => 100_000,
             Self::Pages => 50_000,
+            Self::Fairness => 1_000_000,
             Self::Steady => 0,
             Self::Serial | Self::EnqueueSingle | Self::EnqueueWithin | Self::Chaos => 20_000,
             Self::Latency => 300,

@@ -6,17 +6,21 @@
 //! stream of new queues would starve the others. Only a poll goes through all lanes, so a claim costs the same however
 //! many queues there are.
 
+mod heads;
+
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use self::heads::join_tenants;
+pub(crate) use self::heads::keep_highest;
 use crate::executor::policy::ranking::Group;
 use crate::executor::policy::rests::Rests;
 use crate::executor::policy::{PoolKind, Ranking, SourceId};
 use crate::job::QueueName;
-use crate::model::{LARGE_CLAIM, Lane, Position, Slice};
+use crate::model::{LARGE_CLAIM, Lane, Position, Rotation, Slice};
 use crate::time::DbTime;
 
 /// How many of the lanes that have run dry are tried again at a wake-up. Each may cost a claim that finds nothing.
@@ -28,8 +32,8 @@ pub(crate) struct Lanes {
     /// Sorted by group, and then by falling priority.
     cursors: Vec<Cursor>,
     groups: HashMap<Group, Range<usize>>,
-    /// For each pool, the line of the lanes without a port and the line of those with one. Of each group, only the due
-    /// lanes of the highest priority are in line.
+    /// For each pool, the line of the lanes that share claims and the line of those that are claimed apart. Of each group,
+    /// only the due lanes of the highest priority are in line.
     lines: [[BTreeSet<Place>; 2]; 2],
     /// The open lanes whose first job is not due yet.
     upcoming: BTreeSet<(DbTime, usize)>,
@@ -39,6 +43,8 @@ pub(crate) struct Lanes {
     outranked: HashSet<Group>,
     other_has_polled: bool,
     rests: Rests,
+    /// The queues that have lanes whose jobs are all held back by their tenants' limits.
+    holds: Rests,
     /// The time up to which jobs count as due.
     due_by: DbTime,
     last_turn: u64,
@@ -59,9 +65,35 @@ struct Cursor {
     turn: u64,
     gave_jobs: bool,
     may_skip: bool,
+    /// Whether its last claim left only jobs that their tenants' limits hold back.
+    is_held: bool,
+    rotation: Rotation,
 }
 
 impl Cursor {
+    fn new(lane: Lane, target: Target, turn: u64) -> Self {
+        Self {
+            lane: lane.into(),
+            target,
+            from: Position::START,
+            is_open: true,
+            is_outranked: false,
+            turn,
+            gave_jobs: false,
+            may_skip: true,
+            is_held: false,
+            rotation: Rotation::default(),
+        }
+    }
+
+    fn is_claimed_apart(&self) -> bool {
+        self.lane.has_port || self.is_claimed_alone()
+    }
+
+    fn is_claimed_alone(&self) -> bool {
+        self.lane.has_tenants || self.target.batch_size > 1
+    }
+
     fn group(&self) -> Group {
         (self.lane.queue.clone(), self.target.pool)
     }
@@ -76,28 +108,17 @@ impl Cursor {
 pub(crate) struct Target {
     pub handler: usize,
     pub pool: PoolKind,
+    /// The most jobs that one call of the handler takes.
+    pub batch_size: usize,
 }
 
+#[derive(Default)]
 pub(crate) struct Plan {
     pub slices: Vec<Slice>,
     pub targets: Vec<Target>,
     cursors: Vec<usize>,
+    pub rotation: Rotation,
     pub most: usize,
-}
-
-/// Drops the lanes below the `depth` highest due priorities of their queue. A poll reports no more than that for each
-/// type, so a lower lane might be claimed ahead of one that the poll left out.
-pub(crate) fn keep_highest(heads: &mut Vec<(Lane, Position, Target)>, depth: usize, now: DbTime) {
-    let mut priorities = HashMap::<_, Vec<_>>::new();
-    for (lane, _, target) in heads.iter().filter(|(_, head, _)| head.due_at <= now) {
-        priorities.entry((lane.queue.clone(), target.pool as usize)).or_default().push(lane.priority);
-    }
-    priorities.retain(|_, priorities| priorities.len() >= depth);
-    priorities.values_mut().for_each(|priorities| priorities.sort_unstable_by(|a, b| b.cmp(a)));
-    heads.retain(|(lane, _, target)| {
-        let reported = priorities.get(&(lane.queue.clone(), target.pool as usize));
-        reported.is_none_or(|priorities| lane.priority >= priorities[depth - 1])
-    });
 }
 
 impl Lanes {
@@ -113,6 +134,7 @@ impl Lanes {
             outranked: HashSet::new(),
             other_has_polled: false,
             rests: Rests::default(),
+            holds: Rests::default(),
             due_by: DbTime::default(),
             last_turn: 0,
             last_turn_of_pool: [0; 2],
@@ -125,20 +147,10 @@ impl Lanes {
             self.cursors.drain(..).map(|cursor| (cursor.lane.clone(), cursor)).collect();
         // A new lane goes just ahead of the lane that was served last, so it does not wait for a lone backlog's claim.
         let new_turn = self.last_turn.saturating_sub(1);
-        for (lane, from, target) in heads {
-            let (turn, may_skip) = known.remove(&lane).map_or((new_turn, true), |it| (it.turn, it.may_skip));
-            let (is_open, is_outranked, gave_jobs) = (true, false, false);
-            let lane = lane.into();
-            self.cursors.push(Cursor {
-                lane,
-                target,
-                from,
-                is_open,
-                is_outranked,
-                turn,
-                gave_jobs,
-                may_skip,
-            });
+        for (lane, from, target, without_tenant) in join_tenants(heads.into_iter().collect()) {
+            let mut cursor = known.remove(&lane).unwrap_or_else(|| Cursor::new(lane, target, new_turn));
+            (cursor.from, cursor.rotation.without_tenant) = (from, without_tenant);
+            self.cursors.push(Cursor { is_open: true, is_outranked: false, gave_jobs: false, ..cursor });
         }
         let dry = known.into_values().filter(|cursor| cursor.gave_jobs);
         self.cursors.extend(dry.map(|cursor| Cursor { is_open: false, gave_jobs: false, ..cursor }));
@@ -162,13 +174,26 @@ impl Lanes {
     /// It opens whole groups, or a routine lane could go ahead of an urgent one.
     pub fn reopen(&mut self) {
         let latest = self.dry.split_off(self.dry.len().saturating_sub(MOST_REOPENED));
-        for group in HashSet::<_>::from_iter(latest.into_iter().map(|index| self.cursors[index].group())) {
-            for index in self.groups[&group].clone() {
-                self.cursors[index].is_open = true;
-                self.set_aside_unless_due(index);
-            }
-            self.review(&group);
+        let groups = HashSet::<_>::from_iter(latest.into_iter().map(|index| self.cursors[index].group()));
+        groups.iter().for_each(|group| self.open(group));
+    }
+
+    fn open(&mut self, group: &Group) {
+        for index in self.groups.get(group).cloned().unwrap_or_default() {
+            self.cursors[index].is_open = true;
+            self.set_aside_unless_due(index);
         }
+        self.review(group);
+    }
+
+    /// Has the next claims look behind the tenants' cursors.
+    pub fn rewind_tenants(&mut self) {
+        self.cursors.iter_mut().for_each(|cursor| cursor.rotation.rewind());
+    }
+
+    /// How many lanes have only jobs that are held back. A poll must see past these to the lower priorities.
+    pub fn held(&self) -> usize {
+        self.cursors.iter().filter(|cursor| cursor.is_held).count()
     }
 
     /// Puts the lanes in line whose first jobs have come due.
@@ -204,17 +229,19 @@ impl Lanes {
 
     #[cfg(feature = "test-kit")]
     pub fn rests(&self) -> impl Iterator<Item = (&QueueName, Duration)> {
-        self.rests.all()
+        self.rests.all().chain(self.holds.all())
     }
 
     /// Ends the rests that are over and those of the ports that have a free slot, and returns when the next will end.
     pub fn end_rests(&mut self, now: Instant, freed: impl IntoIterator<Item = QueueName>) -> Option<Instant> {
-        for queue in self.rests.over_by(now).into_iter().chain(freed) {
-            if self.rests.end(&queue) {
-                self.review_queue(&queue);
-            }
+        let freed = Vec::from_iter(freed);
+        for queue in self.rests.end_over(now, &freed) {
+            self.review_queue(&queue);
         }
-        self.rests.next_end()
+        for queue in self.holds.end_over(now, &freed) {
+            PoolKind::ALL.into_iter().for_each(|pool| self.open(&(queue.clone(), pool)));
+        }
+        self.rests.next_end().into_iter().chain(self.holds.next_end()).min()
     }
 
     /// The pools that have jobs to claim, the one that has waited longer first.
@@ -229,12 +256,18 @@ impl Lanes {
         self.upcoming.iter().map(|&(due_at, _)| due_at).find(|&due_at| due_at > time)
     }
 
-    /// Plans a claim for a pool that has work. A port's queue is claimed by itself, and all other lanes that are in line
-    /// share a claim. A lane that is alone gets the whole claim, and the next priority fills what it leaves. More than
+    /// Plans a claim for a pool that has work. A port's queue is claimed by itself, and so is a lane that has tenants or a
+    /// batch handler. A batch needs only one worker's place, so its claim may exceed `most`. All other lanes that are in line share a claim. A lane that is alone gets the whole claim, and the next priority fills what it leaves. More than
     /// `spread` lanes share a claim only if they are too short to fill it.
     pub fn plan(&self, pool: PoolKind, most: usize, spread: usize) -> Plan {
-        let mut plan = Plan { slices: Vec::new(), targets: Vec::new(), cursors: Vec::new(), most };
-        let Some(first) = self.first_in_line(pool) else { return plan };
+        let mut plan = Plan { most, ..Plan::default() };
+        let Some(index) = self.first_in_line(pool) else { return plan };
+        let first = &self.cursors[index];
+        if first.is_claimed_alone() {
+            plan.most = most.max(first.target.batch_size);
+            self.share(&mut plan, [index].into_iter(), spread);
+            return Plan { rotation: first.rotation.clone(), ..plan };
+        }
         let (has_port, line) = (first.lane.has_port, &self.lines[pool as usize][0]);
         if !has_port && line.len() > 1 {
             self.share(&mut plan, line.iter().map(|&(.., index)| index), spread);
@@ -248,6 +281,8 @@ impl Lanes {
         let mut group: Vec<_> = self.groups[&first.group()].clone().filter(may_claim).collect();
         let priority = |index: usize| self.cursors[index].lane.priority;
         group.sort_by_key(|&index| (Reverse(priority(index)), self.place(index)));
+        // The lanes behind one that is claimed alone must not go ahead of it.
+        group.truncate(group.iter().take_while(|&&index| !self.cursors[index].is_claimed_alone()).count());
         for sharing in group.chunk_by(|&a, &b| priority(a) == priority(b)).take(most) {
             self.share(&mut plan, sharing.iter().copied(), spread);
             if sharing.len() > 1 {
@@ -269,21 +304,48 @@ impl Lanes {
             if wanted == 0 {
                 break;
             }
-            let was_in_line = self.set_in_line(index, false);
-            self.send_to_back(index);
-            let cursor = &mut self.cursors[index];
-            cursor.from = from;
-            cursor.gave_jobs |= count > 0;
-            cursor.may_skip = count >= LARGE_CLAIM;
-            cursor.is_open = count == slice.limit.min(wanted);
-            any_dry |= !cursor.is_open;
+            let is_open = count == slice.limit.min(wanted);
+            self.end_turn(index, |cursor| {
+                (cursor.from, cursor.is_open, cursor.may_skip) = (from, is_open, count >= LARGE_CLAIM);
+                cursor.gave_jobs |= count > 0;
+            });
+            any_dry |= !is_open;
             wanted -= count;
-            match self.set_aside_unless_due(index) {
-                true => self.review(&self.cursors[index].group()),
-                false => _ = self.set_in_line(index, was_in_line),
-            }
         }
         any_dry
+    }
+
+    /// As [`Lanes::advance`], for a lane that has tenants.
+    pub fn rotate(&mut self, plan: &Plan, mut rotation: Rotation, is_dry: bool, gave_jobs: bool) {
+        // The lane's head may lie behind a cursor.
+        if is_dry && !gave_jobs && !self.cursors[plan.cursors[0]].is_held {
+            rotation.rewind();
+        }
+        self.end_turn(plan.cursors[0], |cursor| {
+            (cursor.rotation, cursor.is_open) = (rotation, !is_dry);
+            cursor.gave_jobs |= gave_jobs;
+        });
+    }
+
+    /// Leaves a claim's lanes alone for a time, because their tenants' limits hold back what they have left. Unlike a
+    /// rest, it lets the queue's other lanes go on, and a poll or a wake-up ends it, because new jobs may be another tenant's.
+    pub fn hold(&mut self, plan: &Plan, length: Duration) {
+        self.holds.begin_unless_shorter(&plan.slices[0].lane.queue, length);
+        for &index in &plan.cursors {
+            self.end_turn(index, |cursor| (cursor.is_open, cursor.is_held) = (false, true));
+        }
+    }
+
+    /// Changes a lane that has had its turn, and sends it to the back of the line if it has more to give.
+    fn end_turn(&mut self, index: usize, change: impl FnOnce(&mut Cursor)) {
+        let was_in_line = self.set_in_line(index, false);
+        self.send_to_back(index);
+        self.cursors[index].is_held = false;
+        change(&mut self.cursors[index]);
+        match self.set_aside_unless_due(index) {
+            true => self.review(&self.cursors[index].group()),
+            false => _ = self.set_in_line(index, was_in_line),
+        }
     }
 
     fn share(&self, plan: &mut Plan, sharing: impl ExactSizeIterator<Item = usize>, spread: usize) {
@@ -303,9 +365,8 @@ impl Lanes {
         self.last_turn_of_pool[self.cursors[index].target.pool as usize] = self.last_turn;
     }
 
-    fn first_in_line(&self, pool: PoolKind) -> Option<&Cursor> {
-        let &(.., index) = self.lines[pool as usize].iter().filter_map(BTreeSet::first).min()?;
-        Some(&self.cursors[index])
+    fn first_in_line(&self, pool: PoolKind) -> Option<usize> {
+        self.lines[pool as usize].iter().filter_map(BTreeSet::first).min().map(|&(.., index)| index)
     }
 
     fn place(&self, index: usize) -> Place {
@@ -315,7 +376,7 @@ impl Lanes {
     /// Says whether that changed anything.
     fn set_in_line(&mut self, index: usize, is_in_line: bool) -> bool {
         let (place, cursor) = (self.place(index), &self.cursors[index]);
-        let line = &mut self.lines[cursor.target.pool as usize][usize::from(cursor.lane.has_port)];
+        let line = &mut self.lines[cursor.target.pool as usize][usize::from(cursor.is_claimed_apart())];
         if is_in_line { line.insert(place) } else { line.remove(&place) }
     }
 

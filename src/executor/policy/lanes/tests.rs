@@ -4,11 +4,11 @@ use super::*;
 
 const NOW: DbTime = DbTime(0);
 
-const THREADS: Target = Target { handler: 0, pool: PoolKind::Threads };
+const THREADS: Target = Target { handler: 0, pool: PoolKind::Threads, batch_size: 1 };
 
 fn lane(queue: impl ToString, job_type: u8, priority: i32) -> Lane {
     let (queue, job_type) = (queue.to_string().parse().unwrap(), job_type.to_string().parse().unwrap());
-    Lane { queue, job_type, priority, has_port: false }
+    Lane::new(queue, job_type, priority)
 }
 
 fn poll(lanes: &mut Lanes, found: impl IntoIterator<Item = Lane>) {
@@ -123,6 +123,21 @@ fn ports_that_refuse_every_claim_starve_no_other_queue() {
         }
     }
     assert_eq!(served, 10);
+}
+
+#[test]
+fn a_lane_whose_tenants_are_held_back_lets_lower_priorities_go_until_its_hold_ends() {
+    let (urgent, routine) = (Lane { has_tenants: true, ..lane("q", 0, 5) }, lane("q", 0, 0));
+    let mut lanes = Lanes::new(Ranking::new(1).into(), 0);
+    poll(&mut lanes, [routine.clone(), urgent.clone(), lane("q", 0, 5)]);
+    let plan = lanes.plan(PoolKind::Threads, 9, 8);
+    assert_eq!(Vec::from_iter(plan.slices.iter().map(|slice| &*slice.lane)), [&urgent]);
+    assert!(plan.rotation.without_tenant.is_some(), "the jobs without a tenant take their turn in that lane");
+
+    lanes.hold(&plan, Duration::from_secs(3600));
+    assert_eq!((claim_one(&mut lanes, false), lanes.held()), (Some(routine), 1));
+    lanes.end_rests(Instant::now(), [urgent.queue.clone()]);
+    assert_eq!(claim_one(&mut lanes, false), Some(urgent));
 }
 
 proptest! {

@@ -6,15 +6,17 @@ mod timers;
 use diesel::QueryResult;
 
 use crate::error::Result;
-use crate::job::{InstanceId, JobId, JobKey, JobType, Series};
-use crate::model::{Count, InstanceInfo, JobDetail, JobInfo, JobState, Lane, PortState, Reason, State};
-use crate::store::admin::{inspect, workflows};
+use crate::job::{InstanceId, JobId, JobKey, JobType, Series, TenantName, TenantSettings};
+use crate::model::{
+    Count, InstanceInfo, JobDetail, JobInfo, JobState, Lane, PortInfo, PortState, Reason, State,
+};
+use crate::store::admin::{self, inspect, workflows};
 use crate::store::conn::Conn;
 use crate::store::handle::{Store, Via};
 use crate::store::rows::lanes::Part;
 use crate::store::rows::read;
-use crate::store::rows::{instances, lanes};
-use crate::store::rules::joins;
+use crate::store::rows::{instances, lanes, tenants};
+use crate::store::rules::{joins, ports};
 use crate::store::sql::values;
 
 const MOST_COUNTED: usize = 10_000;
@@ -74,7 +76,12 @@ fn reason(conn: &mut Conn<'_>, job: &JobDetail, elsewhere: &[InstanceInfo]) -> Q
         JobState::Ready => {}
     }
 
-    let port = crate::store::admin::ports::list(conn)?.into_iter().find(|port| port.destination == job.queue);
+    let settings =
+        job.tenant.as_ref().map(|it| tenants::settings_of(conn, it)).transpose()?.unwrap_or_default();
+    if let Some(tenant) = job.tenant.clone().filter(|_| settings.is_stopped) {
+        return Ok(Reason::TenantStopped { tenant });
+    }
+    let port = admin::ports::of_queue(conn, &job.queue)?;
     if let Some(port) = port.as_ref().filter(|port| port.state != PortState::Started) {
         return Ok(Reason::PortClosed { port: port.name.clone(), state: port.state });
     }
@@ -86,17 +93,38 @@ fn reason(conn: &mut Conn<'_>, job: &JobDetail, elsewhere: &[InstanceInfo]) -> Q
         return Ok(reason);
     }
     let ahead = jobs_ahead(conn, job, is_taken)?;
-    Ok(match port.and_then(|port| Some((port.name, port.limits.rate_limit?))) {
-        Some((port, rate)) => Reason::RateLimited { port, rate, ahead },
+    let limit = port.map(|port| binding_limit(conn, job, port, &settings, ahead)).transpose()?.flatten();
+    Ok(limit.unwrap_or(match job.tenant.clone() {
+        Some(tenant) => Reason::TenantsTurn { tenant, ahead },
         None => Reason::InLine { ahead },
+    }))
+}
+
+/// The limit of an open port that slows a ready job, if any does. The tenant's come first.
+fn binding_limit(
+    conn: &mut Conn<'_>,
+    job: &JobInfo,
+    PortInfo { name: port, limits, .. }: PortInfo,
+    settings: &TenantSettings,
+    ahead: Count,
+) -> QueryResult<Option<Reason>> {
+    let (own, tenant, now) =
+        (settings.limits_in(&job.queue, limits.per_tenant), job.tenant.clone(), conn.now()?);
+    let name = tenant.clone().unwrap_or(TenantName::NONE);
+    let slots = ports::slots(conn, &job.queue)?;
+    let in_flight = slots.iter().filter(|slot| slot.tenant == name && slot.locked_until > now).count();
+    Ok(match (own.max_sessions.filter(|&most| in_flight >= most as usize), own.rate_limit) {
+        (Some(max_sessions), _) => Some(Reason::TenantAtLimit { tenant, port, max_sessions }),
+        (None, Some(rate)) => Some(Reason::TenantRateLimited { tenant, port, rate, ahead }),
+        (None, None) => limits.rate_limit.map(|rate| Reason::RateLimited { port, rate, ahead }),
     })
 }
 
 fn first_on_key(conn: &mut Conn<'_>, key: &JobKey) -> QueryResult<Option<JobId>> {
-    for state in State::HOLDS_KEY.into_iter().chain([State::Waiting]) {
+    for state in State::HOLDS_KEY.into_iter().chain([State::Waiting, State::KeyTimer]) {
         let sql = conn.sql(
             "SELECT id FROM {jobs} {by_turn} WHERE exclusive_key = ? AND state = ?
-             AND (state <> {State::Waiting} OR due_at <= {now}) ORDER BY priority DESC, seq LIMIT 1",
+             AND (state <> {State::KeyTimer} OR due_at <= {now}) ORDER BY priority DESC, seq LIMIT 1",
             values![key.as_str(), state],
         );
         if let Some(id) = conn.optional_row(sql, |row| row.id(0))? {
@@ -106,13 +134,19 @@ fn first_on_key(conn: &mut Conn<'_>, key: &JobKey) -> QueryResult<Option<JobId>>
     Ok(None)
 }
 
-/// The ready jobs of its queue with a higher priority, or with the same and an earlier place.
+/// The ready jobs of its queue with a higher priority, or with the same and an earlier place. Tenants take turns, so for a
+/// job that has one only its own count, and for a job that has none no tenant's do.
 fn jobs_ahead(conn: &mut Conn<'_>, job: &JobInfo, is_taken: impl Fn(&JobType) -> bool) -> QueryResult<Count> {
     let is_rival =
         |lane: &Lane| lane.queue == job.queue && lane.priority >= job.priority && is_taken(&lane.job_type);
     let (place, mut ahead) = (job.bookmark.position, 0);
-    for part in lanes::parts(conn, JobState::Ready.stored_as(), is_rival)? {
-        let mut sql = part.narrow(conn.sql("SELECT COUNT(*) FROM (SELECT seq", [])).push(
+    let states: &[_] = match job.tenant {
+        Some(_) => &[State::TenantAsync, State::TenantTimer],
+        None => &[State::Async, State::Timer, State::Service],
+    };
+    for part in lanes::parts(conn, states, is_rival)? {
+        let select = conn.sql("SELECT COUNT(*) FROM (SELECT seq", []);
+        let mut sql = part.narrow_to(select, job.tenant.as_ref()).push(
             " AND queue = ? AND due_at <= {now} AND locked_until <= {now}
               AND (priority > ? OR (priority = ? AND (due_at < ? OR (due_at = ? AND seq < ?))))",
             values![job.queue.as_str(), job.priority, job.priority, place.due_at, place.due_at, place.seq],

@@ -43,6 +43,9 @@ impl Syntax for MysqlBackend {
             "by_lane" => "FORCE INDEX (lane)",
             "by_key" => "FORCE INDEX (PRIMARY)",
             "by_turn" => "FORCE INDEX (turn)",
+            "by_tenant" => "FORCE INDEX (tenant)",
+            "by_due" => "FORCE INDEX (due)",
+            "by_expiry" => "FORCE INDEX (expiry)",
             "by_job" => "FORCE INDEX (job_id)",
             // MariaDB scans even a forced index if that holds every column named.
             "uncovered" => "unindexed = 0 AND",
@@ -300,9 +303,9 @@ fn pick(conn: &mut Conn<'_>, pick: &Pick<'_>) -> QueryResult<Vec<ClaimedJob>> {
         // From then on it takes long strides, or a small claim would fall behind the large ones for ever.
         let select = conn.sql("SELECT due_at, seq", []);
         let (candidates, stride) = match missed {
-            0 => (pick.among_due_jobs(select, "{by_lane}"), wanted),
+            0 => (pick.among_due_jobs(select, pick.index_name()), wanted),
             _ => (
-                pick.among_free_jobs(select, "{by_lane}", conn.scope.instance),
+                pick.among_free_jobs(select, pick.index_name(), conn.scope.instance),
                 conn.backend.keys_per_statement(),
             ),
         };

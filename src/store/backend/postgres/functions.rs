@@ -3,13 +3,13 @@
 use diesel::QueryResult;
 
 use super::idle_millis;
-use crate::job::{InstanceId, ValidJob};
+use crate::job::{InstanceId, JobId, ValidJob};
 use crate::model::{
-    Claim, ClaimRequest, ClaimedJob, JobKind, LaneHeads, LockToken, PollRequest, Slice, State,
-    SuccessorRequest, Successors, Write, initial_flags, initial_state,
+    Candidate, Claim, ClaimRequest, ClaimedJob, JobKind, Lane, LaneHeads, LockToken, PollPage, PollRequest,
+    Scan, Shares, Slice, State, SuccessorRequest, Successors, Write, initial_flags, initial_state,
 };
 use crate::store::conn::{Conn, Scope};
-use crate::store::ops::acquire;
+use crate::store::ops::{acquire, poll};
 use crate::store::rows::insert;
 use crate::store::rows::read;
 use crate::store::sql::postgres::{Address, Value, ints, sparse_texts, texts};
@@ -23,25 +23,99 @@ pub(super) fn insert(conn: &mut Conn<'_>, jobs: &[ValidJob]) -> QueryResult<()> 
     conn.execute(push_insert(call(conn), jobs, &links)).map(drop)
 }
 
-pub(super) fn poll(conn: &mut Conn<'_>, request: &PollRequest) -> QueryResult<LaneHeads> {
+pub(super) fn poll(
+    conn: &mut Conn<'_>,
+    request: &PollRequest,
+    page: &PollPage,
+) -> QueryResult<(LaneHeads, Option<Lane>)> {
+    let from = page.from.as_ref();
     let sql = call(conn).push(
-        "{survey}(?, ?, ?, ?)",
+        "{poll}(?, ?, ?, ?, ?, ?, ?, ?)",
         values![
-            State::from(request.kind),
+            ints(request.states_from(page), |&state| state as i64),
             texts(&request.job_types, |job_type| Some(job_type.as_str())),
             Value::Bool(request.take_expired),
             request.depth,
+            page.most_lanes,
+            from.map(|lane| lane.queue.as_str()),
+            from.map(|lane| lane.job_type.as_str()),
+            from.map_or(i32::MAX, |lane| lane.priority),
         ],
     );
-    let (mut now, mut heads) = (None, Vec::new());
+    let (mut now, mut heads, mut next) = (None, Vec::new(), None);
     conn.rows(sql, |row| {
+        let lane = Lane { has_tenants: row.int(6)? == State::TenantAsync as i64, ..read::lane(row, 2)? };
         match now {
             None => now = Some(row.time(0)?),
-            Some(_) => heads.extend(acquire::read_head(row, read::lane(row, 2)?, 5)?),
+            Some(_) if row.int(5)? < 0 => next = Some(lane),
+            Some(_) => heads.extend(poll::read_head(row, lane, 5)?),
         }
         Ok(())
     })?;
-    Ok(LaneHeads { now: now.ok_or(diesel::result::Error::NotFound)?, heads })
+    Ok((LaneHeads { now: now.ok_or(diesel::result::Error::NotFound)?, heads }, next))
+}
+
+pub(super) fn scan_tenants(
+    conn: &mut Conn<'_>,
+    request: &ClaimRequest,
+    scan: &Scan,
+) -> QueryResult<Vec<Candidate>> {
+    let (Slice { lane, from, .. }, stretches) = (&request.slices[0], &scan.stretches);
+    let sql = call(conn).push(
+        "{scan_tenants}(?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        values![
+            lane.queue.as_str(),
+            lane.job_type.as_str(),
+            lane.priority,
+            from.due_at,
+            request.expired_by,
+            request.spared_owner(conn.scope.instance),
+            scan.quantum,
+            scan.most,
+            texts(stretches, |stretch| Some(&stretch.first)),
+            ints(stretches, |stretch| stretch.from.due_at.0),
+            ints(stretches, |stretch| stretch.from.seq),
+            texts(stretches, |stretch| Some(&stretch.before)),
+        ],
+    );
+    conn.rows(sql, |row| {
+        let position = read::position(row)?;
+        let token =
+            LockToken { address: row.int(5)?, ..LockToken::new(JobId::NONE, position.seq, row.int(4)?) };
+        Ok(Candidate { tenant: read::tenant(row, 2), stretch: row.int(3)? as usize, position, token })
+    })
+}
+
+pub(super) fn claim_turns(
+    conn: &mut Conn<'_>,
+    request: &ClaimRequest,
+    Shares { found, first_free }: &Shares<'_>,
+) -> QueryResult<Vec<ClaimedJob>> {
+    let (lane, claimant) = (&request.slices[0].lane, conn.scope.instance);
+    let sql = call(conn).push(
+        "{claim_turns}(?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        values![
+            claimant,
+            request.lock_time,
+            request.expired_by,
+            request.spared_owner(claimant),
+            Value::Bool(lane.has_port),
+            request.inline_bytes,
+            lane.queue.as_str(),
+            lane.job_type.as_str(),
+            lane.priority,
+            Value::Addresses(found.iter().map(|(_, token)| Address(token.address)).collect()),
+            ints(found, |(_, token)| token.seq),
+            ints(found, |(_, token)| token.version),
+            texts(first_free, |(tenant, ..)| Some(tenant.as_str())),
+            ints(first_free, |(_, from, _)| from.due_at.0),
+            ints(first_free, |(_, from, _)| from.seq),
+            ints(first_free, |&(.., most)| most as i64),
+        ],
+    );
+    conn.rows(sql, |row| {
+        Ok(ClaimedJob { tenant: read::tenant(row, ADDRESS_COLUMN + 1), ..read_claimed(row)? })
+    })
 }
 
 pub(super) fn claim(conn: &mut Conn<'_>, request: &ClaimRequest) -> QueryResult<Claim> {
@@ -147,7 +221,7 @@ fn call<'s>(conn: &Conn<'s>) -> Sql<'s> {
 fn push_insert<'a>(sql: Sql<'a>, jobs: &'a [ValidJob], links: &'a [Option<String>]) -> Sql<'a> {
     let due = |job: &ValidJob| insert::due_time(job.due);
     sql.push(
-        "{insert_jobs}(?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        "{insert_jobs}(?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
         values![
             Value::Ids(jobs.iter().map(|job| job.id.0).collect()),
             texts(jobs, |job| Some(&job.payload)),
@@ -163,6 +237,7 @@ fn push_insert<'a>(sql: Sql<'a>, jobs: &'a [ValidJob], links: &'a [Option<String
             sparse_texts(jobs, insert::exclusive_key),
             sparse_texts(links, Option::as_deref),
             sparse_texts(jobs, |job| job.metadata.as_deref()),
+            sparse_texts(jobs, ValidJob::tenant),
         ],
     )
 }

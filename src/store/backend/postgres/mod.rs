@@ -11,9 +11,10 @@ use diesel::{Connection, PgConnection, QueryResult};
 
 use self::listener::Notifications;
 use crate::error::{Error, Result};
-use crate::job::ValidJob;
+use crate::job::{JobId, QueueName, ValidJob};
 use crate::model::{
-    Claim, ClaimRequest, LaneHeads, LockToken, PollRequest, SuccessorRequest, Successors, Write,
+    Candidate, Claim, ClaimRequest, ClaimedJob, Lane, LaneHeads, LockToken, PollPage, PollRequest, Scan,
+    Shares, SuccessorRequest, Successors, Write,
 };
 use crate::store::conn::backend::{
     Backend, Channel, EMPTY_WRITE, Purpose, RowValues, ServerTraits, SessionMark, Shortcut,
@@ -74,6 +75,10 @@ impl Syntax for PostgresBackend {
             "id = ANY (?)",
             values![postgres::Value::Ids(tokens.iter().map(|token| token.id.0).collect())],
         )
+    }
+
+    fn push_job_ids<'a>(&self, sql: Sql<'a>, jobs: &[JobId]) -> Sql<'a> {
+        sql.push("job_id = ANY (?)", values![postgres::Value::Ids(jobs.iter().map(|id| id.0).collect())])
     }
 
     fn read_key(&self, row: &dyn Row, column: usize) -> QueryResult<Option<LockToken>> {
@@ -262,12 +267,42 @@ impl Backend for PostgresBackend {
         (jobs.len() > 1).then(|| functions::insert(conn, jobs))
     }
 
-    fn poll(&self, conn: &mut Conn<'_>, request: &PollRequest) -> Shortcut<LaneHeads> {
-        Some(functions::poll(conn, request))
+    fn poll(
+        &self,
+        conn: &mut Conn<'_>,
+        request: &PollRequest,
+        page: &PollPage,
+    ) -> Shortcut<(LaneHeads, Option<Lane>)> {
+        Some(functions::poll(conn, request, page))
+    }
+
+    fn scan_tenants(
+        &self,
+        conn: &mut Conn<'_>,
+        request: &ClaimRequest,
+        scan: &Scan,
+    ) -> Shortcut<Vec<Candidate>> {
+        Some(functions::scan_tenants(conn, request, scan))
+    }
+
+    fn claim_turns(
+        &self,
+        conn: &mut Conn<'_>,
+        request: &ClaimRequest,
+        shares: &Shares<'_>,
+    ) -> Shortcut<Vec<ClaimedJob>> {
+        Some(functions::claim_turns(conn, request, shares))
     }
 
     fn claim(&self, conn: &mut Conn<'_>, request: &ClaimRequest) -> Shortcut<Claim> {
         Some(functions::claim(conn, request))
+    }
+
+    fn add_slots(&self, conn: &mut Conn<'_>, queue: &QueueName, tokens: &[LockToken]) -> Shortcut<()> {
+        let ids = postgres::Value::Ids(tokens.iter().map(|token| token.id.0).collect());
+        let insert = "INSERT INTO {slots} (queue, job_id) SELECT ?, unnest(?) {unless_taken}";
+        let sql = conn.sql(insert, values![queue.as_str(), ids]).reusable(conn.scope.has_sessions);
+        (!tokens.is_empty()).then(|| conn.execute(sql).map(drop))
     }
 
     fn insert_and_claim(

@@ -90,6 +90,7 @@ impl Game {
         let (id, spec) = (claim.token.id, self.some_spec(0));
         let spec = Spec { unique: spec.unique.map(|(key, _)| (key, false)), parent: Some(id), ..spec };
         let mut child = new_job(&spec).into_valid().unwrap();
+        child.inherit(None);
         child.links.get_or_insert_default().workflow = Some(id);
         let (child_id, record) = (child.id, self.record(claim.token, Stage::Open, Some(child.id)));
         if self.save(

@@ -1,5 +1,6 @@
 //! Checks that every job ran once and in the right order, and reports the result.
 
 pub mod ledger;
+pub mod rates;
 pub mod report;
 pub mod serial;

@@ -45,6 +45,9 @@ pub struct Report {
     /// How often a workflow's function ran from the top after its first time.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub replays: Option<u64>,
+    /// For `fairness`: how many of the large tenant's jobs were left when the last quiet one had run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub backlog_left: Option<u64>,
     pub conflicts: u64,
     /// The jobs that each instance finished.
     pub shares: Vec<u64>,
@@ -72,8 +75,8 @@ pub struct ChaosReport {
     /// would.
     pub dead_letters: u64,
     pub wrong_balances: u64,
-    /// How many times the locks were sampled. `breaches` counts the samples that showed a key held twice or the port
-    /// over its limit.
+    /// How many times the locks were sampled. `breaches` counts the samples that showed a key held twice, or a port or
+    /// a tenant over its limit, and the starts that exceeded a tenant's rate.
     pub samples: u64,
     pub breaches: u64,
 }
@@ -141,6 +144,7 @@ impl Report {
             rows.push(row!["throughput", format!("{} jobs/s ({seconds} s)", HumanCount(rate as u64))]);
         }
         rows.extend(self.steps_per_s.map(|rate| row!["steps", format!("{}/s", HumanCount(rate as u64))]));
+        rows.extend(self.backlog_left.map(|jobs| row!["backlog left", HumanCount(jobs)]));
         rows.extend(self.replays.map(|replays| row!["replays", replays]));
         rows.extend(self.sleeping_rss_mb.map(|rss| row!["with the sleepers", format!("{rss} MiB")]));
         if let (Some(min), Some(p50), Some(p99)) = (self.min_ms, self.p50_ms, self.p99_ms) {

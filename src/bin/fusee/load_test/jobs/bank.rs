@@ -11,12 +11,12 @@ use diesel::query_dsl::LoadQuery;
 use diesel::sql_types::BigInt;
 use diesel::{QueryableByName, RunQueryDsl, sql_query};
 use fusee::{
-    Client, Context, DatabaseConnection, DatabaseKind, Handler, Job, JobResult, NewJob, RetryPolicy, Signal,
-    Step, Workflow,
+    BatchJob, Client, Context, DatabaseConnection, DatabaseKind, Handler, Job, JobResult, NewJob,
+    RetryPolicy, Signal, Step, Workflow,
 };
 use serde::{Deserialize, Serialize};
 
-use super::shape::Probe;
+use super::shape::{BATCH_WAIT, Probe, RUNS, Span, nanos};
 
 pub const ACCOUNTS: u32 = 10_000;
 /// One transfer attempt in this many fails after its writes, to test that they are rolled back.
@@ -66,6 +66,7 @@ pub struct BankState {
 }
 
 type AfterInsert = Box<dyn Fn(&Probe, &Context) -> JobResult + Send + Sync>;
+type AfterBatch = Box<dyn Fn(&[BatchJob<Probe>]) -> JobResult + Send + Sync>;
 
 pub trait Bank: Send + Sync {
     fn create(&self) -> fusee::Result<()>;
@@ -75,6 +76,8 @@ pub trait Bank: Send + Sync {
     fn handlers(&self) -> Vec<Handler>;
     /// A transactional handler that inserts a row for each job and then calls `after_insert`.
     fn probe_handler(&self, after_insert: AfterInsert) -> Handler;
+    /// The same for batches, with one statement for each.
+    fn probe_batch_handler(&self, most: usize, after_insert: AfterBatch) -> Handler;
     /// The same as a workflow's step.
     fn probe_step(
         &self,
@@ -196,6 +199,8 @@ where
         let (prefix, flow_prefix) = (self.prefix.clone(), self.prefix.clone());
         let handlers = [
             Handler::transactional(move |transfer: Transfer, connection: &mut C, _| {
+                let start = super::limited_tenant(transfer.n).map(|_| nanos());
+                RUNS.lock().spans.extend(start.map(|start| Span { n: transfer.n, start, end: start }));
                 let changes =
                     [(transfer.from, -i64::from(transfer.amount)), (transfer.to, transfer.amount.into())];
                 book(connection, &prefix, changes.into(), Some(transfer.n))
@@ -227,6 +232,19 @@ where
             connection.batch_execute(&format!("INSERT INTO {prefix}effects (n) VALUES ({})", probe.n))?;
             after_insert(&probe, context)
         })
+    }
+
+    fn probe_batch_handler(&self, most: usize, after_insert: AfterBatch) -> Handler {
+        let prefix = self.prefix.clone();
+        Handler::transactional_batch(
+            most,
+            BATCH_WAIT,
+            move |jobs: Vec<BatchJob<Probe>>, connection: &mut C| {
+                let rows = Vec::from_iter(jobs.iter().map(|job| format!("({})", job.payload.n))).join(",");
+                connection.batch_execute(&format!("INSERT INTO {prefix}effects (n) VALUES {rows}"))?;
+                after_insert(&jobs)
+            },
+        )
     }
 
     fn insert_one(&self, n: u64, job: Option<NewJob>) -> fusee::Result<()> {

@@ -4,13 +4,16 @@ use std::time::Duration;
 
 use chrono::Utc;
 use clap::value_parser;
-use fusee::{Context, Handler, Job, JobResult, ListenerPort, NewJob, QueueName, RetryPolicy};
+use fusee::{BatchJob, Context, Handler, Job, JobResult, ListenerPort, NewJob, QueueName, Rate, RetryPolicy};
 use parking_lot::Mutex;
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
 use super::PORT_SESSIONS;
 use super::bank::Bank;
+
+pub const BATCH_WAIT: Duration = Duration::from_millis(10);
+pub const LARGEST_TENANT: &str = "largest";
 
 pub static RUNS: Mutex<Runs> =
     Mutex::new(Runs { numbers: Vec::new(), lateness_ms: Vec::new(), spans: Vec::new(), starts: 0 });
@@ -24,6 +27,18 @@ pub struct Shape {
     /// Give each of those queues a listener port
     #[arg(long)]
     ports: bool,
+    /// Deal the jobs over this many tenants
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+    tenants: Option<u64>,
+    /// Give this percentage of the jobs to one more tenant
+    #[arg(long, default_value_t = 0, value_name = "PERCENT", requires = "tenants", value_parser = value_parser!(u64).range(..=100))]
+    largest_tenant: u64,
+    /// Give each queue a port that allows each tenant this many jobs in flight
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    tenant_sessions: Option<u32>,
+    /// Give each queue a port that admits each tenant at this rate
+    #[arg(long, value_name = "RATE")]
+    tenant_rate: Option<Rate>,
     /// Deal the jobs over this many types
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = value_parser!(u64).range(1..=10_000))]
     types: u64,
@@ -36,6 +51,9 @@ pub struct Shape {
     /// The kind of handler or step. A transactional one inserts a row [default: blocking handlers, async steps]
     #[arg(long, value_enum)]
     pub handler: Option<Kind>,
+    /// Have the handler take up to this many jobs in one call
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=10_000))]
+    batch: Option<u16>,
     /// Have each run take this long
     #[arg(long, value_name = "DURATION", value_parser = fusee::parse_duration)]
     sleep: Option<Duration>,
@@ -105,12 +123,26 @@ impl Shape {
                 NewJob::from_json(type_name(number), serde_json::to_string(&probe).expect("plain data"))
             }
         };
-        job.priority((n % self.priorities) as i32).queue(queue_name(n % self.queues))
+        let tenant = self.tenants.map(|tenants| match n % 100 < self.largest_tenant {
+            true => LARGEST_TENANT.to_owned(),
+            false => tenant_name(n % tenants),
+        });
+        tenant
+            .iter()
+            .fold(job, NewJob::tenant)
+            .priority((n % self.priorities) as i32)
+            .queue(queue_name(n % self.queues))
     }
 
     pub fn ports(&self) -> impl Iterator<Item = ListenerPort> {
-        let queues = (0..if self.ports { self.queues } else { 0 }).map(queue_name);
-        queues.map(|queue| ListenerPort::new(&queue, &queue).max_sessions(PORT_SESSIONS))
+        let Self { ports, tenant_sessions, tenant_rate, .. } = *self;
+        let has_ports = ports || tenant_sessions.is_some() || tenant_rate.is_some();
+        (0..if has_ports { self.queues } else { 0 }).map(queue_name).map(move |queue| {
+            let port = ListenerPort::new(&queue, &queue);
+            let port = if ports { port.max_sessions(PORT_SESSIONS) } else { port };
+            let port = tenant_sessions.into_iter().fold(port, ListenerPort::max_sessions_per_tenant);
+            tenant_rate.into_iter().fold(port, ListenerPort::rate_limit_per_tenant)
+        })
     }
 
     pub fn handlers(&self, bank: &dyn Bank, takes_spans: bool) -> Vec<Handler> {
@@ -127,14 +159,40 @@ impl Shape {
             Kind::Blocking => Handler::blocking(move |probe, context| blocking(&probe, context)),
             Kind::Transactional => bank.probe_handler(Box::new(blocking)),
             Kind::Async => Handler::asynchronous(move |probe, context| async move {
-                if let Some(length) = sleep {
-                    tokio::time::sleep(length).await;
-                }
+                pause(sleep).await;
                 record(&probe, &context)
             }),
         };
+        let is_transactional = self.handler == Some(Kind::Transactional);
+        let record_all = move |jobs: &[BatchJob<Probe>]| {
+            // A transactional batch is called again without the jobs that fail, so the others must not count yet.
+            let failing: Vec<_> = jobs.iter().filter(|job| fail_once && job.context.attempt() == 1).collect();
+            failing.iter().for_each(|job| job.fail("a planned failure"));
+            let is_rolled_back = is_transactional && !failing.is_empty();
+            jobs.iter().filter(|_| !is_rolled_back).for_each(|job| _ = record(&job.payload, &job.context));
+            Ok(())
+        };
+        let blocking_batch = move |jobs: &[BatchJob<Probe>]| {
+            sleep.into_iter().for_each(std::thread::sleep);
+            record_all(jobs)
+        };
+        let batch_handler = |most: u16| match self.handler.unwrap_or(Kind::Blocking) {
+            Kind::Blocking => Handler::batch(most.into(), BATCH_WAIT, move |jobs| blocking_batch(&jobs)),
+            Kind::Transactional => bank.probe_batch_handler(most.into(), Box::new(blocking_batch)),
+            Kind::Async => Handler::asynchronous_batch(most.into(), BATCH_WAIT, move |jobs| async move {
+                pause(sleep).await;
+                record_all(&jobs)
+            }),
+        };
+        let handler = || self.batch.map_or_else(handler, batch_handler);
         let at_once = || RetryPolicy::forever(Duration::ZERO);
         (0..self.types).map(|number| handler().for_type(type_name(number)).retry(at_once())).collect()
+    }
+}
+
+async fn pause(length: Option<Duration>) {
+    if let Some(length) = length {
+        tokio::time::sleep(length).await;
     }
 }
 
@@ -142,18 +200,27 @@ fn queue_name(number: u64) -> String {
     if number == 0 { QueueName::default().to_string() } else { format!("queue-{number}") }
 }
 
+/// The names do not sort in the order of the numbers, as real ones do not in the order in which their jobs arrive. If
+/// they did, tenants' turns would read the table in order, and seem cheaper than they are.
+pub fn tenant_name(number: u64) -> String {
+    format!("{:016x}", fastrand::Rng::with_seed(number).u64(..))
+}
+
 fn type_name(number: u64) -> String {
     if number == 0 { Probe::TYPE.to_owned() } else { format!("{}-{number}", Probe::TYPE) }
 }
 
 fn record(probe: &Probe, takes_span: bool) -> JobResult {
-    let nanos = || clock(ClockId::Monotonic).as_nanos() as u64;
     let (start, lateness) = (takes_span.then(nanos), (probe.t > 0.0).then(|| unix_millis() - probe.t));
     let mut runs = RUNS.lock();
     runs.numbers.push(probe.n);
     runs.lateness_ms.extend(lateness);
     runs.spans.extend(start.map(|start| Span { n: probe.n, start, end: nanos() }));
     Ok(())
+}
+
+pub fn nanos() -> u64 {
+    clock(ClockId::Monotonic).as_nanos() as u64
 }
 
 pub fn unix_millis() -> f64 {

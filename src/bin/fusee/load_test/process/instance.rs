@@ -13,13 +13,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::Sources;
 use crate::load_test::jobs::flows::{Flow, STEPS, value_of};
-use crate::load_test::jobs::shape::{Kind, RUNS, Runs, Shape, clock, unix_millis};
-use crate::load_test::jobs::{STOPPED_QUEUE, bank, flows, transfer_port};
+use crate::load_test::jobs::shape::{Kind, RUNS, Runs, Shape, clock, tenant_name, unix_millis};
+use crate::load_test::jobs::{STOPPED_QUEUE, bank, flows, transfer_ports};
 use crate::load_test::options::Workload;
 
 const REPORT_INTERVAL: Duration = Duration::from_millis(5);
 /// The producer waits this long, so that the instances are idle before anything is timed.
 const SETTLING_TIME: Duration = Duration::from_millis(1500);
+/// In `fairness`, the backlog has the numbers below this.
+pub const FIRST_QUIET_JOB: u64 = 1 << 32;
 
 /// What an instance is to do, sent as the first line of its input. A second line tells it to start, and the end of the
 /// input tells it to stop.
@@ -65,7 +67,7 @@ pub fn run() -> anyhow::Result<()> {
     let mut builder = handlers.into_iter().fold(Engine::builder(&settings), EngineBuilder::handler);
     builder = spec.shape.ports().fold(builder, EngineBuilder::port);
     if spec.workload == Workload::Chaos {
-        builder = builder.port(transfer_port());
+        builder = transfer_ports().into_iter().fold(builder, EngineBuilder::port);
     }
     if spec.has_blocked_jobs {
         builder = builder.port(ListenerPort::new(STOPPED_QUEUE, STOPPED_QUEUE).initially_stopped());
@@ -100,6 +102,7 @@ pub fn run() -> anyhow::Result<()> {
         if std::mem::replace(&mut last_reported, update.finished) != update.finished
             || update.runs.numbers.len() + update.runs.lateness_ms.len() > 0
             || update.runs.starts > 0
+            || !update.runs.spans.is_empty()
         {
             publish(&update)?;
         }
@@ -124,13 +127,16 @@ pub fn produce(client: &Client, workload: Workload, shape: &Shape, jobs: u64) ->
                 "a result is wrong"
             );
         }
-    } else if workload == Workload::Latency {
+    } else if matches!(workload, Workload::Latency | Workload::Fairness) {
         let start = Instant::now();
         for n in 0..jobs {
             std::thread::sleep(
                 (start + Duration::from_millis(n * 10)).saturating_duration_since(Instant::now()),
             );
-            client.enqueue(shape.job(n, unix_millis()))?;
+            client.enqueue(match workload {
+                Workload::Fairness => shape.job(FIRST_QUIET_JOB + n, unix_millis()).tenant(tenant_name(n)),
+                _ => shape.job(n, unix_millis()),
+            })?;
         }
     } else {
         let first = Utc::now().timestamp_millis() + 2000;

@@ -11,9 +11,10 @@ use parking_lot::Mutex;
 use rustix::process::Signal;
 
 use crate::load_test::audit::ledger::{self, Account};
+use crate::load_test::audit::rates;
 use crate::load_test::audit::report::{ChaosReport, Report};
 use crate::load_test::jobs::bank::{ACCOUNTS, Bank, BankState, Transfer};
-use crate::load_test::jobs::{PORT_QUEUE, PORT_SESSIONS};
+use crate::load_test::jobs::{PORT_QUEUE, PORT_SESSIONS, TENANT_QUEUE, TENANT_SESSIONS};
 use crate::load_test::options::Bench;
 use crate::load_test::process::fleet::Fleet;
 
@@ -64,7 +65,7 @@ pub fn run(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> {
         result
     })?;
     report.record_time(began.elapsed());
-    fleet.finish(report);
+    chaos.breaches += rates::starts_over_rate(&fleet.finish(report).spans);
 
     let (state, known) = (retry_during_outage(bench, || bank.state())?, production.known.into_inner());
     let (account, wrong_balances) = audit(&state, &known, seed);
@@ -151,17 +152,21 @@ fn inject_faults(
     }
 }
 
-/// Whether a key is held twice or the port is over its limit. This reads the jobs' own rows, so that a bug in the
+/// Whether a key is held twice or a port or a tenant is over its limit. This reads the jobs' own rows, so that a bug in the
 /// records that enforce the limits cannot hide a breach.
 fn is_breached(bank: &dyn Bank, prefix: &str) -> fusee::Result<bool> {
-    let locked = format!("SELECT COUNT(*) AS n FROM {prefix}jobs WHERE state < 2 AND locked_until >");
-    let shared_keys =
-        format!("{locked} 0 AND exclusive_key IS NOT NULL GROUP BY exclusive_key HAVING COUNT(*) > 1");
-    let (now, in_port) =
-        (chrono::Utc::now, format!("{prefix}jobs WHERE state < 2 AND queue = '{PORT_QUEUE}'"));
-    let locks = bank.numbers(&format!("SELECT locked_until AS n FROM {in_port} AND locked_until > 0"))?;
-    let in_flight = locks.into_iter().filter(|&until| until > now().timestamp_micros()).count();
-    Ok(in_flight > PORT_SESSIONS as usize || !bank.numbers(&shared_keys)?.is_empty())
+    let has_group = |condition: &str, column: &str, most: u32| {
+        let groups = format!(
+            "SELECT COUNT(*) AS n FROM {prefix}jobs WHERE state IN (0, 1, 10) AND {condition}
+             GROUP BY {column} HAVING COUNT(*) > {most}"
+        );
+        bank.numbers(&groups).map(|groups| !groups.is_empty())
+    };
+    // A port ends an expired lock before it gives its slot to another job, so those count as in flight too.
+    let in_queue = |queue| format!("locked_until > 0 AND queue = '{queue}'");
+    Ok(has_group("locked_until > 0 AND exclusive_key IS NOT NULL", "exclusive_key", 1)?
+        || has_group(&in_queue(PORT_QUEUE), "queue", PORT_SESSIONS)?
+        || has_group(&in_queue(TENANT_QUEUE), "tenant", TENANT_SESSIONS)?)
 }
 
 fn produce(bank: &dyn Bank, production: &Production, seed: u64) {

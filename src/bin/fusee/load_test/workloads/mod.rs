@@ -2,6 +2,7 @@
 
 mod background;
 pub mod chaos;
+pub mod fairness;
 pub mod flows;
 pub mod pages;
 pub mod steady;

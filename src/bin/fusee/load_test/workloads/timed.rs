@@ -11,7 +11,7 @@ use super::background;
 use crate::load_test::audit::report::{Report, rounded};
 use crate::load_test::audit::{ledger, serial};
 use crate::load_test::jobs::STOPPED_QUEUE;
-use crate::load_test::jobs::shape::Probe;
+use crate::load_test::jobs::shape::{LARGEST_TENANT, Probe};
 use crate::load_test::options::{Bench, Options, Workload, tuned};
 use crate::load_test::process::fleet::Fleet;
 use crate::load_test::process::instance;
@@ -25,7 +25,7 @@ const SINGLE_CALLERS: u64 = 8;
 const QUIET_PERIOD: Duration = Duration::from_secs(5);
 /// The test fails after this long without progress. It exceeds the default lock time, so that expired locks can be
 /// taken over first.
-const STALL_LIMIT: Duration = Duration::from_secs(120);
+pub const STALL_LIMIT: Duration = Duration::from_secs(120);
 
 pub fn drain(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> {
     enqueue_in_bulk(bench, &bench.progress_bar("loading"))?;
@@ -82,8 +82,10 @@ pub fn lateness(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> {
 pub fn store_unrunnable_jobs(bench: &Bench<'_>) -> anyhow::Result<()> {
     let probe = || NewJob::new(&Probe { n: u64::MAX, ..Probe::default() });
     let unknown = || NewJob::from_json("unknown", "{}");
-    let timers =
-        (0..bench.options.future_timers).map(|n| probe().after(Duration::from_secs(365 * 86_400 + n)));
+    let timers = (0..bench.options.future_timers).map(|n| {
+        let timer = probe().after(Duration::from_secs(365 * 86_400 + n));
+        if bench.options.timer_queues { timer.queue(format!("timers-{n}")) } else { timer }
+    });
     // The first blocked job takes the key and never releases it, because no instance has its handler.
     let blocked = (0..bench.options.blocked).map(|n| match n % 3 {
         _ if n == 0 => unknown().exclusive("held"),
@@ -98,10 +100,11 @@ pub fn store_unrunnable_jobs(bench: &Bench<'_>) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn enqueue_in_bulk(bench: &Bench<'_>, bar: &ProgressBar) -> anyhow::Result<()> {
+pub fn enqueue_in_bulk(bench: &Bench<'_>, bar: &ProgressBar) -> anyhow::Result<()> {
     let job = |n| match (bench.options.shape.job(n, 0.0), bench.options.workload) {
         (job, Workload::Serial) => job.exclusive((n % serial::KEYS).to_string()),
         (job, Workload::Burst) => job.at(bench.began),
+        (job, Workload::Fairness) => job.tenant(LARGEST_TENANT),
         (job, _) => job,
     };
     let has_join = bench.options.workload == Workload::Join;
