@@ -199,13 +199,21 @@ BEGIN
         seq := from_seqs[s];
         LOOP
             in_page := 0;
+            -- As one range, the test of `earliest` would keep the index from seeking to the position.
             FOR due_at, seq, tenant, version, address IN
-                SELECT j.due_at, j.seq, j.tenant, j.version, j.ctid FROM {jobs} j
-                WHERE j.state = {State::TenantAsync} AND {lane}(j.queue, j.job_type) = lane_hash AND j.priority = lane_priority
-                  AND (j.tenant, j.due_at, j.seq) >= (from_tenant, {scan_tenants}.due_at, {scan_tenants}.seq)
-                  AND j.tenant < befores[s] AND j.due_at >= earliest
-                  AND j.locked_until <= expired_by AND j.owner <> spared_owner
-                ORDER BY j.tenant, j.due_at, j.seq LIMIT quantum + 1
+                (
+                    SELECT j.due_at, j.seq, j.tenant, j.version, j.ctid FROM {jobs} j
+                    WHERE j.state = {State::TenantAsync} AND {lane}(j.queue, j.job_type) = lane_hash AND j.priority = lane_priority
+                      AND j.tenant = from_tenant AND (j.due_at, j.seq) >= ({scan_tenants}.due_at, {scan_tenants}.seq)
+                      AND j.locked_until <= expired_by AND j.owner <> spared_owner
+                    ORDER BY j.due_at, j.seq LIMIT quantum + 1
+                ) UNION ALL (
+                    SELECT j.due_at, j.seq, j.tenant, j.version, j.ctid FROM {jobs} j
+                    WHERE j.state = {State::TenantAsync} AND {lane}(j.queue, j.job_type) = lane_hash AND j.priority = lane_priority
+                      AND j.tenant > from_tenant AND j.tenant < befores[s] AND j.due_at >= earliest
+                      AND j.locked_until <= expired_by AND j.owner <> spared_owner
+                    ORDER BY j.tenant, j.due_at, j.seq LIMIT quantum + 1
+                ) LIMIT quantum + 1
             LOOP
                 in_page := in_page + 1;
                 IF tenant = latest THEN

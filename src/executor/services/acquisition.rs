@@ -15,9 +15,6 @@ use crate::executor::worker::dispatch::ClaimedBatch;
 use crate::model::{ClaimRequest, JobKind, Lane, LockToken, PollRequest, Position, SuccessorRequest};
 use crate::time::DbTime;
 
-/// The most jobs in a claim from tenants. A quiet tenant's job waits for the claim under way and then for its own.
-const MOST_IN_TURNS: usize = 1500;
-
 pub(crate) struct Acquisition {
     state: Arc<ExecutorState>,
     guard: LeaseGuard,
@@ -207,7 +204,7 @@ impl Acquisition {
         let mut plan = self.lanes.plan(room.pool, room.jobs, state.store.lanes_per_claim());
         plan.most = state.budget.fitting(plan.most);
         if plan.slices[0].lane.has_tenants {
-            plan.most = plan.most.min(MOST_IN_TURNS.max(plan.targets[0].batch_size));
+            plan.most = plan.most.min(plan.rotation.largest_claim().max(plan.targets[0].batch_size));
             state.capacity.expect_tenants();
         }
         if plan.slices[0].lane.has_port {

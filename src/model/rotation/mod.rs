@@ -10,6 +10,8 @@ use crate::model::{LockToken, Position};
 /// A claim is shared among at most this many tenants that have backlogs. Each costs a step through the index, which
 /// takes as long as several jobs do.
 const MOST_TURNS: usize = 64;
+/// The most jobs in a claim that goes all round the ring.
+const LARGEST_ROUND: usize = 1200;
 /// How many tenants' cursors are kept, and after how many jobs one is used.
 const MOST_CURSORS: usize = 16;
 const JOBS_FOR_CURSOR: usize = 1000;
@@ -26,6 +28,8 @@ pub(crate) struct Rotation {
     cursors: Vec<Cursor>,
     /// How often the claims have passed the end of the ring since one took a job.
     idle_rounds: u8,
+    /// Whether the last claim ended before it had gone all round the ring.
+    is_ring_long: bool,
 }
 
 /// How far a tenant with a large backlog has been served. Without it, each turn would walk over the index entries of
@@ -143,6 +147,12 @@ impl Rotation {
         ring
     }
 
+    /// A quiet tenant's job waits for the claim under way and then for its own, so claims are kept short. That is no use
+    /// if it must wait for a round of many claims anyway.
+    pub fn largest_claim(&self) -> usize {
+        if self.is_ring_long { usize::MAX } else { LARGEST_ROUND }
+    }
+
     /// Whether this tenant's turn comes after the end of the ring has been passed.
     pub fn is_past_the_end(&self, tenant: &TenantName) -> bool {
         tenant.as_str() < self.next.as_str()
@@ -170,6 +180,7 @@ impl Rotation {
             self.idle_rounds += u8::from(self.is_past_the_end(tenant));
             (self.next, self.owed) = (if owed > 0 { tenant.to_string() } else { name_after(tenant) }, owed);
         }
+        self.is_ring_long = !is_whole_ring;
         match room {
             _ if room == most && is_whole_ring => self.idle_rounds = 2,
             _ if room < most => self.idle_rounds = 0,
