@@ -77,6 +77,26 @@ impl Outcomes {
     }
 }
 
+/// Runs an async handler, and drops it once all of its jobs must stop.
+async fn until_all_stop<J, F: Future<Output = JobResult>>(
+    jobs: Vec<BatchJob<J>>,
+    handler: impl FnOnce(Vec<BatchJob<J>>) -> F,
+) -> JobResult {
+    let contexts: Vec<_> = jobs.iter().map(|job| job.context.clone()).collect();
+    let Some((last, others)) = contexts.split_last() else { return Ok(()) };
+    let all_stopped = async {
+        for context in others {
+            context.stopped().await;
+        }
+        last.stopped().await
+    };
+    tokio::select! {
+        biased;
+        result = handler(jobs) => result,
+        reason = all_stopped => Err(reason.into()),
+    }
+}
+
 impl Handler {
     /// Takes up to `most` jobs in one call, on a pool thread. The first job of a batch waits up to `wait` for more.
     ///
@@ -110,8 +130,9 @@ impl Handler {
         Self::of_batches::<J>(most, wait, |client| {
             Runner::AsyncBatch(Box::new(move |inputs| {
                 let ((outcomes, jobs), handler) = (Outcomes::open(inputs, &client), handler.clone());
-                let call = async move { if jobs.is_empty() { Ok(()) } else { handler(jobs).await } };
-                Box::pin(async { outcomes.close(catch_panic_async(call).await) })
+                Box::pin(
+                    async move { outcomes.close(catch_panic_async(until_all_stop(jobs, &*handler)).await) },
+                )
             }))
         })
     }

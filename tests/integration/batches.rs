@@ -20,7 +20,7 @@ crate::tests! {
         a_job_that_runs_at_most_once_is_in_one_call_only,
     ],
     servers: [a_transaction_is_repeated_without_a_job_that_was_cancelled_during_it],
-    sqlite: [a_batch_size_out_of_range_is_refused],
+    sqlite: [a_batch_size_out_of_range_is_refused, an_async_batch_that_times_out_keeps_the_outcomes_that_it_has_given],
 }
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -153,6 +153,17 @@ fn a_job_that_runs_at_most_once_is_in_one_call_only(db: &Db) {
     let _engine = start(db, handler.at_most_once(), &[]);
     ids.into_iter().for_each(|id| drop(db.await_dead(id)));
     assert_eq!(*calls.lock(), [[0, 1, 2, 3]]);
+}
+
+fn an_async_batch_that_times_out_keeps_the_outcomes_that_it_has_given(db: &Db) {
+    let ids = db.enqueue_many([0, 1].map(|n| NewJob::new(Item(n)).keep_result()));
+    let hanging = Handler::asynchronous_batch(2, HOUR, |jobs: Vec<BatchJob<Item>>| {
+        jobs[0].finish("in time");
+        std::future::pending()
+    });
+    let _engine = start(db, hanging.timeout(MOMENT).at_most_once(), &[]);
+    assert_eq!(db.client().wait_for::<String>(ids[0], None).unwrap(), "in time");
+    assert_mentions(&db.await_dead(ids[1]).failures[0].message, &["timed out"]);
 }
 
 fn a_batch_size_out_of_range_is_refused(db: &Db) {

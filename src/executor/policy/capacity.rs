@@ -138,10 +138,13 @@ impl Capacity {
         self.loads[pool as usize].in_hand.fetch_add(1, SeqCst);
     }
 
-    /// Counts a job's end, and frees its place in a pool if it had one.
-    pub fn ended(&self, place: Option<PoolKind>) {
+    /// It wakes nobody, so a call of [`Capacity::ended`] or [`Capacity::observe`] must follow.
+    pub fn free_place(&self, pool: PoolKind) {
+        self.loads[pool as usize].in_hand.fetch_sub(1, SeqCst);
+    }
+
+    pub fn ended(&self) {
         self.unsaved.fetch_add(1, SeqCst);
-        place.into_iter().for_each(|pool| _ = self.loads[pool as usize].in_hand.fetch_sub(1, SeqCst));
         self.wake_all();
     }
 
@@ -259,7 +262,8 @@ mod tests {
         assert_eq!((take(&capacity, SECOND, 2), take(&capacity, FIRST, 2)), (0, 0));
         for (next, other) in [(SECOND, FIRST), (FIRST, SECOND)] {
             capacity.left_queue();
-            capacity.ended(Some(PoolKind::Threads));
+            capacity.free_place(PoolKind::Threads);
+            capacity.ended();
             assert!(capacity.signals[next].notifier.wait_until(Instant::now()));
             assert_eq!((take(&capacity, other, 2), take(&capacity, next, 2)), (0, 1));
             assert_eq!(take(&capacity, next, 2), 0);

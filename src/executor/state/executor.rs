@@ -52,7 +52,7 @@ pub(crate) struct QueuedJob {
     /// `None` while it is still in the database, and again once the handler has it.
     pub payload: Option<String>,
     pub charge: Charge,
-    /// Whether it takes a worker's place. Of a batch, only the first job does.
+    /// Whether it takes a worker's place by itself. The jobs of a batch share one.
     pub has_place: bool,
     /// The other jobs of its batch, if it is the first.
     pub followers: Vec<QueuedJob>,
@@ -236,7 +236,10 @@ impl ExecutorState {
             self.tallies.lock().entry(job.lease.lane.queue.clone()).or_default().add(has_failed);
         }
         self.budget.refund(job.charge);
-        self.capacity.ended(job.has_place.then_some(pool));
+        if job.has_place {
+            self.capacity.free_place(pool);
+        }
+        self.capacity.ended();
         let run_time = run_time.filter(|_| job.has_place);
         match (outcome.map(|outcome| job.lease.ending(outcome)), &self.sources[job.lease.source_id].memory) {
             (Some(write), None) => {
@@ -273,9 +276,14 @@ impl ExecutorState {
     }
 
     pub fn release_queued(&self, pool: PoolKind) {
-        for job in self.pools[pool as usize].take_queued().into_iter().flat_map(QueuedJob::into_batch) {
-            self.capacity.left_queue();
-            self.conclude(&job, Some(job.lease.release()), None);
+        for first in self.pools[pool as usize].take_queued() {
+            if !first.has_place {
+                self.capacity.free_place(pool);
+            }
+            for job in first.into_batch() {
+                self.capacity.left_queue();
+                self.conclude(&job, Some(job.lease.release()), None);
+            }
         }
     }
 

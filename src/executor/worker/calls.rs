@@ -27,23 +27,10 @@ pub(super) fn call_blocking(runs: Vec<Run>, handler: &BlockingBatchFn) {
     }
 }
 
-/// The handler is dropped once all of its jobs must stop.
 pub(super) async fn call_async(runs: Vec<Run>, handler: &AsyncBatchFn) {
     let mut calls = Calls(vec![runs]);
     while let Some(mut group) = calls.next_group() {
-        let inputs = start(&mut group);
-        let attempts: Vec<_> = inputs.iter().map(|(_, attempt)| attempt.clone()).collect();
-        let all_stopped = async {
-            for attempt in &attempts[1..] {
-                attempt.stopped().await;
-            }
-            attempts[0].stopped().await
-        };
-        let result = tokio::select! {
-            biased;
-            result = handler(inputs) => result,
-            reason = all_stopped => BatchResult::failed(group.len(), reason.into()),
-        };
+        let result = handler(start(&mut group)).await;
         calls.settle(group, result, false);
     }
 }

@@ -100,7 +100,7 @@ pub(crate) fn queue_batch(state: &Arc<ExecutorState>, mut jobs: Vec<QueuedJob>) 
     let pool = state.handlers[jobs[0].lease.handler].pool();
     state.capacity.queue_batch(pool, jobs.len());
     let first = jobs.remove(0);
-    queue(state, pool, vec![QueuedJob { has_place: true, followers: jobs, ..first }]);
+    queue(state, pool, vec![QueuedJob { followers: jobs, ..first }]);
 }
 
 fn queue(state: &Arc<ExecutorState>, pool: PoolKind, jobs: Vec<QueuedJob>) {

@@ -9,6 +9,7 @@ pub(super) mod run;
 mod workflow;
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use crate::executor::policy::PoolKind;
 use crate::executor::signal::catch_panic;
@@ -35,7 +36,25 @@ fn work_on_thread(state: &Arc<ExecutorState>, mut worker: Worker<QueuedJob>) {
     }
 }
 
+/// The worker's place of a batch. No job of the batch stands for it, because any may end while the others still run.
+struct BatchPlace<'a>(&'a ExecutorState, PoolKind, Instant);
+
+impl<'a> BatchPlace<'a> {
+    fn of(state: &'a ExecutorState, job: &QueuedJob) -> Option<Self> {
+        (!job.has_place).then(|| Self(state, state.handlers[job.lease.handler].pool(), Instant::now()))
+    }
+}
+
+impl Drop for BatchPlace<'_> {
+    fn drop(&mut self) {
+        let Self(state, pool, began) = *self;
+        state.capacity.free_place(pool);
+        state.capacity.observe(pool, 1, began.elapsed());
+    }
+}
+
 fn run_blocking(state: &Arc<ExecutorState>, job: QueuedJob) {
+    let _place = BatchPlace::of(state, &job);
     match &state.handlers[job.lease.handler].runner {
         Runner::Blocking(handler) => {
             let Some(mut run) = Run::new(state, job).prepare() else { return };
@@ -63,6 +82,7 @@ pub(crate) fn run_here(state: &Arc<ExecutorState>, job: QueuedJob) -> crate::Res
         run_blocking(state, job);
         return Ok(());
     }
+    let _place = BatchPlace::of(state, &job);
     let run = || {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
@@ -91,7 +111,7 @@ async fn work_on_runtime(state: Arc<ExecutorState>, mut worker: Worker<QueuedJob
     while let Some(job) = worker.next(&spawn_another) {
         match &state.handlers[job.lease.handler].runner {
             Runner::AsyncBatch(handler) => {
-                let runs = runs_of(&state, job);
+                let (_place, runs) = (BatchPlace::of(&state, &job), runs_of(&state, job));
                 calls::call_async(
                     tokio::task::spawn_blocking(|| prepare(runs)).await.unwrap_or_default(),
                     handler,

@@ -181,17 +181,20 @@ impl Rotation {
             (self.next, self.owed) = (if owed > 0 { tenant.to_string() } else { name_after(tenant) }, owed);
         }
         self.is_ring_long = !is_whole_ring;
-        match room {
-            _ if room == most && is_whole_ring => self.idle_rounds = 2,
-            _ if room < most => self.idle_rounds = 0,
-            _ => {}
+        if room == most && is_whole_ring {
+            self.idle_rounds = 2;
         }
         room > 0
     }
 
-    /// Whether the claims have gone all round the ring without taking a job. Asking starts the count again.
-    pub fn has_come_to_rest(&mut self) -> bool {
-        (self.idle_rounds >= 2).then(|| self.idle_rounds = 0).is_some()
+    /// Says, after a claim has locked this many jobs, whether the claims have gone all round the ring without getting
+    /// one. A share does not count as a job, because another transaction may hold its rows.
+    pub fn has_come_to_rest(&mut self, locked: usize) -> bool {
+        let is_at_rest = locked == 0 && self.idle_rounds >= 2;
+        if locked > 0 || is_at_rest {
+            self.idle_rounds = 0;
+        }
+        is_at_rest
     }
 
     /// Notes that a claim has taken jobs of a tenant that may have more, and where the next begin.

@@ -16,7 +16,7 @@ fn name(index: usize) -> TenantName {
 fn drain(tenants: &[Tenant], most: usize, reach: usize) -> Vec<Vec<usize>> {
     let (mut left, mut rotation) = (Vec::from_iter(tenants.iter().map(|it| it.0)), Rotation::default());
     let mut claims = Vec::new();
-    while !rotation.has_come_to_rest() {
+    while !rotation.has_come_to_rest(claims.last().map_or(0, Vec::len)) {
         let is_in =
             |stretch: &Stretch, index| (&*stretch.first..&*stretch.before).contains(&name(index).as_str());
         let in_stretch =
@@ -42,6 +42,16 @@ fn drain(tenants: &[Tenant], most: usize, reach: usize) -> Vec<Vec<usize>> {
 fn a_turn_goes_on_in_the_next_claim() {
     let order = drain(&[(7, 3, false), (3, 1, false)], 1, 9).concat();
     assert_eq!(order, [0, 0, 0, 1, 0, 0, 0, 1, 0, 1]);
+}
+
+#[test]
+fn claims_come_to_rest_when_their_shares_cannot_be_locked() {
+    let mut rotation = Rotation::default();
+    let is_at_rest = |_: &u8| {
+        rotation.share(&mut [Turn { may_have_more: true, allowed: 9, ..Turn::new(name(0)) }], 1, 1, false);
+        rotation.has_come_to_rest(0)
+    };
+    assert_eq!((1..9).find(is_at_rest), Some(3));
 }
 
 #[test]

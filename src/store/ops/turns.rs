@@ -40,7 +40,8 @@ pub(super) fn claim(
     let has_room_left = rotation.share(&mut turns, request.most, quantum, is_whole_ring);
     let (claim, locked) = lock(conn, request, &turns, &mut rotation)?;
     let held_for = gate.admit(conn, &turns, &locked)?;
-    let is_dry = rotation.has_come_to_rest() || is_whole_ring && (has_room_left || claim.jobs.is_empty());
+    let is_dry = rotation.has_come_to_rest(claim.jobs.len())
+        || is_whole_ring && (has_room_left || claim.jobs.is_empty());
     Ok(Claim { held_for: held_for.filter(|_| is_dry), rotation: Some((rotation, is_dry)), ..claim })
 }
 

@@ -276,7 +276,11 @@ impl Lanes {
         // A lane that was found before its queue got a port is still known without one, and must not join a claim.
         let may_claim = |&index: &usize| {
             let cursor = &self.cursors[index];
-            cursor.is_due(self.due_by) && !cursor.is_outranked && cursor.lane.has_port == has_port
+            let is_in_the_way = cursor.is_held && cursor.lane != first.lane;
+            cursor.is_due(self.due_by)
+                && !cursor.is_outranked
+                && !is_in_the_way
+                && cursor.lane.has_port == has_port
         };
         let mut group: Vec<_> = self.groups[&first.group()].clone().filter(may_claim).collect();
         let priority = |index: usize| self.cursors[index].lane.priority;
@@ -340,9 +344,9 @@ impl Lanes {
     fn end_turn(&mut self, index: usize, change: impl FnOnce(&mut Cursor)) {
         let was_in_line = self.set_in_line(index, false);
         self.send_to_back(index);
-        self.cursors[index].is_held = false;
+        let was_held = std::mem::take(&mut self.cursors[index].is_held);
         change(&mut self.cursors[index]);
-        match self.set_aside_unless_due(index) {
+        match self.set_aside_unless_due(index) || was_held {
             true => self.review(&self.cursors[index].group()),
             false => _ = self.set_in_line(index, was_in_line),
         }
@@ -397,20 +401,25 @@ impl Lanes {
 
     /// Decides which of a group's lanes are in line. A group that waits for its port is posted all the same, so that
     /// the port's next slot goes by priority too.
+    ///
+    /// A lane that was held back takes its turn beside the lower priorities, and does not put them out of line. Every
+    /// wake-up opens it again, so they could otherwise starve.
     fn review(&mut self, group: &Group) {
         let (lanes, due_by) = (self.groups.get(group).cloned().unwrap_or_default(), self.due_by);
-        let first_due = self.cursors[lanes.clone()].iter().find(|cursor| cursor.is_due(due_by));
+        let first_due =
+            self.cursors[lanes.clone()].iter().find(|cursor| cursor.is_due(due_by) && !cursor.is_held);
         let highest = first_due.map(|cursor| cursor.lane.priority);
         let rival = self.ranking.post(self.source_id, group, highest);
         match highest.is_some() && rival > highest {
             true => self.outranked.insert(group.clone()),
             false => self.outranked.remove(group),
         };
-        let may_claim = rival <= highest && !self.rests.has(&group.0);
+        let may_claim = !self.rests.has(&group.0);
         for index in lanes {
             let cursor = &mut self.cursors[index];
             cursor.is_outranked = rival > Some(cursor.lane.priority);
-            let is_first = cursor.is_due(due_by) && Some(cursor.lane.priority) == highest;
+            let is_first =
+                cursor.is_due(due_by) && !cursor.is_outranked && Some(cursor.lane.priority) >= highest;
             self.set_in_line(index, may_claim && is_first);
         }
     }

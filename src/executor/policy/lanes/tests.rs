@@ -140,6 +140,21 @@ fn a_lane_whose_tenants_are_held_back_lets_lower_priorities_go_until_its_hold_en
     assert_eq!(claim_one(&mut lanes, false), Some(urgent));
 }
 
+#[test]
+fn held_lanes_that_are_opened_before_every_claim_starve_no_lower_priority() {
+    let held = [0, 1].map(|job_type| Lane { has_tenants: true, ..lane("q", job_type, 5) });
+    let (mut lanes, mut served) = (Lanes::new(Ranking::new(1).into(), 0), 0);
+    poll(&mut lanes, held.into_iter().chain([lane("q", 0, 0)]));
+    for _ in 0..32 {
+        lanes.reopen();
+        match lanes.plan(PoolKind::Threads, 1, 8) {
+            plan if plan.slices[0].lane.has_tenants => lanes.hold(&plan, Duration::ZERO),
+            _ => served += claim_one(&mut lanes, false).iter().count(),
+        }
+    }
+    assert_eq!(served, 10);
+}
+
 proptest! {
     #![proptest_config(crate::testing::seeded(300))]
 
