@@ -177,6 +177,9 @@ END $$;
 
 -- Reads the first free jobs of a lane's tenants, stretch by stretch, and locks nothing. `Scan` in
 -- src/model/rotation/mod.rs has the rules. A tenant's name comes with its first job alone.
+--
+-- Here and in `claim_turns`, one tenant is named as a range, so that only the index by tenant gives the order. With `=`,
+-- the planner takes the lane's index once one tenant has most of the rows, and reads all of those to find another's job.
 CREATE FUNCTION {scan_tenants}(
     queue_name text, type_name text, lane_priority bigint, earliest bigint, expired_by bigint, spared_owner uuid,
     quantum bigint, most bigint, firsts text[], from_due_times bigint[], from_seqs bigint[], befores text[]
@@ -204,9 +207,9 @@ BEGIN
                 (
                     SELECT j.due_at, j.seq, j.tenant, j.version, j.ctid FROM {jobs} j
                     WHERE j.state = {State::TenantAsync} AND {lane}(j.queue, j.job_type) = lane_hash AND j.priority = lane_priority
-                      AND j.tenant = from_tenant AND (j.due_at, j.seq) >= ({scan_tenants}.due_at, {scan_tenants}.seq)
-                      AND j.locked_until <= expired_by AND j.owner <> spared_owner
-                    ORDER BY j.due_at, j.seq LIMIT quantum + 1
+                      AND (j.tenant, j.due_at, j.seq) >= (from_tenant, {scan_tenants}.due_at, {scan_tenants}.seq)
+                      AND j.tenant <= from_tenant AND j.locked_until <= expired_by AND j.owner <> spared_owner
+                    ORDER BY j.tenant, j.due_at, j.seq LIMIT quantum + 1
                 ) UNION ALL (
                     SELECT j.due_at, j.seq, j.tenant, j.version, j.ctid FROM {jobs} j
                     WHERE j.state = {State::TenantAsync} AND {lane}(j.queue, j.job_type) = lane_hash AND j.priority = lane_priority
@@ -278,9 +281,9 @@ BEGIN
         LATERAL (
             SELECT j.ctid FROM {jobs} j
             WHERE j.state = {State::TenantAsync} AND {lane}(j.queue, j.job_type) = lane_hash AND j.job_type = type_name
-              AND j.priority = lane_priority AND j.tenant = t.name AND (j.due_at, j.seq) >= (t.due_at, t.seq)
-              AND j.locked_until <= expired_by AND j.owner <> spared_owner
-            ORDER BY j.due_at, j.seq LIMIT t.most
+              AND j.priority = lane_priority AND (j.tenant, j.due_at, j.seq) >= (t.name, t.due_at, t.seq)
+              AND j.tenant <= t.name AND j.locked_until <= expired_by AND j.owner <> spared_owner
+            ORDER BY j.tenant, j.due_at, j.seq LIMIT t.most
             FOR UPDATE SKIP LOCKED
         ) free
     );

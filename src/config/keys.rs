@@ -100,7 +100,7 @@ keys! {
         |c, _, v| c.executor.max_async_handlers = number(v, 1..=1_000_000)?;
 
     "fusee.dashboard.password", Unset,
-        |c, _, v| c.dashboard_password = Some(v.to_owned()).filter(|password| !password.is_empty());
+        |c, _, v| c.dashboard_password = Some(v.to_owned());
     "fusee.dashboard.passwordFile", Unset,
         |c, _, v| c.dashboard_password = Some(dashboard_password_in(c, v)?);
 

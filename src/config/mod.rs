@@ -72,7 +72,8 @@ impl Settings {
         &self.in_force
     }
 
-    /// `fusee.dashboard.password`, or what is in `fusee.dashboard.passwordFile`.
+    /// `fusee.dashboard.password`, or what is in `fusee.dashboard.passwordFile`. A password that is set but empty is
+    /// not `None`, so that an unset variable does not open the dashboard.
     pub fn dashboard_password(&self) -> Option<&str> {
         self.config.dashboard_password.as_deref()
     }

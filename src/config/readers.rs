@@ -159,7 +159,7 @@ fn password_in(path: &Path) -> Result<String> {
 
 pub(super) fn dashboard_password_in(config: &Config, path: &str) -> Result<String> {
     match password_in(Path::new(path))? {
-        _ if config.dashboard_password.is_some() => {
+        _ if config.dashboard_password.as_ref().is_some_and(|password| !password.is_empty()) => {
             Err(Error::Invalid("fusee.dashboard.password is set too".to_owned()))
         }
         password if password.is_empty() => Err(Error::Invalid("the file is empty".to_owned())),

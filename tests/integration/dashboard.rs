@@ -127,6 +127,8 @@ fn health_follows_the_database(db: &Db) {
 fn strangers_are_refused(db: &Db) {
     let refusal = exits_with(2, fusee(db, &[]).args(["serve", "--listen", "0.0.0.0:0"])).1;
     assert_mentions(refusal, &["loopback", "fusee.dashboard.password"]);
+    let unset = [("fusee.dashboard.password", "${FUSEE_UNSET:}")];
+    assert_mentions(exits_with(2, fusee(db, &unset).arg("serve")).1, &["password is empty"]);
     assert_mentions(
         exits_with(2, fusee(db, &[]).args(["serve", "--host", "ops.test"])).1,
         &["--host", "password"],

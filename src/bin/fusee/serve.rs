@@ -63,6 +63,10 @@ pub fn serve(settings: &Settings, options: &Options) -> anyhow::Result<()> {
 impl<'a> Server<'a> {
     pub fn bind(settings: &Settings, options: &'a Options, address: SocketAddr) -> anyhow::Result<Self> {
         let access = match settings.dashboard_password() {
+            Some("") => Err(BadInput(
+                "fusee.dashboard.password is empty; give it a value, or remove it to serve without one"
+                    .to_owned(),
+            ))?,
             Some(password) => Access::password(password),
             None if !address.ip().is_loopback() => {
                 Err(needs_password(&format!("{address} is not a loopback address")))?
