@@ -56,6 +56,7 @@
 #[cfg(test)]
 extern crate self as fusee;
 
+mod blocking;
 mod config;
 #[cfg(feature = "dashboard")]
 mod dashboard;
@@ -70,14 +71,17 @@ mod store;
 mod testing;
 mod time;
 mod timers;
+mod trace;
 mod workflow;
 
 pub use self::config::{DatabaseKind, Origin, Setting, Settings, SettingsBuilder};
 #[cfg(feature = "dashboard")]
 pub use self::dashboard::{Access, Dashboard, Permission};
 pub use self::engine::{
-    Advice, BatchJob, Client, Context, Engine, EngineBuilder, Handler, Hook, Jobs, LocalTimers, Ports,
-    Session, Sessions, Tables, TaskInfo, Tasks, Tenants, TimerInfo, Timers, Topics, Within,
+    Advice, AsyncJobs, AsyncLocalTimers, AsyncPorts, AsyncSessions, AsyncTasks, AsyncTenants, AsyncTimers,
+    AsyncTopics, AsyncWithin, BatchJob, Client, Context, Engine, EngineBuilder, Handler, Hook, Jobs,
+    LocalTimers, Ports, Session, Sessions, Tables, TaskInfo, Tasks, Tenants, TimerInfo, Timers, Topics,
+    Within,
 };
 #[cfg(feature = "test-kit")]
 pub use self::engine::{CrashPoint, TestEngine, TestRun};
@@ -96,7 +100,7 @@ pub use self::model::{
     Load, Period, PortInfo, PortState, Reason, Status, StepInfo, StepKind, StepState, TenantInfo,
 };
 pub use self::schedule::{Schedule, parse_instant};
-pub use self::store::{AsConnection, DatabaseConnection, Migration};
+pub use self::store::{AsAsyncConnection, AsConnection, DatabaseConnection, Migration};
 pub use self::time::parse_duration;
 pub use self::timers::Ownership;
 pub use self::workflow::{Step, Wait, Workflow};

@@ -5,8 +5,12 @@ use std::path::{Path, PathBuf};
 /// Each folder, the path by which its code names it, and its layers from the bottom up. The dashboard and
 /// the command use only the public API, and so are above them all.
 const LAYERS: [(&str, &str, &str); 4] = [
-    ("src", "crate::", "error time schedule job config model store executor timers engine workflow"),
-    ("src/store", "crate::store::", "sql conn pool handle rows rules ops admin backend"),
+    (
+        "src",
+        "crate::",
+        "error time schedule job trace blocking config model store executor timers engine workflow",
+    ),
+    ("src/store", "crate::store::", "sql conn pool handle rows rules ops admin backend adapters"),
     ("src/executor", "crate::executor::", "signal policy state worker services supervisor"),
     ("src/bin/fusee/load_test", "crate::load_test::", "jobs options audit process workloads"),
 ];

@@ -9,19 +9,19 @@ use serde::de::DeserializeOwned;
 use super::local_timers::Local;
 use super::results::{ResultWatcher, value_of};
 use super::table_set::TableSets;
-use super::{
-    Hook, Jobs, LocalTimers, Ports, Sessions, Tasks, Tenants, Timers, Topics, enqueuer, off_the_runtime,
-};
+use super::{Hook, Jobs, LocalTimers, Ports, Sessions, Tasks, Tenants, Timers, Topics, enqueuer};
+use crate::blocking::off_the_runtime;
 use crate::config::{DatabaseKind, Settings};
 use crate::error::{Error, Result};
 use crate::executor::{Attempt, Lease, OwnTransaction};
 use crate::job::{IntoJob, JobId, NewJob, Recipient, Signal, ValidJob};
 use crate::model::{InstanceInfo, Period, Status, WakeTopic};
 use crate::store::{AsConnection, DatabaseConnection, Store, Via};
+use crate::trace::JobSpan;
 
 /// A handle on the jobs in a database. Clones share its connections.
 ///
-/// Methods without `_async` in their names block, so on tokio call them through `spawn_blocking`.
+/// Methods without `_async` in their names block, and each has an async form that blocks no thread of the runtime.
 #[derive(Clone)]
 pub struct Client {
     shared: Arc<Shared>,
@@ -121,12 +121,6 @@ impl Client {
         self.signal_via(&mut Via::Engine, to.into(), signal)
     }
 
-    /// [`Client::signal`] for async code.
-    pub async fn signal_async(&self, to: impl Into<Recipient>, signal: Signal) -> Result<bool> {
-        let (client, to) = (self.clone(), to.into());
-        off_the_runtime(move || client.signal(to, signal)).await
-    }
-
     /// Works on the caller's connection to the same database, so that jobs commit or roll back with its transaction.
     pub fn within<'a>(&'a self, connection: &'a mut impl AsConnection) -> Within<'a> {
         Within { client: self, connection }
@@ -224,7 +218,7 @@ impl Client {
 
     /// Timers in the memory of this client's engine.
     pub fn local_timers(&self) -> LocalTimers<'_> {
-        LocalTimers(self.local().get())
+        LocalTimers(self)
     }
 
     /// The owners of replicated sessions.
@@ -232,7 +226,7 @@ impl Client {
         Sessions(self.local().get())
     }
 
-    fn signal_via(&self, via: &mut Via<'_>, to: Recipient, signal: Signal) -> Result<bool> {
+    pub(super) fn signal_via(&self, via: &mut Via<'_>, to: Recipient, signal: Signal) -> Result<bool> {
         self.check_reach(via).and(self.check_write(via))?;
         let is_first = self.store().signal(via, to.0?, signal.0?)?;
         self.table_sets().main.enqueuer.announce(via, WakeTopic::Recheck);
@@ -244,7 +238,7 @@ impl Client {
         &self.shared.hooks
     }
 
-    fn validate<M>(&self, jobs: impl IntoIterator<Item: IntoJob<M>>) -> Result<Vec<ValidJob>> {
+    pub(super) fn validate<M>(&self, jobs: impl IntoIterator<Item: IntoJob<M>>) -> Result<Vec<ValidJob>> {
         let validate = |job: NewJob| {
             let mut job = job.into_valid()?;
             job.links.iter_mut().for_each(|links| links.parent = self.job());
@@ -259,7 +253,7 @@ impl Client {
         job
     }
 
-    /// Lets the hooks add to the metadata of a job and of its follow-up. The store enqueues that when the job dies, on
+    /// Adds the trace context, and lets the hooks add, to the metadata of a job and of its follow-up. The store enqueues that when the job dies, on
     /// any instance, so this is the hooks' only chance to see it.
     pub(crate) fn through_hooks(&self, mut job: ValidJob) -> Result<ValidJob> {
         if let Some(links) = &mut job.links
@@ -267,6 +261,7 @@ impl Client {
         {
             links.follow_up = Some(self.through_hooks(*follow_up)?.into());
         }
+        let job = JobSpan::pass_on(self.lease.as_ref().map(|lease| &lease.span), job)?;
         self.shared.hooks.iter().try_fold(job, |job, hook| {
             job.with_metadata(|job_type, metadata| hook.enqueueing(job_type, metadata))
         })

@@ -9,7 +9,10 @@ use uuid::Uuid;
 
 use super::Client;
 use crate::executor::{Attempt, Lease, StopReason};
-use crate::job::{Firing, JobId, JobKey, JobType, Metadata, QueueName, TenantName, payload, read_metadata};
+use crate::job::{
+    Firing, JobId, JobKey, JobResult, JobType, Metadata, QueueName, TenantName, payload, read_metadata,
+};
+use crate::store::AsAsyncConnection;
 
 const MAX_PROGRESS_BYTES: usize = 4 << 10;
 
@@ -70,7 +73,8 @@ impl Context {
 
     /// What [`NewJob::business_key`](crate::NewJob::business_key) gave the job.
     ///
-    /// For a job with any key, this reads the database and blocks, so an async handler should use `spawn_blocking`.
+    /// For a job with any key, this reads the database and blocks, so an async handler should use
+    /// [`Context::business_key_async`].
     /// It gives `None` once the job's row is gone, as in [`Hook::after`](crate::Hook::after) for a transactional handler.
     pub fn business_key(&self) -> crate::Result<Option<JobKey>> {
         if self.attempt.lease.token.seems_plain {
@@ -118,6 +122,33 @@ impl Context {
     /// [`Client::within`] and [`Client::detached`] for each change.
     pub fn client(&self) -> &Client {
         &self.client
+    }
+
+    /// Completes this job, or this step, with a value in an async driver's open transaction, and gives the value back.
+    /// The transaction's writes then take effect exactly once. Call it last, then commit and return.
+    ///
+    /// It is an error if the job is cancelled or its lock is lost. All that the transaction has done is then rolled
+    /// back. An attempt whose transaction does not commit has failed, whatever it returns.
+    ///
+    /// It is for [`Handler::asynchronous`](crate::Handler::asynchronous) and [`Workflow::step`](crate::Workflow::step).
+    pub async fn complete_in<T: Serialize>(
+        &self,
+        transaction: &mut impl AsAsyncConnection,
+        value: T,
+    ) -> JobResult<T> {
+        let own_commit = self.attempt.own_commit.as_ref().ok_or(
+            "only an async step, or the async handler of one stored job, can be completed in a transaction",
+        )?;
+        match own_commit.write(transaction, payload::encode_value(&value)?).await? {
+            true => Ok(value),
+            false => Err(self.attempt.stop_reason().unwrap_or(StopReason::LockLost).into()),
+        }
+    }
+
+    /// The job's span, which continues its enqueuer's trace. A handler runs in it already, unless it takes a batch.
+    #[cfg(feature = "tracing")]
+    pub fn span(&self) -> tracing::Span {
+        self.attempt.lease.span.get().0
     }
 
     /// An error if the handler should stop. Call it with `?` between the steps of long work.

@@ -87,8 +87,9 @@ impl Handler {
         let plain = Self::new(JobType::new(J::TYPE), |client| {
             Runner::Transactional(Box::new(move |inputs, transaction| {
                 let mut call = |(json, attempt): (String, Attempt)| {
-                    let encode = encoder(&attempt.lease);
-                    encode(handler(decode(json)?, transaction.connection(), &Context::new(attempt, &client)))
+                    let (encode, span) = (encoder(&attempt.lease), attempt.lease.span.get());
+                    let context = Context::new(attempt, &client);
+                    span.in_scope(|| encode(handler(decode(json)?, transaction.connection(), &context)))
                 };
                 let own = inputs.into_iter().map(|input| Some(catch_panic(|| call(input)))).collect();
                 BatchResult { own, rest: Ok(()) }

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
 
+use super::Client;
 use crate::error::{Error, Result};
-use crate::job::{InstanceId, JobId, JobType, NewTimer, Series, SessionName};
+use crate::job::{InstanceId, JobId, NewTimer, Series, SessionName, ValidJob};
 use crate::schedule::Schedule;
 use crate::time::DbTime;
 use crate::timers::{MemoryTimers, Ownership, Replication};
@@ -19,7 +20,7 @@ pub(super) struct Local {
 
 /// Timers in one engine's memory. They go by this machine's clock, cost no database write unless they are replicated,
 /// and end with the instance. [`Client::local_timers`](crate::Client::local_timers) gives it.
-pub struct LocalTimers<'a>(pub(super) Option<&'a Local>);
+pub struct LocalTimers<'a>(pub(super) &'a Client);
 
 /// What a timer belongs to, such as a call or a process instance, whose state is on one instance at a time.
 #[derive(Clone, Copy, Debug)]
@@ -33,8 +34,8 @@ pub enum Session<'a> {
 impl LocalTimers<'_> {
     /// Arms a timer here alone. This engine must have its handler.
     pub fn arm(&self, timer: NewTimer) -> Result<JobId> {
-        let (job_type, payload, series) = unpack(timer, self.memory()?.now())?;
-        self.memory()?.arm(&job_type, payload, series)
+        let (job, series) = unpack(timer, self.memory()?.now())?;
+        self.memory()?.arm(self.0.through_hooks(job)?, series)
     }
 
     /// Arms a session's timer. With a `replication_factor` of 1 or more, one other instance fires it if this one
@@ -46,8 +47,8 @@ impl LocalTimers<'_> {
             Session::Local => refuse("needs a replicated session, and this one is local"),
             Session::Replicated(None) => refuse("needs the session's ownership record"),
             Session::Replicated(Some(ownership)) => {
-                let (job_type, payload, series) = unpack(timer, self.memory()?.now())?;
-                Sessions(self.0).replication()?.arm(ownership, &job_type, payload, series)
+                let (job, series) = unpack(timer, self.memory()?.now())?;
+                self.0.sessions().replication()?.arm(ownership, &job.job_type, job.payload, series)
             }
         }
     }
@@ -70,6 +71,8 @@ impl LocalTimers<'_> {
     fn memory(&self) -> Result<&MemoryTimers> {
         let local = self
             .0
+            .local()
+            .get()
             .ok_or_else(|| Error::Invalid("timers in memory need an engine's own client".to_owned()))?;
         local.memory.as_deref().ok_or_else(no_thread)
     }
@@ -81,14 +84,14 @@ pub(super) fn no_thread() -> Error {
     )
 }
 
-fn unpack(timer: NewTimer, now: DbTime) -> Result<(JobType, String, Series)> {
+fn unpack(timer: NewTimer, now: DbTime) -> Result<(ValidJob, Series)> {
     let job = timer.job.into_unnumbered()?;
     if timer.scheduler.is_some() || job.retry.is_some() || job.links.is_some() {
         return Err(Error::Invalid(
             "a timer in memory takes no scheduler, retry policy or business key".to_owned(),
         ));
     }
-    Ok((job.job_type, job.payload, Series::start(timer.schedule, timer.missed, now)))
+    Ok((job, Series::start(timer.schedule, timer.missed, now)))
 }
 
 /// The ownership records of replicated sessions. [`Client::sessions`](crate::Client::sessions) gives it, on an engine

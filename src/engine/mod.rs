@@ -2,6 +2,7 @@
 
 mod announcer;
 mod assembly;
+mod asynchronous;
 mod batch;
 mod builder;
 mod client;
@@ -31,6 +32,10 @@ use crossbeam_channel::RecvTimeoutError;
 use parking_lot::Mutex;
 use tokio::runtime::{Handle, RuntimeFlavor};
 
+pub use self::asynchronous::{
+    AsyncJobs, AsyncLocalTimers, AsyncPorts, AsyncSessions, AsyncTasks, AsyncTenants, AsyncTimers,
+    AsyncTopics, AsyncWithin,
+};
 pub use self::batch::BatchJob;
 pub use self::builder::EngineBuilder;
 pub use self::client::{Client, Within};
@@ -51,6 +56,7 @@ pub use self::tenants::Tenants;
 pub use self::test_kit::{TestEngine, TestRun};
 pub use self::timers::{TimerInfo, Timers};
 pub use self::tuning::Advice;
+use crate::blocking::off_the_runtime;
 use crate::config::Settings;
 use crate::error::Result;
 use crate::executor::{ExecutorSpec, Executors, Health, Progress, ShutdownReport, Stats};
@@ -59,6 +65,7 @@ use crate::timers::SessionWatch;
 
 /// How long a runtime gets to show that it runs tasks while the dropping thread is blocked.
 const PROBE_LIMIT: Duration = Duration::from_secs(1);
+const IDLE_CHECK_INTERVAL: Duration = Duration::from_millis(20);
 
 /// One instance: it takes the jobs that it has handlers for, and runs them until it is shut down or dropped.
 ///
@@ -122,7 +129,18 @@ impl Engine {
     pub fn wait_until_idle(&self) -> Result<()> {
         while !self.is_idle()? {
             self.executors().into_iter().try_for_each(Executors::prepare_for_blocking)?;
-            std::thread::sleep(Duration::from_millis(20));
+            std::thread::sleep(IDLE_CHECK_INTERVAL);
+        }
+        Ok(())
+    }
+
+    /// [`Engine::wait_until_idle`] for async code.
+    pub async fn wait_until_idle_async(&self) -> Result<()> {
+        while let Some(executors) = self.executors().cloned()
+            && !off_the_runtime(move || executors.is_idle()).await?
+        {
+            // The caller's runtime may have no timers.
+            off_the_runtime(|| std::thread::sleep(IDLE_CHECK_INTERVAL)).await;
         }
         Ok(())
     }
@@ -212,14 +230,4 @@ fn stop(executors: &Executors) -> ShutdownReport {
         log::warn!("job {id} could not be saved or freed, and will run again once its lock has expired");
     }
     report
-}
-
-/// Runs a blocking call where it holds up no tokio worker.
-pub(crate) async fn off_the_runtime<T: Send + 'static>(call: impl FnOnce() -> T + Send + 'static) -> T {
-    match tokio::task::spawn_blocking(call).await {
-        Ok(value) => value,
-        Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
-        // The runtime is shutting down, and is about to drop this future.
-        Err(_) => std::future::pending().await,
-    }
 }

@@ -8,8 +8,8 @@ use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use slotmap::{DefaultKey, SlotMap};
 
-use super::off_the_runtime;
 use super::table_set::TableSet;
+use crate::blocking::off_the_runtime;
 use crate::error::{Error, Result};
 use crate::executor::{SourceSignal, TimeDriver};
 use crate::job::{JobId, payload};

@@ -9,6 +9,7 @@ use crate::job::InstanceId;
 use crate::store::{Migration, Store};
 
 /// The tables that the settings name: the engine's, and its schedulers'. It displays as a list of them, without any password.
+#[derive(Clone)]
 pub struct Tables(Settings);
 
 impl Tables {

@@ -76,7 +76,7 @@ impl TimerInfo {
 impl Timers<'_> {
     /// Stores a timer, whose schedule starts now by the database's clock.
     pub fn create(&mut self, timer: NewTimer) -> Result<JobId> {
-        let job = timer.job.into_valid()?;
+        let job = self.client.through_hooks(timer.job.into_valid()?)?;
         let scheduler = self.client.table_sets().scheduler(timer.scheduler.as_deref())?;
         let tables = self.client.table_sets().of(scheduler)?;
         self.check(&tables).and(check_write(self.client, &tables, &self.via))?;
@@ -92,7 +92,10 @@ impl Timers<'_> {
         };
         tables
             .enqueuer
-            .enqueue_via(&mut self.via, vec![ValidJob { links: job.links, ..row.into_job() }])
+            .enqueue_via(
+                &mut self.via,
+                vec![ValidJob { links: job.links, metadata: job.metadata, ..row.into_job() }],
+            )
             .map(|_| job.id)
     }
 

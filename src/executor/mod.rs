@@ -26,6 +26,7 @@ pub use self::state::health::{Health, LastError, Progress, RunningJob};
 pub(crate) use self::state::lease::Lease;
 pub use self::state::observers::Outcome;
 pub(crate) use self::state::observers::Watcher;
+pub(crate) use self::state::own_commit::{OwnCommit, OwnWrite};
 pub(crate) use self::state::source::{InMemory, JobSource};
 pub(crate) use self::supervisor::Executors;
 #[cfg(feature = "test-kit")]

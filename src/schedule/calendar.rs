@@ -40,12 +40,11 @@ impl Period {
 
     pub fn of(span: Span) -> Option<Self> {
         let time = span.years(0).months(0).weeks(0).days(0);
-        Some(Self {
+        (!span.is_negative()).then_some(Self {
             months: i64::from(span.get_years()) * 12 + i64::from(span.get_months()),
             days: i64::from(span.get_weeks()) * 7 + i64::from(span.get_days()),
             micros: micros(jiff::SignedDuration::try_from(time).ok()?.try_into().ok()?),
         })
-        .filter(|_| !span.is_negative())
     }
 
     pub fn has_date_part(&self) -> bool {

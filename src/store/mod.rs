@@ -1,11 +1,12 @@
 //! Every statement, behind operations in the executor's own words. Only this module knows which database it is.
 //!
 //! It is built in layers, and each imports only from those before it: `sql`, `conn`, `pool`, `handle`, `rows`, `rules`,
-//! `ops`, `admin` and `backend`. tests/layers.rs checks that.
+//! `ops`, `admin`, `backend` and `adapters`. tests/layers.rs checks that.
 
 // With no database compiled in, only `Store::connect`'s refusal is reachable. With one, some of the seams are spare.
 #![cfg_attr(not(all(feature = "sqlite", feature = "postgres")), allow(dead_code, unused_imports))]
 
+mod adapters;
 mod admin;
 mod backend;
 mod conn;
@@ -22,6 +23,7 @@ mod stored_json_test;
 
 use std::sync::Arc;
 
+pub use self::adapters::AsAsyncConnection;
 pub use self::admin::schema::Migration;
 pub(crate) use self::handle::{Store, Via};
 pub(crate) use self::ops::inbox::InboxPass;
@@ -60,7 +62,8 @@ impl Store {
             lock_time: executor.shortest_lock_time(),
             results_time: executor.results_time,
             seems_to_keep_history: Arc::default(),
-            uses_fast_paths: true,
+            // PostgreSQL's functions read the server's clock, and would ignore a test's.
+            uses_fast_paths: backend.is_embedded() || !executor.clock.is_stopped(),
             clock: executor.clock.clone(),
             has_sessions: true,
             server: Default::default(),

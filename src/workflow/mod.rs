@@ -3,6 +3,7 @@
 //! | File | Job |
 //! |---|---|
 //! | `handle`, `step`, `call` | What the function calls, and the futures that it gets |
+//! | `trial` | One attempt of a step |
 //! | `history` | Decides what each of those futures does next. It does no I/O |
 //! | `driver`, `wakeup` | Polls the function, and does the I/O that the history asks for |
 //! | `execution` | One function with its history, from its start to its outcome |
@@ -15,6 +16,7 @@ mod execution;
 mod handle;
 mod history;
 mod step;
+mod trial;
 mod wakeup;
 
 use std::sync::Arc;
@@ -26,7 +28,8 @@ pub use self::call::Wait;
 use self::execution::Execution;
 pub use self::handle::Workflow;
 pub use self::step::Step;
-use crate::engine::{Client, Handler, decode, off_the_runtime};
+use crate::blocking::off_the_runtime;
+use crate::engine::{Client, Handler, decode};
 use crate::executor::{Runner, WorkflowRun};
 use crate::job::{Firing, Job, JobId, JobResult, JobType, NewJob, ValidJob, payload};
 use crate::model::RunOutcome;

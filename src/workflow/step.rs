@@ -1,33 +1,29 @@
-//! A step that runs the application's code, and each attempt of it.
+//! A step that runs the application's code.
 
 use std::fmt;
-use std::future::{pending, poll_fn};
-use std::pin::{Pin, pin};
+use std::future::pending;
+use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{self, Poll, Wake};
-use std::time::{Duration, Instant};
+use std::task::{self, Poll};
+use std::time::Duration;
 
-use futures_util::future::{BoxFuture, poll_immediate};
+use futures_util::future::BoxFuture;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::call::{Awaited, Shared, as_code_of};
-use super::driver::crashes_at;
-use super::history::{Call, Exit, Turn, Verdict};
-use super::wakeup::count_while_unpolled;
+use super::call::{Awaited, Shared};
+use super::history::{Call, Turn};
+use super::trial::Trial;
 use crate::config::Timeout;
 use crate::engine::Context;
-use crate::executor::{
-    Attempt, OwnTransaction, StepAttempt, StopReason, WorkflowRun, catch_panic, catch_panic_async,
-};
-use crate::job::{ErrorKind, Failure, JobError, JobResult, RetryPolicy, payload};
+use crate::job::{JobError, JobResult, RetryPolicy, payload};
 use crate::model::{StepKey, StepKind};
 use crate::store::Transaction;
-use crate::time::{LONGEST_DELAY, format_duration};
+use crate::time::LONGEST_DELAY;
 
 /// A step's value as JSON.
-type Value = JobResult<Arc<str>>;
-type TransactionalFn = dyn Fn(&mut Transaction<'_>, &Context) -> Value + Send + Sync;
+pub(super) type Value = JobResult<Arc<str>>;
+pub(super) type TransactionalFn = dyn Fn(&mut Transaction<'_>, &Context) -> Value + Send + Sync;
 
 pub(super) enum Body<'a> {
     Async(Box<dyn FnMut(Context) -> BoxFuture<'a, Value> + Send + 'a>),
@@ -44,14 +40,14 @@ pub struct Step<'a, T> {
     running: Option<BoxFuture<'a, JobResult<T>>>,
 }
 
-struct Plan<'a> {
-    shared: Arc<Shared>,
+pub(super) struct Plan<'a> {
+    pub shared: Arc<Shared>,
     /// `None` if asking for the step has halted the workflow.
     key: Option<StepKey>,
-    kind: StepKind,
+    pub kind: StepKind,
     body: Body<'a>,
-    retry: Option<RetryPolicy>,
-    timeout: Option<Timeout>,
+    pub retry: Option<RetryPolicy>,
+    pub timeout: Option<Timeout>,
 }
 
 impl<'a, T> Step<'a, T> {
@@ -126,7 +122,7 @@ impl Plan<'_> {
         loop {
             let trial = match awaited.turn().await {
                 Turn::Ended(entry) => return self.shared.value_of(entry).await,
-                Turn::Start(number) => self.trial(&awaited.key, number),
+                Turn::Start(number) => Trial::new(&self, &awaited.key, number),
             };
             match &mut self.body {
                 Body::Async(body) => trial.run_async(body).await,
@@ -140,150 +136,5 @@ impl Plan<'_> {
                 }
             }
         }
-    }
-
-    fn trial(&self, key: &StepKey, number: u32) -> Trial {
-        let run = self.shared.run.lock().clone().expect("a workflow is polled only under a lock");
-        let (generation, is_compensation) =
-            (self.shared.history.lock().generation, self.kind == StepKind::Compensation);
-        Trial {
-            step: StepAttempt::new(&run.attempt, key.clone(), generation, number, is_compensation).into(),
-            shared: self.shared.clone(),
-            retry_in: run.step_retry_delay(self.retry.as_ref(), number),
-            timeout: self.timeout.unwrap_or_else(|| run.step_timeout()),
-            run,
-        }
-    }
-}
-
-/// One attempt of a step.
-struct Trial {
-    shared: Arc<Shared>,
-    run: WorkflowRun,
-    step: Arc<StepAttempt>,
-    /// The delay until the next attempt, should this one fail.
-    retry_in: Option<Duration>,
-    timeout: Timeout,
-}
-
-impl Trial {
-    fn attempt(&self) -> Attempt {
-        Attempt {
-            step: Some(self.step.clone()),
-            is_last: self.retry_in.is_none(),
-            ..self.run.attempt.clone()
-        }
-    }
-
-    /// Starts the attempt's time, and returns its context and its deadline. `None` if it must not start after all.
-    fn begin(&self, transaction: Option<OwnTransaction>) -> Option<(Context, Option<Instant>)> {
-        let attempt = Attempt { transaction, ..self.attempt() };
-        if !self.run.may_go_on() || attempt.stop_reason().is_some() {
-            return None;
-        }
-        let deadline = self.timeout.map(|timeout| Instant::now() + timeout);
-        self.step.time_out_at(deadline);
-        Some((Context::new(attempt, &self.shared.client), deadline))
-    }
-
-    async fn run_async<'a>(self, body: &mut (dyn FnMut(Context) -> BoxFuture<'a, Value> + Send + 'a)) {
-        let Some((context, deadline)) = self.begin(None) else { return self.end(Verdict::Undecided) };
-        let mut work = pin!(catch_panic_async(async { body(context).await }));
-        let mut work = poll_fn(|context| as_code_of(None, || work.as_mut().poll(context)));
-        // A timer costs more than a short step does, so only a step that has to wait gets one.
-        let result = match poll_immediate(&mut work).await {
-            Some(result) => result,
-            None => {
-                let deadline = deadline.unwrap_or_else(|| Instant::now() + LONGEST_DELAY);
-                let limited = self.run.attempt.stop_signal.timeout_at(deadline, work);
-                let result = Box::pin(count_while_unpolled(&self.shared.wakeup, limited)).await;
-                result.unwrap_or_else(|_| Err(StopReason::TimedOut.into()))
-            }
-        };
-        self.end(self.verdict(result));
-    }
-
-    fn on_pool(self, run: impl FnOnce(&Self) -> Verdict + Send + 'static) {
-        self.shared.history.lock().runs_on_pool(&self.step);
-        self.run.clone().on_pool(move || {
-            let verdict = run(&self);
-            // The wake-up comes under the lock, or the driver could find nothing running and take the workflow for idle.
-            let mut history = self.shared.history.lock();
-            history.end_attempt(&self.step.key, verdict);
-            self.shared.wakeup.wake_by_ref();
-        });
-    }
-
-    fn run_blocking(&self, body: &(dyn Fn(&Context) -> Value + Send + Sync)) -> Verdict {
-        self.begin(None)
-            .map_or(Verdict::Undecided, |(context, _)| self.verdict(catch_panic(|| body(&context))))
-    }
-
-    fn transact(&self, body: &TransactionalFn) -> Verdict {
-        let (history, mut entry) = (&self.shared.history, None);
-        let leave = |outcome| {
-            history.lock().exit.get_or_insert(Exit::With(outcome));
-            Verdict::Undecided
-        };
-        let result = self.run.transact(self.timeout, |transaction| {
-            let Some((context, _)) = self.begin(Some(OwnTransaction { is_foreign: false })) else {
-                return Ok(None);
-            };
-            let value = catch_panic(|| body(transaction, &context))?;
-            if self.step.is_withdrawn() {
-                return Ok(None);
-            }
-            let checkpoint = history.lock().prepare_commit(&self.step.key, value);
-            let checkpoint = self.run.with_progress(checkpoint);
-            entry = Some(checkpoint.records[0].entry.clone());
-            Ok((!crashes_at(&self.shared, entry.iter(), false)).then_some(checkpoint))
-        });
-        match (result, entry) {
-            (Err(outcome), _) => leave(outcome),
-            (Ok(None), None) => Verdict::Undecided,
-            (Ok(Some(Ok(()))), Some(entry)) if !crashes_at(&self.shared, [&entry].into_iter(), true) => {
-                Verdict::Committed(entry)
-            }
-            (Ok(Some(Err(error))), entry) => {
-                entry.iter().for_each(|entry| history.lock().release_place(entry));
-                self.verdict(Err(error))
-            }
-            (Ok(_), _) => leave(self.run.crashed()),
-        }
-    }
-
-    fn verdict(&self, result: Value) -> Verdict {
-        let error = match result {
-            Ok(value) => return Verdict::Done(value),
-            Err(JobError(error)) => error,
-        };
-        let (message, retry_in) = match (error, self.attempt().stop_reason()) {
-            (ErrorKind::Snooze(delay), _) => return Verdict::Again(delay, None),
-            (ErrorKind::GiveUp(message) | ErrorKind::Step(message, _), _) => (message, None),
-            (ErrorKind::Fail(message), None) => (message, self.retry_in),
-            (ErrorKind::Fail(message), Some(StopReason::TimedOut)) => (
-                format!("timed out after {}: {message}", format_duration(self.timeout.unwrap_or_default())),
-                self.retry_in,
-            ),
-            (ErrorKind::Fail(_), Some(_)) => return Verdict::Undecided,
-        };
-        let failure = Failure::new(self.step.number, &message);
-        let (id, key, number, shown) = (self.shared.id, &self.step.key, self.step.number, failure.excerpt());
-        match retry_in {
-            Some(delay) => {
-                log::warn!(
-                    "the step {key} of job {id} failed attempt {number}, next in {delay:.1?}: {shown:?}"
-                );
-                Verdict::Again(delay, Some(failure.message.into()))
-            }
-            None => {
-                log::warn!("the step {key} of job {id} is given up after attempt {number}: {shown:?}");
-                Verdict::Failed(failure.message.into())
-            }
-        }
-    }
-
-    fn end(&self, verdict: Verdict) {
-        self.shared.history.lock().end_attempt(&self.step.key, verdict);
     }
 }

@@ -9,7 +9,7 @@ use tokio::sync::Notify;
 use tokio::task::coop::unconstrained;
 
 use crate::executor::signal::{AtomicInstant, Latch, TimeDriver};
-use crate::executor::state::Lease;
+use crate::executor::state::{Lease, OwnCommit};
 use crate::model::{Ordinal, StepKey};
 use crate::time::LONGEST_DELAY;
 
@@ -115,6 +115,8 @@ pub(crate) struct Attempt {
     pub stop_signal: Arc<StopSignal>,
     /// Set if this is an attempt of one of a workflow's steps.
     pub step: Option<Arc<StepAttempt>>,
+    /// Set if it may complete itself in an async driver's transaction.
+    pub own_commit: Option<Arc<OwnCommit>>,
 }
 
 pub(crate) struct StepAttempt {

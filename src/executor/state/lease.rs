@@ -13,6 +13,7 @@ use crate::executor::signal::{AtomicInstant, Latch};
 use crate::job::{Firing, FiringPlan, Series, TenantName};
 use crate::model::{Flags, Lane, LockToken, RunOutcome, Write};
 use crate::time::DbTime;
+use crate::trace::{JobFields, JobSpan};
 
 /// One lock, from its claim until its outcome is saved.
 pub(crate) struct Lease {
@@ -37,6 +38,7 @@ pub(crate) struct Lease {
     /// job never starts on a lock that the database already sees as expired.
     pub valid_until: AtomicInstant,
     pub flags: LeaseFlags,
+    pub span: JobSpan,
 }
 
 /// The part of a lease that only a timer of the timer service has.
@@ -93,6 +95,17 @@ impl Lease {
         self.flags.running.load(SeqCst)
     }
 
+    pub fn open_span(&self) {
+        self.span.open(JobFields {
+            id: self.token.id,
+            job_type: &self.lane.job_type,
+            queue: &self.lane.queue,
+            tenant: self.tenant.as_ref(),
+            attempt: self.attempts.saturating_add(1),
+            metadata: self.metadata.as_deref(),
+        });
+    }
+
     pub fn series(&self) -> Option<&Series> {
         self.timer.as_ref()?.series.as_ref().ok()
     }
@@ -147,7 +160,7 @@ impl Leases {
     /// Returns `None` once the executor has drained, because no thread would renew or save a new lease.
     pub fn late_guard(self: &Arc<Self>) -> Option<LeaseGuard> {
         self.open
-            .fetch_update(SeqCst, SeqCst, |open| (open > 0).then_some(open + 1))
+            .try_update(SeqCst, SeqCst, |open| (open > 0).then_some(open + 1))
             .ok()
             .map(|_| LeaseGuard(self.clone()))
     }

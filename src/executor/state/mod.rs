@@ -8,6 +8,7 @@ pub(super) mod health;
 pub(super) mod lease;
 pub(super) mod observers;
 pub(super) mod outbox;
+pub(super) mod own_commit;
 pub(super) mod pool;
 pub(super) mod source;
 
@@ -22,5 +23,6 @@ pub(super) use self::health::{Health, Progress, RunningJob, ServiceHealth};
 pub(super) use self::lease::{Lease, LeaseFlags, LeaseGuard, Leases, TimerLease};
 pub(super) use self::observers::{Observers, Outcome, Watcher};
 pub(super) use self::outbox::{Outbox, Report};
+pub(super) use self::own_commit::{OwnCommit, OwnWrite};
 pub(super) use self::pool::{Pool, Sizes, Worker};
 pub(super) use self::source::JobSource;

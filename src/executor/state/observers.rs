@@ -70,7 +70,15 @@ impl Outcome {
     }
 
     pub(crate) fn is_failure(&self) -> bool {
-        matches!(self, Self::Failed { .. } | Self::Dead { .. })
+        self.error().is_some()
+    }
+
+    pub(crate) fn error(&self) -> Option<&str> {
+        if let Self::Failed { error, .. } | Self::Dead { error } = self { Some(error) } else { None }
+    }
+
+    pub(crate) fn label(&self) -> &'static str {
+        OUTCOME_LABELS[self.index()]
     }
 
     fn index(&self) -> usize {

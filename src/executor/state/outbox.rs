@@ -54,8 +54,24 @@ impl ExecutorState {
         answer.recv().unwrap_or(false)
     }
 
-    /// Has a write that keeps the lock made in the next group.
-    pub fn write_and_tell(
+    /// Has a write that keeps the lock made in the next group, and says whether it was. It waits for any transaction that
+    /// holds the job's row.
+    pub fn write_async(
+        self: &Arc<Self>,
+        lease: &Arc<Lease>,
+        write: Write,
+    ) -> impl Future<Output = bool> + Send + use<> {
+        let (waiter, answer) = tokio::sync::oneshot::channel();
+        self.write_and_tell(lease, write, move |is_written| _ = waiter.send(is_written));
+        async { answer.await.unwrap_or(false) }
+    }
+
+    /// Whether the lock is still held once the transaction that has the job's row, if any, has ended.
+    pub fn is_still_held(self: &Arc<Self>, lease: &Arc<Lease>) -> impl Future<Output = bool> + Send + use<> {
+        self.write_async(lease, Write::Renew(self.sources[lease.source_id].config.lock_time))
+    }
+
+    fn write_and_tell(
         self: &Arc<Self>,
         lease: &Arc<Lease>,
         write: Write,

@@ -74,6 +74,7 @@ impl ShutdownReport {
 }
 
 /// An engine's executors, each with a pool of its own. The first runs the jobs.
+#[derive(Clone)]
 pub(crate) struct Executors {
     all: Vec<Arc<ExecutorState>>,
     /// For each service, the part of the health in which its panics show.

@@ -4,12 +4,9 @@
 //! job at fault is alone. When a transaction is rolled back because of some jobs, the others are called again without
 //! them. A transactional handler for single jobs gets batches of one.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use crate::executor::state::{
-    AsyncBatchFn, BatchResult, BlockingBatchFn, Inputs, Registered, TransactionalFn,
-};
+use crate::executor::state::{AsyncBatchFn, BatchResult, BlockingBatchFn, Inputs, TransactionalFn};
 use crate::executor::worker::outcome;
 use crate::executor::worker::run::{Ending, Run};
 use crate::job::{ErrorKind, JobError};
@@ -99,23 +96,14 @@ fn transact(
 fn count_as_finished(group: Vec<Run>, Committed { value, wake_hints }: Committed<BatchResult>) {
     group[0].state.wakeups.follow_up(wake_hints);
     for (mut run, own) in group.into_iter().zip(value.own) {
-        if run.source().memory.is_some() {
-            run.end_with(own.unwrap_or(Ok(None)));
-            continue;
+        match run.source().memory {
+            Some(_) => run.end_with(own.unwrap_or(Ok(None))),
+            None => run.end_as_committed(),
         }
-        run.state.counters.finished.fetch_add(1, Relaxed);
-        if run.job.lease.timer.is_some() {
-            run.source().signal.new_jobs();
-        }
-        run.ending = Ending::Settled;
     }
 }
 
 impl Run {
-    fn handler(&self) -> &Registered {
-        &self.state.handlers[self.job.lease.handler]
-    }
-
     fn has_timed_out(&self) -> bool {
         self.job.lease.flags.timeout_at.has_passed(Instant::now())
     }

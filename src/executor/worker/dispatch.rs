@@ -68,6 +68,7 @@ impl ClaimedBatch {
                 cancelled: job.flags.contains(Flags::CANCELLED).into(),
                 ..LeaseFlags::default()
             },
+            span: Default::default(),
         };
         let handler = &state.handlers[handler];
         // A timer in memory dies with its process, so its starts need no record.

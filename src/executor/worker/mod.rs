@@ -59,7 +59,7 @@ fn run_blocking(state: &Arc<ExecutorState>, job: QueuedJob) {
         Runner::Blocking(handler) => {
             let Some(mut run) = Run::new(state, job).prepare() else { return };
             let (payload, attempt) = run.start();
-            run.end_with(catch_panic(|| handler(payload, attempt)));
+            run.end_with(run.job.lease.span.get().in_scope(|| catch_panic(|| handler(payload, attempt))));
         }
         Runner::BlockingBatch(handler) => calls::call_blocking(prepare(runs_of(state, job)), handler),
         Runner::Transactional(handler) => calls::call_in_transaction(prepare(runs_of(state, job)), handler),

@@ -7,11 +7,12 @@ use std::time::{Duration, Instant};
 use crate::executor::policy::{Isolation, StartRule};
 use crate::executor::signal::catch_panic_async;
 use crate::executor::state::{
-    Attempt, ExecutorState, JobSource, Outcome, OwnTransaction, QueuedJob, Returned, Runner, WorkflowRun,
+    Attempt, ExecutorState, JobSource, Outcome, OwnCommit, OwnTransaction, OwnWrite, QueuedJob, Registered,
+    Returned, Runner, WorkflowRun,
 };
 use crate::executor::worker::outcome;
 use crate::job::{Placement, Series, TaskName};
-use crate::model::{Flags, RunOutcome};
+use crate::model::{Flags, RunOutcome, WakeHints};
 
 /// A faulty timer is postponed and not put aside for good, because another instance may know its zone or its syntax.
 const FAULTY_RECHECK: Duration = Duration::from_secs(600);
@@ -198,8 +199,8 @@ impl Run {
     }
 
     pub async fn await_handler(&mut self) {
-        let (payload, attempt) = self.start();
-        let handler = match &self.state.handlers[self.job.lease.handler].runner {
+        let ((payload, attempt), span) = (self.start(), self.job.lease.span.get());
+        let handler = match &self.handler().runner {
             Runner::Async(handler) => handler,
             Runner::Workflow(workflow) => {
                 let run = WorkflowRun {
@@ -207,12 +208,14 @@ impl Run {
                     recorded_crashes: self.crashes_if_started(),
                     attempt,
                 };
-                let outcome = catch_panic_async(async { Ok(workflow(payload, run.clone()).await) }).await;
+                let outcome =
+                    span.around(catch_panic_async(async { Ok(workflow(payload, run.clone()).await) })).await;
                 self.ending = Ending::Outcome(outcome.unwrap_or_else(|panic| run.halted(&panic.to_string())));
                 return;
             }
             _ => unreachable!("this pool has only async handlers"),
         };
+        let attempt = Attempt { own_commit: self.own_commit(), ..attempt };
         let until_stopped = async {
             let future = handler(payload, attempt.clone());
             tokio::select! {
@@ -221,14 +224,65 @@ impl Run {
                 reason = attempt.stopped() => Err(reason.into()),
             }
         };
-        let result = catch_panic_async(until_stopped).await;
-        self.end_with(result);
+        let result = span.around(catch_panic_async(until_stopped)).await;
+        match attempt.own_commit.and_then(|own_commit| own_commit.close()) {
+            Some(OwnWrite::Made(_, wake_hints)) => self.end_after_own_write(result, wake_hints).await,
+            Some(OwnWrite::Refused) => {
+                self.ending = Ending::Outcome(outcome::interrupted(&self.job.lease, self.handler()))
+            }
+            Some(OwnWrite::Begun | OwnWrite::Failed(_)) => {
+                self.end_with(result.and(Err(OwnCommit::NOT_COMMITTED.into())))
+            }
+            None => self.end_with(result),
+        }
+    }
+
+    /// A timer in memory has no row to complete.
+    fn own_commit(&self) -> Option<Arc<OwnCommit>> {
+        let (lease, source) = (&self.job.lease, Some(self.source()).filter(|it| it.memory.is_none())?);
+        let owned = lease.clone();
+        OwnCommit::new(&source.store, lease.token, move |value| {
+            let is_wanted = owned.is_awaited() || owned.may_be_awaited() && &*value != "null";
+            owned.ending(RunOutcome::Finished(is_wanted.then_some(value)))
+        })
+    }
+
+    /// Nobody else can end a lock before it lapses. So if it is gone by then, the handler's transaction has committed.
+    async fn end_after_own_write(&mut self, result: Returned, wake_hints: WakeHints) {
+        let lease = self.job.lease.clone();
+        if self.state.is_still_held(&lease).await {
+            return self.end_with(result.and(Err(OwnCommit::NOT_COMMITTED.into())));
+        }
+        self.state.wakeups.follow_up(wake_hints);
+        if lease.valid_until.has_passed(Instant::now()) {
+            return self.ending = Ending::Outcome(lease.release());
+        }
+        if let Err(error) = result {
+            log::warn!(
+                "job {} is finished, but its handler failed after the commit: {error}",
+                lease.token.id
+            );
+        }
+        self.end_as_committed();
+    }
+
+    /// Ends a job that its handler's transaction has finished.
+    pub fn end_as_committed(&mut self) {
+        self.state.counters.finished.fetch_add(1, Relaxed);
+        if self.job.lease.timer.is_some() {
+            self.source().signal.new_jobs();
+        }
+        self.ending = Ending::Settled;
+    }
+
+    pub fn handler(&self) -> &Registered {
+        &self.state.handlers[self.job.lease.handler]
     }
 
     /// A job of a batch can be given to its handler several times in one attempt. Each call has the full timeout, and
     /// the hooks hear only of the first.
     pub fn begin_attempt(&self) -> Attempt {
-        let (lease, timeout) = (&self.job.lease, self.state.handlers[self.job.lease.handler].timeout);
+        let (lease, timeout) = (&self.job.lease, self.handler().timeout);
         // A workflow's timeout is for each of its steps.
         lease
             .flags
@@ -236,7 +290,8 @@ impl Run {
             .set(timeout.filter(|_| !lease.is_workflow).map(|timeout| Instant::now() + timeout));
         let attempt = self.attempt();
         if !lease.flags.running.swap(true, Relaxed) {
-            self.state.observers.starting(&attempt);
+            lease.open_span();
+            lease.span.get().in_scope(|| self.state.observers.starting(&attempt));
         }
         attempt
     }
@@ -250,6 +305,7 @@ impl Run {
             is_last: outcome::retry_delay(lease, handler, source).is_none(),
             stop_signal: self.state.stop_signal.clone(),
             step: None,
+            own_commit: None,
         }
     }
 
@@ -258,12 +314,7 @@ impl Run {
     }
 
     fn outcome_of(&self, result: Returned) -> RunOutcome {
-        outcome::outcome_of(
-            &self.job.lease,
-            &self.state.handlers[self.job.lease.handler],
-            self.source(),
-            result,
-        )
+        outcome::outcome_of(&self.job.lease, self.handler(), self.source(), result)
     }
 }
 
@@ -282,9 +333,7 @@ impl Drop for Run {
         let has_run = lease.flags.running.swap(false, SeqCst);
         let write = match std::mem::replace(&mut self.ending, Ending::Settled) {
             Ending::NotStarted => Some(lease.release()),
-            Ending::Started => {
-                Some(outcome::interrupted(lease, &self.state.handlers[self.job.lease.handler]))
-            }
+            Ending::Started => Some(outcome::interrupted(lease, self.handler())),
             Ending::Outcome(write) => Some(write),
             Ending::Settled => None,
         };
@@ -293,7 +342,11 @@ impl Drop for Run {
         }
         let (outcome, run_time) = (Outcome::of(write.as_ref()), self.began.elapsed());
         if has_run || outcome.is_failure() {
-            self.state.observers.ended(lease, || self.attempt(), &outcome, run_time);
+            lease
+                .span
+                .get()
+                .in_scope(|| self.state.observers.ended(lease, || self.attempt(), &outcome, run_time));
+            lease.span.close(outcome.label(), outcome.error());
         }
         self.state.conclude(&self.job, write, has_run.then_some(run_time));
     }

@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 use crate::config::Timeout;
 use crate::error::Result;
 use crate::executor::policy::PoolKind;
-use crate::executor::state::{Attempt, Lease, Registered, WorkflowRun};
+use crate::executor::state::{Attempt, Lease, OwnCommit, Registered, WorkflowRun};
 use crate::executor::worker::outcome;
 use crate::job::{JobResult, RetryPolicy};
-use crate::model::{Checkpoint, RunOutcome, Write};
+use crate::model::{Checkpoint, Ordinal, RunOutcome, WakeHints, Write};
 use crate::store::{NotCommitted, Store, Transaction};
 
 impl WorkflowRun {
@@ -55,11 +55,29 @@ impl WorkflowRun {
 
     /// Commits a checkpoint together with those of other workflows. False if it will never be written.
     pub fn save(&self, checkpoint: Arc<Checkpoint>) -> impl Future<Output = bool> + Send + use<> {
-        let (waiter, answer) = tokio::sync::oneshot::channel();
-        self.state.write_and_tell(self.lease(), Write::Checkpoint(checkpoint), move |is_written| {
-            _ = waiter.send(is_written)
-        });
-        async { answer.await.unwrap_or(false) }
+        self.state.write_async(self.lease(), Write::Checkpoint(checkpoint))
+    }
+
+    /// Lets an async step record itself in the application's transaction.
+    pub fn own_commit(
+        &self,
+        prepare: impl FnOnce(Arc<str>) -> Checkpoint + Send + 'static,
+    ) -> Option<Arc<OwnCommit>> {
+        OwnCommit::new(&self.state.store, self.lease().token, |value| {
+            Write::Checkpoint(prepare(value).into())
+        })
+    }
+
+    /// Whether the application has committed the transaction in which a step wrote this entry. `None` if the workflow must
+    /// stop before that is known.
+    pub async fn has_committed(&self, ordinal: Ordinal, wake_hints: WakeHints) -> Option<bool> {
+        let id = self.lease().token.id;
+        let look = || self.clone().read(move |store| store.has_entry(id, ordinal));
+        // A commit may still be under way, so a missing entry proves nothing until the job's row is free.
+        let is_committed =
+            look().await? || self.state.is_still_held(self.lease()).await.then_some(look())?.await?;
+        self.state.wakeups.follow_up(wake_hints);
+        Some(is_committed)
     }
 
     /// Reads the database off the runtime, and tries again through an outage. `None` if the workflow must stop first.

@@ -115,7 +115,7 @@ fn for_all(check: impl Fn(&JobRow, Event<'_>, &Transition)) {
 
 /// The row's next state, or `None` if it is deleted.
 fn next_state(row: &JobRow, next: &Transition) -> Option<State> {
-    Some(next.change.state.unwrap_or(row.state)).filter(|_| !next.deletes_row)
+    (!next.deletes_row).then(|| next.change.state.unwrap_or(row.state))
 }
 
 #[test]

@@ -121,7 +121,7 @@ impl Backend for SqliteBackend {
     }
 
     fn is_in_transaction(&self, conn: &mut Conn<'_>) -> QueryResult<bool> {
-        Ok(ask_handle(conn.driver, ffi::sqlite3_get_autocommit) == 0)
+        Ok(ask_handle(conn.driver, ffi::sqlite3_get_autocommit) == Some(0))
     }
 
     fn configure(&self, conn: &mut Conn<'_>, timeout: Duration) -> QueryResult<()> {
@@ -227,7 +227,7 @@ fn with_code(error: DieselError, driver: &mut dyn Driver) -> DieselError {
     } else if has_code(ffi::SQLITE_FULL) {
         Fault::DiskFull.assign(error, None)
     } else if has_code(ffi::SQLITE_IOERR) || has_code(ffi::SQLITE_CANTOPEN) {
-        with_system_error(error, ask_handle(driver, ffi::sqlite3_system_errno))
+        with_system_error(error, ask_handle(driver, ffi::sqlite3_system_errno).unwrap_or(0))
     } else {
         error
     }
@@ -245,12 +245,16 @@ fn with_system_error(error: DieselError, number: i32) -> DieselError {
     }
 }
 
-/// Calls one of SQLite's functions that only read a number from the connection's handle.
+/// Calls one of SQLite's functions that only read a number from the connection's handle. An async driver does not
+/// show its handle.
 #[expect(unsafe_code)]
-fn ask_handle(driver: &mut dyn Driver, getter: unsafe extern "C" fn(*mut ffi::sqlite3) -> i32) -> i32 {
-    let connection = (driver as &mut dyn Any).downcast_mut::<SqliteConnection>().expect("this backend's");
+fn ask_handle(
+    driver: &mut dyn Driver,
+    getter: unsafe extern "C" fn(*mut ffi::sqlite3) -> i32,
+) -> Option<i32> {
+    let connection = (driver as &mut dyn Any).downcast_mut::<SqliteConnection>()?;
     // SAFETY: the handle is open, and a getter neither keeps it nor changes its state.
-    unsafe { connection.with_raw_connection(|handle| getter(handle)) }
+    Some(unsafe { connection.with_raw_connection(|handle| getter(handle)) })
 }
 
 /// SQLite's own handler backs off to 100 ms, which lets a busy neighbour keep the lock for seconds.

@@ -146,8 +146,9 @@ pub(crate) trait Backend: Syntax {
     fn begin(&self, purpose: Purpose, idle_limit: Duration) -> String;
 
     /// Follows an application's statements. It fails if the transaction was lost on the way, and shortens the idle
-    /// limit so that a frozen process cannot sit on a job's row.
-    fn before_commit(&self, _idle_limit: Duration) -> Option<String> {
+    /// limit so that a frozen process cannot sit on a job's row. In a caller's session, it sets nothing that would
+    /// outlast the transaction.
+    fn before_commit(&self, _idle_limit: Duration, _is_callers: bool) -> Option<String> {
         None
     }
 

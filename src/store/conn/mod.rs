@@ -14,7 +14,7 @@ use crate::model::{LockToken, WakeHints};
 use crate::store::conn::backend::{Backend, Purpose, ServerTraits, SessionMark, Shortcut};
 use crate::store::sql::driver::Driver;
 use crate::store::sql::fault::Fault;
-use crate::store::sql::{IDS_PER_STATEMENT, Row, Sql, Value};
+use crate::store::sql::{IDS_PER_STATEMENT, Row, Sql, Statement, Value};
 use crate::time::{Clock, DbTime};
 
 /// How often a call that loses a deadlock is repeated before its caller hears of it.
@@ -36,7 +36,7 @@ pub(crate) struct Scope {
     pub results_time: Duration,
     /// Whether the tables kept history when that was last read. It only spares a fast path that would be refused.
     pub seems_to_keep_history: Arc<AtomicBool>,
-    /// Only the model test turns these off, to compare them with the portable code.
+    /// Only tests turn these off. The model test compares them with the portable code.
     pub uses_fast_paths: bool,
     pub clock: Clock,
     /// Whether connections keep their sessions from one transaction to the next, as they do unless a pooler is between.
@@ -55,6 +55,8 @@ pub(crate) struct Conn<'a> {
     comment: &'a str,
     /// Whether the caller has a transaction open that diesel does not know of.
     is_in_foreign_transaction: bool,
+    /// Whether the session is the application's, whose settings must stay as they are.
+    pub is_callers: bool,
 }
 
 impl<'a> Conn<'a> {
@@ -68,6 +70,7 @@ impl<'a> Conn<'a> {
             has_snapshot: false,
             comment: "",
             is_in_foreign_transaction: false,
+            is_callers: false,
         }
     }
 
@@ -88,8 +91,8 @@ impl<'a> Conn<'a> {
         call(self.driver).map_err(|error| self.backend.with_code(error, self.driver, self.scope))
     }
 
-    fn as_sent<'v>(&self, sql: Sql<'v>) -> Sql<'v> {
-        self.backend.adapt(sql, self.scope.server).insert(0, self.comment)
+    fn as_sent<'v>(&self, sql: Sql<'v>) -> Statement<'v> {
+        self.backend.adapt(sql, self.scope.server).insert(0, self.comment).statement
     }
 
     pub fn sql<'v>(&self, template: &str, values: impl IntoIterator<Item = Value<'v>>) -> Sql<'v>
@@ -109,7 +112,7 @@ impl<'a> Conn<'a> {
 
     pub fn execute(&mut self, sql: Sql<'_>) -> QueryResult<usize> {
         let sql = self.as_sent(sql);
-        self.call(|driver| driver.execute(&sql))
+        self.call(|driver| driver.execute(sql))
     }
 
     /// Runs a statement on these tokens' rows. Its text ends where their condition goes.
@@ -183,7 +186,7 @@ impl<'a> Conn<'a> {
         mut read: impl FnMut(&dyn Row) -> QueryResult<T>,
     ) -> QueryResult<Vec<T>> {
         let (sql, mut rows) = (self.as_sent(sql), Vec::new());
-        self.call(|driver| driver.each_row(&sql, &mut |row| read(row).map(|value| rows.push(value))))?;
+        self.call(|driver| driver.each_row(sql, &mut |row| read(row).map(|value| rows.push(value))))?;
         Ok(rows)
     }
 
@@ -293,7 +296,8 @@ impl<'a> Conn<'a> {
     }
 
     pub fn before_commit(&mut self) -> QueryResult<()> {
-        self.backend.before_commit(self.scope.lock_time).map_or(Ok(()), |script| self.run_script(&script))
+        let script = self.backend.before_commit(self.scope.lock_time, self.is_callers);
+        script.map_or(Ok(()), |script| self.run_script(&script))
     }
 
     /// Commits on success. Otherwise it rolls back, and keeps the first error even if that fails too.

@@ -70,7 +70,7 @@ impl Game {
         let (slices, lock_hours): (Vec<_>, _) =
             (poll.heads.into_iter().map(slice).collect(), self.random.u32(1..3));
 
-        let mut room = most;
+        let (mut room, has_jobs_without_tenant) = (most, rotation.without_tenant.is_some());
         if has_port {
             let in_port = self.expected.jobs.values_mut().filter(|job| job.spec.queue == PORT_QUEUE);
             let (revoked, in_flight): (Vec<_>, Vec<_>) =
@@ -95,7 +95,7 @@ impl Game {
         };
         let Claim { jobs: claimed, allowance, .. } = self.stores[owner].claim(request).unwrap();
         if has_tenants {
-            self.check_turns(&first, &claimed, room, may_take);
+            self.check_turns(&first, &claimed, (room, has_jobs_without_tenant), may_take);
         } else {
             room = room.min(self.allowance(&first, None));
         }
@@ -145,7 +145,7 @@ impl Game {
         &mut self,
         lane: &Lane,
         claimed: &[ClaimedJob],
-        room: usize,
+        (mut room, has_jobs_without_tenant): (usize, bool),
         may_take: impl Fn(Lock) -> bool,
     ) {
         let (mut able, mut served, mut taken_in_all) = (0, 0, 0);
@@ -161,6 +161,10 @@ impl Game {
             let allowed = self.allowance(lane, tenant);
             assert!(taken.len() <= allowed, "{tenant:?} got more than its limit");
             assert!(taken.iter().all(|(_, job)| left.iter().all(|(_, later)| job.due <= later.due)));
+            // These get their turn on the poll's word, even if all that it saw were locks which the claim must spare.
+            if tenant.is_none() && has_jobs_without_tenant && allowed > 0 && taken.len() + left.len() == 0 {
+                room = room.saturating_sub(1);
+            }
             able += usize::from(allowed > 0 && taken.len() + left.len() > 0);
             (served, taken_in_all) = (served + usize::from(!taken.is_empty()), taken_in_all + taken.len());
             let notes = [("turn", !taken.is_empty()), ("held", allowed == 0 && !left.is_empty())];

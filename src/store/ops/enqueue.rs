@@ -26,7 +26,8 @@ impl Store {
         let ids = ids_of(&jobs);
         let stored = self.connections.call(Caller::Client, Access::Write, limit, move |conn| {
             // SQLite reads the clock as a statement is built, which must be after any wait for the write lock.
-            let is_one_statement = insert::is_one_statement(conn, &jobs) && !conn.backend.is_embedded();
+            let is_one_statement =
+                insert::is_one_statement(conn.backend, &jobs) && !conn.backend.is_embedded();
             let began = std::time::Instant::now();
             loop {
                 let result = conn.retrying(|conn| match is_one_statement {
@@ -69,7 +70,7 @@ impl Store {
         let conn = &mut Conn::new(connection.driver().0, &self.connections.scope);
         self.check_kind(conn.driver.kind())?;
         let commits_by_itself = !conn.is_in_transaction();
-        let stored = match insert::is_one_statement(conn, jobs) {
+        let stored = match insert::is_one_statement(conn.backend, jobs) {
             true => arrival::enqueue(conn, jobs),
             false => conn.atomically(|conn| arrival::enqueue(conn, jobs)),
         };

@@ -141,5 +141,5 @@ pub(crate) fn read_head(
     port_column: usize,
 ) -> QueryResult<Option<(Lane, Position)>> {
     let port = row.int(port_column)?;
-    Ok(Some((Lane { has_port: port > 0, ..lane }, read::position(row)?)).filter(|_| port < 2))
+    Ok((port < 2).then_some((Lane { has_port: port > 0, ..lane }, read::position(row)?)))
 }

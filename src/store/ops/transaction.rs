@@ -107,6 +107,31 @@ impl Store {
         }))
     }
 
+    /// Makes an owner's write in the caller's open transaction, and returns whom to wake once that has committed. `None`
+    /// means that the lock is lost, the job is cancelled, or its row stays held.
+    ///
+    /// Unless the write is made, all that the transaction has done is rolled back, and an empty one takes its place. A
+    /// caller that ignores the error and commits then changes nothing.
+    pub fn write_on(
+        &self,
+        connection: &mut dyn AsConnection,
+        token: LockToken,
+        write: Write,
+    ) -> Result<Option<WakeHints>> {
+        let conn = &mut Conn::new(connection.driver().0, &self.connections.scope);
+        self.check_kind(conn.driver.kind())?;
+        conn.is_callers = true;
+        if !conn.is_in_transaction() && !conn.backend.is_in_transaction(conn)? {
+            return Err(Error::Invalid("the connection has no open transaction to complete in".to_owned()));
+        }
+        let (writes, longest_wait) = ([(token, write)], self.connections.timeout / 2);
+        let fence = conn.atomically(|conn| fence::finish_in_transaction(conn, &writes, longest_wait));
+        if !matches!(fence, Ok(Fence::Passed)) {
+            _ = conn.run_script("ROLLBACK; BEGIN");
+        }
+        Ok(matches!(fence?, Fence::Passed).then_some(conn.wake_hints))
+    }
+
     /// As [`Store::transaction`], for a caller that waits for a connection no longer than the timeout.
     pub fn client_transaction<T, E: From<Error>>(
         &self,

@@ -29,6 +29,10 @@ impl Store {
         })
     }
 
+    pub fn has_entry(&self, job: JobId, ordinal: Ordinal) -> Result<bool> {
+        self.call(Caller::Client, Access::Read, move |conn| steps::exists(conn, job, ordinal))
+    }
+
     /// The database's clock, and then a workflow's first messages of these names. In that order, a wait that has timed
     /// out by the clock has seen every signal that was committed in time.
     pub fn mail(&self, job: JobId, names: Vec<Arc<str>>) -> Result<(DbTime, HashMap<Arc<str>, Mail>)> {

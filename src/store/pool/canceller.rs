@@ -54,7 +54,7 @@ impl Canceller {
             let mut abandoned = self.abandoned.lock();
             let calls = abandoned.take().unwrap_or_default();
             let calls: Vec<_> = calls.into_iter().filter(|call| call.strong_count() > 0).collect();
-            *abandoned = Some(Vec::new()).filter(|_| !calls.is_empty());
+            *abandoned = (!calls.is_empty()).then(Vec::new);
             calls
         };
         if calls.is_empty() {

@@ -5,6 +5,7 @@ use diesel::QueryResult;
 use crate::job::{Due, ValidJob};
 use crate::model::{initial_flags, initial_state};
 use crate::store::conn::Conn;
+use crate::store::conn::backend::Backend;
 use crate::store::sql::values;
 use crate::time::{DbTime, micros};
 
@@ -14,11 +15,11 @@ const STATEMENT_BYTES: usize = 6 << 20;
 const ROW_BYTES: usize = 1200;
 
 /// Splits jobs into runs that one statement each can insert.
-fn runs<'a>(conn: &Conn<'_>, mut jobs: &'a [ValidJob]) -> Vec<&'a [ValidJob]> {
+fn runs<'a>(backend: &dyn Backend, mut jobs: &'a [ValidJob]) -> Vec<&'a [ValidJob]> {
     let mut runs = Vec::new();
     while !jobs.is_empty() {
         let mut bytes = 0;
-        let fitting = jobs[..conn.backend.jobs_per_insert(jobs.len())].iter().take_while(|job| {
+        let fitting = jobs[..backend.jobs_per_insert(jobs.len())].iter().take_while(|job| {
             bytes += ROW_BYTES
                 + job.payload.len()
                 + job
@@ -29,7 +30,7 @@ fn runs<'a>(conn: &Conn<'_>, mut jobs: &'a [ValidJob]) -> Vec<&'a [ValidJob]> {
                 + job.retry.iter().chain(&job.series).chain(&job.metadata).map(String::len).sum::<usize>();
             bytes <= STATEMENT_BYTES
         });
-        let (run, rest) = jobs.split_at(conn.backend.jobs_per_insert(fitting.count().max(1)));
+        let (run, rest) = jobs.split_at(backend.jobs_per_insert(fitting.count().max(1)));
         runs.push(run);
         jobs = rest;
     }
@@ -37,13 +38,13 @@ fn runs<'a>(conn: &Conn<'_>, mut jobs: &'a [ValidJob]) -> Vec<&'a [ValidJob]> {
 }
 
 /// Whether storing these jobs takes one statement, and so is atomic by itself.
-pub(crate) fn is_one_statement(conn: &Conn<'_>, jobs: &[ValidJob]) -> bool {
-    jobs.iter().all(|job| job.links.is_none()) && runs(conn, jobs).len() <= 1
+pub(crate) fn is_one_statement(backend: &dyn Backend, jobs: &[ValidJob]) -> bool {
+    jobs.iter().all(|job| job.links.is_none()) && runs(backend, jobs).len() <= 1
 }
 
 /// Inserts the jobs' own rows, and nothing that goes with them.
 pub(crate) fn rows(conn: &mut Conn<'_>, jobs: &[ValidJob]) -> QueryResult<()> {
-    runs(conn, jobs).into_iter().try_for_each(|run| {
+    runs(conn.backend, jobs).into_iter().try_for_each(|run| {
         conn.fast_path(|backend, conn| backend.insert(conn, run)).unwrap_or_else(|| with_values(conn, run))
     })
 }

@@ -1,4 +1,4 @@
-//! Any diesel connection behind one object type, so that nothing above it has a database type parameter.
+//! Any connection behind one object type, so that nothing above it has a database type parameter.
 
 use std::any::Any;
 use std::marker::PhantomData;
@@ -10,7 +10,7 @@ use diesel::r2d2::{ConnectionManager, PooledConnection, R2D2Connection};
 use diesel::sql_types::Untyped;
 
 use crate::config::DatabaseKind;
-use crate::store::sql::{Codec, DieselRow, Row, Sql};
+use crate::store::sql::{Codec, DieselRow, Row, Statement};
 
 /// The diesel connection of a database that fusee runs on: `SqliteConnection`, `PgConnection`, `MysqlConnection`
 /// or `MariadbConnection`, each with its feature.
@@ -59,19 +59,23 @@ connections! {
 
 pub(crate) trait Driver: SimpleConnection + Any + Send {
     fn kind(&self) -> DatabaseKind;
-    fn execute(&mut self, sql: &Sql<'_>) -> QueryResult<usize>;
+    fn execute(&mut self, statement: Statement<'_>) -> QueryResult<usize>;
     fn each_row(
         &mut self,
-        sql: &Sql<'_>,
+        statement: Statement<'_>,
         visit: &mut dyn FnMut(&dyn Row) -> QueryResult<()>,
     ) -> QueryResult<()>;
     /// Begins with this SQL. Without any, it begins a plain transaction, or a savepoint inside one.
     fn begin(&mut self, sql: Option<&str>) -> QueryResult<()>;
     fn commit(&mut self) -> QueryResult<()>;
     fn rollback(&mut self) -> QueryResult<()>;
-    fn answers(&mut self) -> bool;
-    /// Whether diesel sees a transaction that is open or has failed to end.
+    /// Whether the driver sees a transaction that is open or has failed to end.
     fn is_unfinished(&mut self) -> bool;
+
+    fn answers(&mut self) -> bool {
+        // diesel's own ping is a named statement, which a pooler would leave on a shared session.
+        self.batch_execute("SELECT 1").is_ok()
+    }
 }
 
 impl<C> Driver for C
@@ -83,16 +87,16 @@ where
         C::KIND
     }
 
-    fn execute(&mut self, sql: &Sql<'_>) -> QueryResult<usize> {
-        self.execute_returning_count(sql)
+    fn execute(&mut self, statement: Statement<'_>) -> QueryResult<usize> {
+        self.execute_returning_count(&statement)
     }
 
     fn each_row(
         &mut self,
-        sql: &Sql<'_>,
+        statement: Statement<'_>,
         visit: &mut dyn FnMut(&dyn Row) -> QueryResult<()>,
     ) -> QueryResult<()> {
-        self.load(sql)?.try_for_each(|row| visit(&DieselRow::<_, C::Backend>(row?, PhantomData)))
+        self.load(statement)?.try_for_each(|row| visit(&DieselRow::<_, C::Backend>(row?, PhantomData)))
     }
 
     fn begin(&mut self, sql: Option<&str>) -> QueryResult<()> {
@@ -108,11 +112,6 @@ where
 
     fn rollback(&mut self) -> QueryResult<()> {
         AnsiTransactionManager::rollback_transaction(self)
-    }
-
-    fn answers(&mut self) -> bool {
-        // diesel's own ping is a named statement, which a pooler would leave on a shared session.
-        self.batch_execute("SELECT 1").is_ok()
     }
 
     fn is_unfinished(&mut self) -> bool {

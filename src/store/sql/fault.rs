@@ -68,6 +68,19 @@ impl Fault {
     }
 }
 
+/// Another driver's error, in the form that diesel would have given it.
+#[cfg(any(feature = "sqlx", feature = "tokio-postgres"))]
+pub(crate) fn database_error(message: &str, sqlstate: Option<&str>) -> Error {
+    let (message, code) = (message.to_owned(), sqlstate.and_then(|code| code.parse().ok()));
+    DatabaseError(diesel::result::DatabaseErrorKind::Unknown, Box::new(Coded { message, code }))
+}
+
+/// The error of a connection that has broken.
+pub(crate) fn connection_lost(cause: impl ToString) -> Error {
+    let kind = diesel::result::DatabaseErrorKind::ClosedConnection;
+    Fault::ConnectionLost.assign(DatabaseError(kind, Box::new(cause.to_string())), None)
+}
+
 struct Coded {
     message: String,
     code: Option<SqlState>,

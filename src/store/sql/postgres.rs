@@ -1,5 +1,6 @@
 //! How values travel to and from PostgreSQL.
 
+use std::borrow::Cow;
 use std::io::Write;
 
 use diesel::pg::{Pg, PgValue};
@@ -15,7 +16,7 @@ use crate::store::sql::{self, Codec};
 pub(crate) enum Value<'a> {
     Bool(bool),
     Ints(Vec<Option<i64>>),
-    Texts(Vec<Option<&'a str>>),
+    Texts(Vec<Option<Cow<'a, str>>>),
     Ids(Vec<Uuid>),
     Addresses(Vec<Address>),
 }
@@ -35,7 +36,7 @@ pub(crate) fn optional_ints<T>(items: &[T], read: impl Fn(&T) -> Option<i64>) ->
 }
 
 pub(crate) fn texts<'a, T>(items: &'a [T], read: impl Fn(&'a T) -> Option<&'a str>) -> Value<'a> {
-    Value::Texts(items.iter().map(read).collect())
+    Value::Texts(items.iter().map(|item| read(item).map(Cow::Borrowed)).collect())
 }
 
 /// Leaves out the nulls at the end, which `unnest` puts back.
@@ -44,6 +45,17 @@ pub(crate) fn sparse_texts<'a, T>(items: &'a [T], read: impl Fn(&'a T) -> Option
 }
 
 impl Value<'_> {
+    pub(super) fn into_owned(self) -> Value<'static> {
+        let own = |text: Option<Cow<'_, str>>| text.map(|text| text.into_owned().into());
+        match self {
+            Self::Bool(flag) => Value::Bool(flag),
+            Self::Ints(ints) => Value::Ints(ints),
+            Self::Texts(texts) => Value::Texts(texts.into_iter().map(own).collect()),
+            Self::Ids(ids) => Value::Ids(ids),
+            Self::Addresses(addresses) => Value::Addresses(addresses),
+        }
+    }
+
     /// For a column whose first value stands in for the missing ones.
     pub(crate) fn once_if_alike(mut self) -> Self {
         fn shorten<T: PartialEq>(values: &mut Vec<T>) {
@@ -75,6 +87,12 @@ impl ToSql<Tid, Pg> for Address {
     }
 }
 
+/// Integers of every width, booleans and addresses all arrive as big-endian bytes.
+pub(crate) fn read_int(bytes: &[u8]) -> i64 {
+    let Some((first, rest)) = bytes.split_first() else { return 0 };
+    rest.iter().fold(first.cast_signed().into(), |int: i64, &byte| int << 8 | i64::from(byte))
+}
+
 impl Codec for Pg {
     const CACHES_STATEMENTS: bool = false;
 
@@ -93,10 +111,8 @@ impl Codec for Pg {
         }
     }
 
-    /// Integers of every width, booleans and addresses all arrive as big-endian bytes.
     fn int(raw: PgValue<'_>) -> deserialize::Result<i64> {
-        let (first, rest) = raw.as_bytes().split_first().ok_or("an empty integer")?;
-        Ok(rest.iter().fold(first.cast_signed().into(), |int: i64, &byte| int << 8 | i64::from(byte)))
+        Ok(read_int(raw.as_bytes()))
     }
 
     fn bytes<T>(raw: PgValue<'_>, read: impl FnOnce(&[u8]) -> T) -> T {

@@ -13,7 +13,7 @@ use uuid::Uuid;
 
 use crate::error::{Error, Result};
 use crate::executor::SourceSignal;
-use crate::job::{JobId, JobType, Placement, Series, SessionName};
+use crate::job::{JobId, JobType, Placement, Series, SessionName, ValidJob};
 use crate::schedule::Schedule;
 use crate::store::Store;
 use crate::time::DbTime;
@@ -48,6 +48,7 @@ struct Timer {
     due: DbTime,
     series: Series,
     payload: Box<str>,
+    metadata: Option<Box<str>>,
     heap: u32,
     attempts: u32,
     replica: Option<Box<ReplicaOf>>,
@@ -78,8 +79,8 @@ impl MemoryTimers {
         self.store.local_time()
     }
 
-    pub fn arm(&self, job_type: &JobType, payload: String, series: Series) -> Result<JobId> {
-        self.arm_replica(job_type, payload, series, None)
+    pub fn arm(&self, job: ValidJob, series: Series) -> Result<JobId> {
+        self.insert(&job.job_type, job.payload, job.metadata, series, None)
     }
 
     /// A replica that is already here stays as it is.
@@ -87,6 +88,17 @@ impl MemoryTimers {
         &self,
         job_type: &JobType,
         payload: String,
+        series: Series,
+        replica: Option<ReplicaOf>,
+    ) -> Result<JobId> {
+        self.insert(job_type, payload, None, series, replica)
+    }
+
+    fn insert(
+        &self,
+        job_type: &JobType,
+        payload: String,
+        metadata: Option<String>,
         series: Series,
         replica: Option<ReplicaOf>,
     ) -> Result<JobId> {
@@ -108,6 +120,7 @@ impl MemoryTimers {
             series,
             // A copy, because shrinking in place leaves gaps that the next payload does not fit.
             payload: payload.as_str().into(),
+            metadata: metadata.map(String::into_boxed_str),
             heap: heap as u32,
             attempts: 0,
             replica: replica.map(Box::new),

@@ -49,7 +49,7 @@ impl InMemory for MemoryTimers {
                     flags: Default::default(),
                     is_keyed: false,
                     tenant: None,
-                    metadata: None,
+                    metadata: timer.metadata.as_deref().map(str::to_owned),
                 });
             }
         }

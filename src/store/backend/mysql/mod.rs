@@ -33,6 +33,9 @@ const MOST_MISSED: usize = 10_000;
 /// Makes a `DELETE` fail instead of waiting for a row. Only MariaDB has this, so only it has fast paths to finish jobs.
 const NO_WAIT: &str = "SET STATEMENT innodb_lock_wait_timeout = 0 FOR ";
 
+/// Fails outside a transaction, where a savepoint is gone as soon as it is set. MySQL has no variable that would tell.
+const TRANSACTION_PROBE: &str = "SAVEPOINT no_transaction_is_open; RELEASE SAVEPOINT no_transaction_is_open";
+
 pub(super) struct MysqlBackend;
 
 impl Syntax for MysqlBackend {
@@ -132,9 +135,8 @@ impl Backend for MysqlBackend {
         server::with_code(error, driver, scope)
     }
 
-    /// Outside a transaction, a savepoint is gone as soon as it is set. MySQL has no variable that would tell.
     fn is_in_transaction(&self, conn: &mut Conn<'_>) -> QueryResult<bool> {
-        match conn.run_script("SAVEPOINT fusee; RELEASE SAVEPOINT fusee") {
+        match conn.run_script(TRANSACTION_PROBE) {
             Err(error) if Fault::of(&error) == Fault::Refused => Ok(false),
             result => result.map(|()| true),
         }
@@ -265,7 +267,10 @@ impl Backend for MysqlBackend {
         true
     }
 
-    fn before_commit(&self, idle_limit: Duration) -> Option<String> {
+    fn before_commit(&self, idle_limit: Duration, is_callers: bool) -> Option<String> {
+        if is_callers {
+            return Some(TRANSACTION_PROBE.to_owned());
+        }
         // A deadlock or DDL ends the transaction and takes the savepoint with it, even if the handler saw no error.
         Some(format!(
             "RELEASE SAVEPOINT lost_to_a_deadlock_or_ddl; SET wait_timeout = {}",

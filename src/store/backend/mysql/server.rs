@@ -144,7 +144,8 @@ fn last_error_number(driver: &mut dyn Driver, scope: &Scope) -> QueryResult<i64>
     let mut number = 0;
     // The error is the last condition, unless MySQL has added its general "error from the storage engine" after it.
     let select = "SELECT CAST(IF(@fusee_error = 1030, @fusee_first, @fusee_error) AS SIGNED)";
-    driver.each_row(&sql.push_varying(select, []), &mut |row| row.int(0).map(|read| number = read))?;
+    driver
+        .each_row(sql.push_varying(select, []).statement, &mut |row| row.int(0).map(|read| number = read))?;
     driver.batch_execute("SET @fusee_first = NULL, @fusee_last = NULL, @fusee_error = NULL").map(|()| number)
 }
 

@@ -213,7 +213,7 @@ impl Backend for PostgresBackend {
         format!("BEGIN ISOLATION LEVEL {isolation}; {}; {first_statements}", limit_idling(idle_limit))
     }
 
-    fn before_commit(&self, idle_limit: Duration) -> Option<String> {
+    fn before_commit(&self, idle_limit: Duration, _: bool) -> Option<String> {
         Some(limit_idling(idle_limit))
     }
 

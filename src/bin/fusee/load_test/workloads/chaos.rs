@@ -174,7 +174,7 @@ fn produce(bank: &dyn Bank, production: &Production, seed: u64) {
         let allowed = production.allowed.load(SeqCst);
         let size = |reserved: u64| allowed.saturating_sub(reserved).min(TRANSFERS_PER_ORDER);
         let before =
-            production.reserved.fetch_update(SeqCst, SeqCst, |reserved| Some(reserved + size(reserved)));
+            production.reserved.try_update(SeqCst, SeqCst, |reserved| Some(reserved + size(reserved)));
         let size = before.map_or(0, size);
         if size == 0 {
             std::thread::sleep(TICK);
