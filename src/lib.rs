@@ -45,7 +45,10 @@
 //! | Share the workers fairly among customers | [`NewJob::tenant`], [`Tenants`] |
 //! | See what is going on | [`Client::status`], [`Engine::health`], [`Engine::stats`] |
 //! | Learn why a job has not run | [`Jobs::explain`] |
-//! | Trace or audit every job | [`Hook`], [`NewJob::metadata`] |
+//! | Enqueue or complete in an sqlx, tokio-postgres or diesel-async transaction | [`Client::within_async`], [`Context::complete_in`] |
+//! | Audit every job | [`Hook`], [`NewJob::metadata`] |
+//! | Follow a request through its jobs | The feature `tracing` |
+//! | Run jobs in other languages, over HTTP | `Api`, with the feature `api` |
 //! | Give operators a web page | `Dashboard`, with the feature `dashboard` |
 //! | Test with a clock that you set | `TestEngine`, with the feature `test-kit` |
 //!
@@ -56,6 +59,8 @@
 #[cfg(test)]
 extern crate self as fusee;
 
+#[cfg(feature = "api")]
+mod api;
 mod blocking;
 mod config;
 #[cfg(feature = "dashboard")]
@@ -74,6 +79,8 @@ mod timers;
 mod trace;
 mod workflow;
 
+#[cfg(feature = "api")]
+pub use self::api::Api;
 pub use self::config::{DatabaseKind, Origin, Setting, Settings, SettingsBuilder};
 #[cfg(feature = "dashboard")]
 pub use self::dashboard::{Access, Dashboard, Permission};

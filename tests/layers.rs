@@ -8,10 +8,10 @@ const LAYERS: [(&str, &str, &str); 4] = [
     (
         "src",
         "crate::",
-        "error time schedule job trace blocking config model store executor timers engine workflow",
+        "error time schedule job trace blocking config model store executor timers engine workflow api",
     ),
     ("src/store", "crate::store::", "sql conn pool handle rows rules ops admin backend adapters"),
-    ("src/executor", "crate::executor::", "signal policy state worker services supervisor"),
+    ("src/executor", "crate::executor::", "signal policy state worker services supervisor external"),
     ("src/bin/fusee/load_test", "crate::load_test::", "jobs options audit process workloads"),
 ];
 
@@ -62,4 +62,41 @@ fn the_model_does_no_input_or_output() {
         let found = ["diesel", "tokio", "std::fs", "std::thread", "DbTime::now"].map(|it| code.contains(it));
         assert!(!found.contains(&true), "{}", file.display());
     }
+}
+
+#[test]
+fn each_operation_of_the_client_has_an_async_form() {
+    let forms =
+        ["asynchronous", "client"].map(|name| code(Path::new(&format!("src/engine/{name}.rs")))).concat();
+    let mut checked = 0;
+    for file in sources(Path::new("src/engine")) {
+        for block in code(&file).split("\nimpl ").skip(1) {
+            let owner = block.split(['<', ' ']).next().unwrap();
+            let handle = format!("Async{owner}");
+            let is_client = ["Client", "Tables"].contains(&owner);
+            // What is declared for the handle, whether by the macro or by hand.
+            let declared: String = [format!("    {handle} of "), format!("impl {handle}<")]
+                .iter()
+                .filter_map(|start| {
+                    forms.split_once(start)?.1.split("\n}").next()?.split("\n    Async").next()
+                })
+                .collect();
+            let signatures =
+                block.split("\n    pub fn ").skip(1).map(|method| method.split(" {\n").next().unwrap());
+            // A method that cannot fail does not reach the database.
+            for signature in
+                signatures.filter(|it| it.contains("-> Result<") && !it.starts_with("creation_sql"))
+            {
+                let name = signature.split(['(', '<']).next().unwrap();
+                let has_form = match is_client {
+                    true => forms.contains(&format!("fn {name}_async")),
+                    false if declared.is_empty() => continue,
+                    false => ['(', '<'].iter().any(|next| declared.contains(&format!("fn {name}{next}"))),
+                };
+                assert!(has_form, "{owner}::{name} has no async form");
+                checked += 1;
+            }
+        }
+    }
+    assert!(checked > 60, "only {checked} operations were found");
 }

@@ -102,7 +102,11 @@ keys! {
     "fusee.dashboard.password", Unset,
         |c, _, v| c.dashboard_password = Some(v.to_owned());
     "fusee.dashboard.passwordFile", Unset,
-        |c, _, v| c.dashboard_password = Some(dashboard_password_in(c, v)?);
+        |c, _, v| c.dashboard_password = Some(password_from_file(&c.dashboard_password, "dashboard", v)?);
+    "fusee.api.password", Unset,
+        |c, _, v| c.api_password = Some(v.to_owned());
+    "fusee.api.passwordFile", Unset,
+        |c, _, v| c.api_password = Some(password_from_file(&c.api_password, "api", v)?);
 
     "fusee.authAlias.*.user", Unset,
         |c, name, v| c.auth_aliases.entry(name.to_lowercase()).or_default().user = Some(v.to_owned());
@@ -219,6 +223,8 @@ keys! {
         |c, name, v| handler(c, name)?.timeout = Some(timeout(v)?);
     "fusee.handler.*.atMostOnce", Unset,
         |c, name, v| handler(c, name)?.at_most_once = Some(boolean(v)?);
+    "fusee.handler.*.external", Unset,
+        |c, name, v| handler(c, name)?.is_external = boolean(v)?;
 }
 
 /// Returns the index of the key's row in the table, and the name that its `*` matched.

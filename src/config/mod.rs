@@ -77,6 +77,31 @@ impl Settings {
     pub fn dashboard_password(&self) -> Option<&str> {
         self.config.dashboard_password.as_deref()
     }
+
+    /// As [`Settings::dashboard_password`], for `fusee.api.password`, which turns the HTTP API on.
+    pub fn api_password(&self) -> Option<&str> {
+        self.config.api_password.as_deref()
+    }
+}
+
+#[cfg(feature = "test-kit")]
+impl Settings {
+    /// Gives the test kit's main data source, at this URL if there is one, table prefixes that no other test has.
+    pub(crate) fn use_own_tables(&mut self, url: Option<DatabaseUrl>) {
+        let config = Arc::get_mut(&mut self.config).expect("only the builder has them");
+        let (source, mut prefixes) = (&mut config.data_source, std::collections::HashMap::new());
+        let mut replace = |prefix: &mut String| {
+            let own = || format!("test{:010x}_", fastrand::u64(..1 << 40));
+            *prefix = prefixes.entry(prefix.clone()).or_insert_with(own).clone();
+        };
+        url.into_iter().for_each(|url| source.url = url);
+        replace(&mut source.table_prefix);
+        config
+            .schedulers
+            .values_mut()
+            .filter_map(|scheduler| scheduler.table_prefix.as_mut())
+            .for_each(replace);
+    }
 }
 
 impl std::fmt::Debug for Settings {

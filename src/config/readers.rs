@@ -157,10 +157,11 @@ fn password_in(path: &Path) -> Result<String> {
     Ok(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned())
 }
 
-pub(super) fn dashboard_password_in(config: &Config, path: &str) -> Result<String> {
+/// Reads `fusee.PART.passwordFile`, unless `fusee.PART.password` has been `given`.
+pub(super) fn password_from_file(given: &Option<String>, part: &str, path: &str) -> Result<String> {
     match password_in(Path::new(path))? {
-        _ if config.dashboard_password.as_ref().is_some_and(|password| !password.is_empty()) => {
-            Err(Error::Invalid("fusee.dashboard.password is set too".to_owned()))
+        _ if given.as_ref().is_some_and(|password| !password.is_empty()) => {
+            Err(Error::Invalid(format!("fusee.{part}.password is set too")))
         }
         password if password.is_empty() => Err(Error::Invalid("the file is empty".to_owned())),
         password => Ok(password),

@@ -38,6 +38,7 @@ pub(crate) struct Config {
     pub port_names: HashMap<QueueName, PortName>,
     pub subscriptions: BTreeMap<String, SubscriptionInfo>,
     pub dashboard_password: Option<String>,
+    pub api_password: Option<String>,
     pub auth_aliases: BTreeMap<String, AuthAlias>,
     pub handlers: BTreeMap<JobType, HandlerConfig>,
 }
@@ -142,6 +143,8 @@ pub(crate) struct HandlerConfig {
     pub retry: Option<RetryPolicy>,
     pub timeout: Option<Timeout>,
     pub at_most_once: Option<bool>,
+    /// Whether workers fetch its jobs over HTTP.
+    pub is_external: bool,
 }
 
 /// How long one attempt may take. `None` is no limit.

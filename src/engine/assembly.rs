@@ -15,9 +15,11 @@ use crate::time::LONGEST_DELAY;
 use crate::timers::MemoryTimers;
 
 /// The handlers' types that can run with a set of tables's connections.
-pub(super) fn job_types(handlers: &[Registered], tables: &TableSet) -> Arc<[JobType]> {
-    let fitting =
-        handlers.iter().filter(|handler| handler.database.is_none_or(|kind| kind == tables.store.kind()));
+pub(super) fn job_types<'a>(
+    handlers: impl Iterator<Item = &'a Registered>,
+    tables: &TableSet,
+) -> Arc<[JobType]> {
+    let fitting = handlers.filter(|handler| handler.database.is_none_or(|kind| kind == tables.store.kind()));
     fitting.map(|handler| handler.job_type.clone()).collect()
 }
 
@@ -49,7 +51,7 @@ pub(super) fn specs(
     let source = |tables: &TableSet, kind, config, queues: QueueFilter| JobSource {
         kind,
         config,
-        job_types: job_types(handlers, tables),
+        job_types: job_types(handlers.iter(), tables),
         queues,
         store: tables.store.clone(),
         is_foreign: tables.data_source.is_some(),
@@ -66,8 +68,10 @@ pub(super) fn specs(
     };
     let ExecutorConfig { async_jobs, timer_jobs, .. } = config.executor;
     let main = &*table_sets.main;
-    let jobs = [(JobKind::Async, async_jobs), (JobKind::Timer, timer_jobs)]
-        .map(|(kind, acquisition)| source(main, kind, acquisition, config.queues.clone()));
+    let own_types = job_types(handlers.iter().filter(|handler| !handler.is_external), main);
+    let jobs = [(JobKind::Async, async_jobs), (JobKind::Timer, timer_jobs)].map(|(kind, acquisition)| {
+        JobSource { job_types: own_types.clone(), ..source(main, kind, acquisition, config.queues.clone()) }
+    });
     let resolver_signal = Some(main.wakeups.subscribe(WakeTopic::Recheck));
     let mut specs =
         vec![ExecutorSpec { resolver_signal, ..spec(main, config.executor.clone(), jobs.into()) }];
@@ -75,7 +79,7 @@ pub(super) fn specs(
     let mut in_memory = memory.map(|memory| JobSource {
         kind: JobKind::Service,
         config: AcquisitionConfig { lock_time: LONGEST_DELAY, ..timer_jobs },
-        job_types: job_types(handlers, main),
+        job_types: job_types(handlers.iter(), main),
         queues: QueueFilter::default(),
         store: main.store.clone(),
         is_foreign: false,

@@ -22,12 +22,13 @@ use crate::timers::{AdoptionHook, MemoryTimers, Ownership, Replication};
 /// Collects an engine's handlers. [`Engine::builder`] makes one.
 #[must_use]
 pub struct EngineBuilder {
-    settings: Settings,
+    pub(super) settings: Settings,
     handlers: Vec<Handler>,
     hooks: Vec<Arc<dyn Hook>>,
     declarations: Declarations,
     adoption_hook: Option<AdoptionHook>,
-    pool: Option<ApplicationPool>,
+    pub(super) pool: Option<ApplicationPool>,
+    runs_programs: bool,
 }
 
 impl EngineBuilder {
@@ -39,6 +40,7 @@ impl EngineBuilder {
             declarations: Declarations::default(),
             adoption_hook: None,
             pool: None,
+            runs_programs: true,
         }
     }
 
@@ -46,6 +48,11 @@ impl EngineBuilder {
     pub fn handler(mut self, handler: Handler) -> Self {
         self.handlers.push(handler);
         self
+    }
+
+    /// Leaves the programs that the settings name to other instances.
+    pub fn without_programs(self) -> Self {
+        Self { runs_programs: false, ..self }
     }
 
     /// Adds a hook around every job. Of several, the first is the outermost.
@@ -95,7 +102,7 @@ impl EngineBuilder {
     pub fn open(self) -> Result<Engine> {
         let config = &self.settings.config;
         let (handlers, declarations) =
-            (by_job_type(self.handlers, config)?, self.declarations.under(config)?);
+            (by_job_type(self.handlers, config, self.runs_programs)?, self.declarations.under(config)?);
         let client = Client::new(TableSets::open(config, self.pool, None)?, self.hooks.clone());
         let options = options_by_lower_case(config);
         let handlers = handlers
@@ -103,7 +110,8 @@ impl EngineBuilder {
             .map(|(job_type, handler)| register(job_type, handler, config, &options, &client));
         let handlers: Arc<[_]> = handlers.collect::<Result<_>>()?;
 
-        let (store, job_types) = (client.store(), assembly::job_types(&handlers, &client.table_sets().main));
+        let (store, job_types) =
+            (client.store(), assembly::job_types(handlers.iter(), &client.table_sets().main));
         let memory =
             (config.in_memory_threads() > 0).then(|| Arc::new(MemoryTimers::new(job_types, store.clone())));
         let replication = self.adoption_hook.map(|hook| {
@@ -149,13 +157,21 @@ impl EngineBuilder {
     }
 }
 
-fn by_job_type(in_code: Vec<Handler>, config: &Config) -> Result<BTreeMap<JobType, Handler>> {
+fn by_job_type(
+    in_code: Vec<Handler>,
+    config: &Config,
+    runs_programs: bool,
+) -> Result<BTreeMap<JobType, Handler>> {
     let programs = config
         .handlers
         .iter()
+        .filter(|_| runs_programs)
         .filter_map(|(job_type, options)| Some(Handler::program(job_type, options.command.clone()?)));
+    let externals = config.handlers.iter().filter(|(_, options)| options.is_external);
     let mut handlers = BTreeMap::new();
-    for handler in in_code.into_iter().chain(programs) {
+    for handler in
+        in_code.into_iter().chain(programs).chain(externals.map(|(name, _)| Handler::external(name)))
+    {
         let job_type = handler.job_type.clone()?;
         if handlers.insert(job_type.clone(), handler).is_some() {
             return Err(Error::Invalid(format!(
@@ -164,7 +180,9 @@ fn by_job_type(in_code: Vec<Handler>, config: &Config) -> Result<BTreeMap<JobTyp
         }
     }
     let handled: HashSet<_> = handlers.keys().map(lower_case).collect();
-    for named in config.handlers.keys().filter(|named| !handled.contains(&lower_case(named))) {
+    let unused =
+        config.handlers.iter().filter(|(_, options)| options.command.is_none()).map(|(named, _)| named);
+    for named in unused.filter(|named| !handled.contains(&lower_case(named))) {
         log::warn!(
             "fusee.handler.{named} has options but no command, and this engine has no handler for {named}"
         );
@@ -175,10 +193,10 @@ fn by_job_type(in_code: Vec<Handler>, config: &Config) -> Result<BTreeMap<JobTyp
 /// The settings' handler options that apply to a job type in any letter case.
 type OptionsByLowerCase<'a> = HashMap<String, Vec<&'a HandlerConfig>>;
 
-/// A spelling that has a command is a job type of its own, so its options apply to no other spelling.
+/// A spelling that has a command or is external is a job type of its own, so its options apply to no other spelling.
 fn options_by_lower_case(config: &Config) -> OptionsByLowerCase<'_> {
     let mut index = OptionsByLowerCase::new();
-    for (named, options) in config.handlers.iter().filter(|(_, options)| options.command.is_none()) {
+    for (named, options) in config.handlers.iter().filter(|(_, it)| it.command.is_none() && !it.is_external) {
         index.entry(lower_case(named)).or_default().push(options);
     }
     index
@@ -210,7 +228,13 @@ fn register(
     let other_spellings = in_any_case.get(&lower_case(&job_type)).into_iter().flatten().copied();
     let in_settings = config.handlers.get(&job_type).into_iter().chain(other_spellings);
     let options: Vec<&HandlerConfig> = in_settings.chain([&handler.options]).collect();
+    if handler.options.is_external && options.iter().any(|options| options.timeout.is_some()) {
+        return Err(Error::Invalid(format!(
+            "fusee.handler.{job_type}.timeout does not apply to an external type, whose workers choose their lockDuration"
+        )));
+    }
     Ok(Registered {
+        is_external: handler.options.is_external,
         retry: options
             .iter()
             .find_map(|options| options.retry.clone())

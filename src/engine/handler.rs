@@ -104,6 +104,17 @@ impl Handler {
         })
     }
 
+    /// A worker can only lock a job, so each firing of a timer enqueues one.
+    pub(super) fn external(job_type: &JobType) -> Self {
+        let mut handler = Self::new(Ok(job_type.clone()), |client| {
+            Runner::Blocking(Box::new(move |json, attempt| {
+                Ok(client.enqueue_for_firing(&attempt.lease, json).map(|()| None)?)
+            }))
+        });
+        handler.options.is_external = true;
+        handler
+    }
+
     pub(crate) fn new(
         job_type: Result<JobType>,
         bind: impl FnOnce(Client) -> Runner + Send + 'static,

@@ -112,6 +112,25 @@ impl Engine {
             .map_or(Ok(()), |error| Err(error.clone()))
     }
 
+    /// Starts the threads that serve HTTP workers, and returns them with the API's password.
+    #[cfg(feature = "api")]
+    pub(crate) fn serve_workers(&self) -> Result<(crate::executor::ExternalWorkers, String)> {
+        use crate::error::Error;
+        let password = self.client.table_sets().config.api_password.clone().filter(|it| !it.is_empty());
+        let password = password.ok_or_else(|| {
+            Error::Settings(
+                "the HTTP API needs a value in fusee.api.password or fusee.api.passwordFile".to_owned(),
+            )
+        })?;
+        let executors = self.executors().ok_or_else(|| {
+            Error::Conflict(
+                "the HTTP API needs an engine that has started, and jobExecutorStarter.startOnSystemStartup is false"
+                    .to_owned(),
+            )
+        })?;
+        Ok((executors.serve_workers()?, password))
+    }
+
     fn executors(&self) -> Option<&Executors> {
         self.started.get()?.as_ref().ok()
     }

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tempfile::TempDir;
 
 use super::{Client, Context, CrashPoint, Engine, EngineBuilder, Hook};
-use crate::config::{Settings, SettingsBuilder};
+use crate::config::{DatabaseKind, DatabaseUrl, Settings, SettingsBuilder};
 use crate::error::Result;
 use crate::executor::{ManualExecutors, Outcome};
 use crate::job::{AsJob, Job, JobId, JobType, payload};
@@ -19,7 +19,10 @@ use crate::time::{Clock, DbTime};
 /// More than a test would run at one instant, unless its jobs go round for ever.
 const MOST_RUNS_AT_ONCE: usize = 100_000;
 
-/// An engine on a temporary SQLite database, with a clock that stands still and no threads.
+/// An engine with a clock that stands still and no threads, on a temporary SQLite database.
+///
+/// With [`TestEngine::on_server`], or a server's [pool](EngineBuilder::pool), it has tables of its own there, which are
+/// dropped with it. So tests can share a database and run in parallel.
 ///
 /// Jobs run only inside [`TestEngine::run_due`] and [`TestEngine::advance`], one at a time, by the same rules as in
 /// production. Its methods panic on an error, as a test would.
@@ -45,7 +48,22 @@ pub struct TestEngine {
     engine: Engine,
     micros: Arc<AtomicI64>,
     recorder: Recorder,
+    _own_tables: OwnTables,
     _folder: TempDir,
+}
+
+/// Drops a test's tables on a server.
+struct OwnTables(Option<Client>);
+
+impl Drop for OwnTables {
+    fn drop(&mut self) {
+        let table_sets = self.0.iter().flat_map(|client| client.table_sets().all().unwrap_or_default());
+        for tables in table_sets.filter(|tables| tables.data_source.is_none()) {
+            if let Err(error) = tables.store.remove_tables() {
+                log::warn!("cannot drop the test's tables {}: {error}", tables.store.place());
+            }
+        }
+    }
 }
 
 /// One run of a handler in a [`TestEngine`].
@@ -100,23 +118,57 @@ impl TestEngine {
         settings: SettingsBuilder,
         set_up: impl FnOnce(EngineBuilder) -> EngineBuilder,
     ) -> Self {
+        Self::open(None, time, settings, set_up)
+    }
+
+    /// As [`TestEngine::starting_at`], in the database at this URL.
+    #[track_caller]
+    pub fn on_server(
+        url: &str,
+        time: DateTime<Utc>,
+        settings: SettingsBuilder,
+        set_up: impl FnOnce(EngineBuilder) -> EngineBuilder,
+    ) -> Self {
+        Self::open(Some(expect(url.parse())), time, settings, set_up)
+    }
+
+    #[track_caller]
+    fn open(
+        url: Option<DatabaseUrl>,
+        time: DateTime<Utc>,
+        settings: SettingsBuilder,
+        set_up: impl FnOnce(EngineBuilder) -> EngineBuilder,
+    ) -> Self {
         let folder = tempfile::tempdir().expect("a temporary folder");
         let micros = Arc::new(AtomicI64::new(DbTime::at_or_after(time).0));
         let settings =
             expect(settings.build_for_tests(&folder.path().join("fusee.db"), Clock::Stopped(micros.clone())));
         let recorder = Recorder::default();
-        let engine = expect(set_up(Engine::builder(&settings)).hook(recorder.clone()).open());
+        let mut builder = set_up(Engine::builder(&settings)).hook(recorder.clone());
+        drop(settings);
+        let is_shared =
+            url.is_some() || builder.pool.as_ref().is_some_and(|pool| pool.kind != DatabaseKind::Sqlite);
+        if is_shared {
+            builder.settings.use_own_tables(url);
+        }
+        let engine = expect(builder.open());
+        let own_tables = OwnTables(is_shared.then(|| engine.client().clone()));
         let (specs, declarations) =
             engine.unstarted.lock().take().expect("the settings keep it from starting");
         expect(declarations.store(engine.client()));
         let executors = ManualExecutors::new(specs);
         expect(executors.beat());
-        Self { executors, engine, micros, recorder, _folder: folder }
+        Self { executors, engine, micros, recorder, _own_tables: own_tables, _folder: folder }
     }
 
     /// Enqueues and looks up jobs. [`Client::transaction`] gives a connection for the application's own tables.
     pub fn client(&self) -> &Client {
         self.engine.client()
+    }
+
+    /// What the names of its tables begin with, such as that of the inbox.
+    pub fn table_prefix(&self) -> &str {
+        &self.client().table_sets().main.prefix
     }
 
     /// The test's clock.

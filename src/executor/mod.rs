@@ -1,8 +1,10 @@
 //! Runs jobs: acquisition, the queue and its pools, lock renewal and completion.
 //!
-//! It is built in layers, and each imports only from those before it: `signal`, `policy`, `state`, `worker`, `services`
-//! and `supervisor`. `docs/architecture.md` follows a job through them.
+//! It is built in layers, and each imports only from those before it: `signal`, `policy`, `state`, `worker`, `services`,
+//! `supervisor` and `external`. `docs/architecture.md` follows a job through them.
 
+#[cfg(feature = "api")]
+pub(crate) mod external;
 mod policy;
 mod services;
 mod signal;
@@ -10,6 +12,8 @@ mod state;
 mod supervisor;
 mod worker;
 
+#[cfg(feature = "api")]
+pub(crate) use self::external::ExternalWorkers;
 pub(crate) use self::services::{Next, Service};
 pub(crate) use self::signal::panics::{catch_panic, catch_panic_async};
 pub(crate) use self::signal::runtime::{AsyncRuntime, TimeDriver};

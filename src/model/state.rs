@@ -186,7 +186,7 @@ impl From<JobKind> for State {
 }
 
 /// What a wake-up says that there may be more of.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum WakeTopic {
     Async,
     Timer,

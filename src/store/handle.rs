@@ -7,8 +7,8 @@ use diesel::QueryResult;
 use crate::config::DatabaseKind;
 use crate::error::{Error, Result};
 use crate::job::{InstanceId, JobId};
-use crate::store::conn::Conn;
 use crate::store::conn::backend::Backend;
+use crate::store::conn::{Conn, Scope};
 use crate::store::pool::{Access, Caller, Connections};
 use crate::store::sql::driver::AsConnection;
 use crate::time::DbTime;
@@ -32,7 +32,16 @@ pub(crate) enum Via<'a> {
 impl Store {
     /// Other tables on the same connections.
     pub fn with_prefix(&self, prefix: &str) -> Self {
-        Self { connections: self.connections.with_prefix(prefix), database: self.database.clone(), ..*self }
+        let scope = (*self.connections.scope).clone();
+        self.with_scope(Scope {
+            prefix: prefix.to_owned(),
+            seems_to_keep_history: Default::default(),
+            ..scope
+        })
+    }
+
+    pub(super) fn with_scope(&self, scope: Scope) -> Self {
+        Self { connections: self.connections.with_scope(scope), database: self.database.clone(), ..*self }
     }
 
     pub fn place(&self) -> String {

@@ -26,6 +26,8 @@ use std::sync::Arc;
 pub use self::adapters::AsAsyncConnection;
 pub use self::admin::schema::Migration;
 pub(crate) use self::handle::{Store, Via};
+#[cfg(feature = "api")]
+pub(crate) use self::ops::external::{JobNotes, StoredLock};
 pub(crate) use self::ops::inbox::InboxPass;
 pub(crate) use self::ops::sessions::{Peer, Replica, SessionChange, SessionRecord};
 pub(crate) use self::ops::timers::TimerRow;

@@ -29,11 +29,10 @@ use self::execution::Execution;
 pub use self::handle::Workflow;
 pub use self::step::Step;
 use crate::blocking::off_the_runtime;
-use crate::engine::{Client, Handler, decode};
-use crate::executor::{Runner, WorkflowRun};
-use crate::job::{Firing, Job, JobId, JobResult, JobType, NewJob, ValidJob, payload};
+use crate::engine::{Handler, decode};
+use crate::executor::Runner;
+use crate::job::{Job, JobResult, JobType, payload};
 use crate::model::RunOutcome;
-use crate::store::Via;
 
 impl Handler {
     /// Runs a job as a durable [`Workflow`]. Its retry policy and its timeout are the defaults for its steps.
@@ -50,9 +49,13 @@ impl Handler {
         Self::new(JobType::new(J::TYPE), move |client| {
             Runner::Workflow(Box::new(move |json, run| {
                 let (function, cache, client) = (function.clone(), cache.clone(), client.clone());
-                if let Some(firing) = run.lease().firing() {
+                // A timer's row is used again for each firing and may be in other tables, so it cannot hold a history.
+                if run.lease().firing().is_some() {
                     return Box::pin(off_the_runtime(move || {
-                        enqueue_for_firing(&client, &run, firing, json)
+                        match client.enqueue_for_firing(run.lease(), json) {
+                            Ok(()) => RunOutcome::Finished(None),
+                            Err(error) => run.halted(&error.to_string()),
+                        }
                     }));
                 }
                 let payload_bytes = json.len();
@@ -69,21 +72,4 @@ impl Handler {
             }))
         })
     }
-}
-
-/// A timer's row is used again for each firing and may be in other tables, so it cannot hold a history. The workflow's id
-/// follows from the firing, so a firing that is repeated after a crash gives its steps the same idempotency keys.
-fn enqueue_for_firing(client: &Client, run: &WorkflowRun, firing: Firing, json: String) -> RunOutcome {
-    let lease = run.lease();
-    let id = JobId::derived(lease.token.id, firing.scheduled_at);
-    let job =
-        NewJob::from_json(&lease.lane.job_type, json).unique_replacing(format!("timer {}", lease.token.id));
-    let enqueue = || match client.jobs().get(id)? {
-        Some(_) => Ok(()),
-        None => {
-            let job = client.through_hooks(ValidJob { id, ..job.into_valid()? })?;
-            client.enqueue_via(&mut Via::Engine, vec![job]).map(drop)
-        }
-    };
-    enqueue().map_or_else(|error| run.halted(&error.to_string()), |()| RunOutcome::Finished(None))
 }

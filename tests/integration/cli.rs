@@ -97,11 +97,15 @@ fn each_load_test_accounts_for_its_jobs_and_removes_its_tables(db: &Db) {
         ("drain --tenants=50 --largest-tenant=50 --tenant-sessions=20 --tenant-rate=9999/s --fail-once", 300),
         ("drain --batch=40 --handler=transactional --fail-once", 100),
         ("latency", 20),
+        ("enqueue-sqlx", 100),
+        ("http --tenants=3", 300),
     ];
-    for (workload, jobs) in timed.into_iter().chain(db.flavor.sqlite().then_some(("timers", 50))) {
+    let on_sqlite = [("timers", 50), ("http-latency", 5)].into_iter().filter(|_| db.flavor.sqlite());
+    let is_built = |(workload, _): &(&str, u64)| cfg!(feature = "sqlx") || *workload != "enqueue-sqlx";
+    for (workload, jobs) in timed.into_iter().chain(on_sqlite).filter(is_built) {
         let report = json_of(fusee(db, &SHORT_LOCKS).arg("load-test").args(workload.split(' ')).args([
             "--tuned",
-            "--instances=2",
+            if workload.starts_with("http") { "--instances=1" } else { "--instances=2" },
             &format!("--jobs={jobs}"),
         ]));
         assert_eq!(

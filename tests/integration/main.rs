@@ -2,11 +2,14 @@
 //!
 //! `scripts/test` gets the servers and runs it. Each test is named `database::file::test`, so any part filters.
 
+mod api;
 mod audit;
 mod batches;
 mod cli;
 mod control;
 mod dashboard;
+#[cfg(all(feature = "sqlx", feature = "tokio-postgres", feature = "diesel-async", feature = "mysql"))]
+mod drivers;
 mod embedding;
 mod faults;
 mod import;
@@ -23,7 +26,10 @@ mod stopping;
 mod support;
 mod tasks;
 mod tenants;
+mod test_kit;
 mod timers;
+#[cfg(feature = "tracing")]
+mod traces;
 mod workflows;
 
 use libtest_mimic::{Arguments, Trial};
@@ -51,6 +57,8 @@ macro_rules! tests {
 
 fn main() {
     process::serve_if_instance();
+    #[cfg(feature = "tracing")]
+    traces::serve_if_traced();
     let tests = [
         audit::TESTS,
         jobs::TESTS,
@@ -75,6 +83,27 @@ fn main() {
         released::TESTS,
         operating::TESTS,
         dashboard::TESTS,
+        test_kit::TESTS,
+        api::workers::TESTS,
+        api::rules::TESTS,
+        api::clients::TESTS,
+        api::producers::TESTS,
+        #[cfg(all(
+            feature = "sqlx",
+            feature = "tokio-postgres",
+            feature = "diesel-async",
+            feature = "mysql"
+        ))]
+        drivers::calls::TESTS,
+        #[cfg(all(
+            feature = "sqlx",
+            feature = "tokio-postgres",
+            feature = "diesel-async",
+            feature = "mysql"
+        ))]
+        drivers::completing::TESTS,
+        #[cfg(feature = "tracing")]
+        traces::TESTS,
     ]
     .into_iter()
     .chain(faults::TESTS)
@@ -88,8 +117,16 @@ fn main() {
             })
         })
     });
-    if !cfg!(all(feature = "postgres", feature = "mysql")) {
-        eprintln!("note: the databases whose features are off are left out; scripts/test runs them all");
+    if !cfg!(all(
+        feature = "sqlx",
+        feature = "tokio-postgres",
+        feature = "diesel-async",
+        feature = "mysql",
+        feature = "tracing"
+    )) {
+        eprintln!(
+            "note: the databases, drivers and traces whose features are off are left out; scripts/test runs them all"
+        );
     }
     libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit();
 }

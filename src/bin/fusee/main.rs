@@ -62,7 +62,7 @@ struct Sources {
 enum Command {
     /// Run an instance, with the programs named in the settings as its handlers
     Run(run::Options),
-    /// Serve the dashboard, /metrics and /health, by default on 127.0.0.1:8080
+    /// Serve the dashboard, the HTTP API, /metrics and /health, by default on 127.0.0.1:8080
     Serve(serve::Options),
     /// Store a job and print its id
     Enqueue(enqueue::Options),

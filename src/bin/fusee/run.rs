@@ -71,7 +71,9 @@ pub fn run(settings: &Settings, options: &Options) -> anyhow::Result<()> {
     log::info!("instance {} is on the tables {}", engine.id(), Tables::new(settings));
     if engine.health().acquisition == Progress::Stopped {
         log::warn!("jobExecutorStarter.startOnSystemStartup is false, so it runs nothing");
-    } else if !settings.in_force().iter().any(|setting| setting.key.ends_with(".command")) {
+    } else if !settings.in_force().iter().any(|setting| setting.key.ends_with(".command"))
+        && !serve::has_external_types(settings)
+    {
         log::warn!("it has no handlers, so it runs nothing; name a program with fusee.handler.TYPE.command");
     }
     let (client, engine) = (engine.client().clone(), Arc::new(RwLock::new(Some(engine))));

@@ -1,4 +1,4 @@
-//! The dashboard, `/metrics` and `/health`, for `fusee serve` and `fusee run --listen`.
+//! The dashboard, the HTTP API, `/metrics` and `/health`, for `fusee serve` and `fusee run --listen`.
 
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use anyhow::Context;
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::routing::get;
-use fusee::{Access, Client, Dashboard, Engine, Progress, Settings};
+use fusee::{Access, Api, Client, Dashboard, Engine, Permission, Progress, Settings};
 use metrics_exporter_prometheus::PrometheusHandle;
 use parking_lot::RwLock;
 use tokio::runtime::Runtime;
@@ -26,8 +26,8 @@ const UPKEEP_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Serve the dashboard, /metrics and /health on this address. Any but a loopback address needs
-    /// fusee.dashboard.password
+    /// Serve the dashboard, /metrics and /health on this address, and with fusee.api.password the HTTP API. On any but
+    /// a loopback address, the dashboard needs fusee.dashboard.password
     #[arg(long, value_name = "ADDR", value_parser = parse_address)]
     pub listen: Option<SocketAddr>,
     /// A host name that the dashboard accepts, besides localhost and IP addresses. It needs fusee.dashboard.password
@@ -47,27 +47,52 @@ pub struct Server<'a> {
     options: &'a Options,
     listener: TcpListener,
     access: Access,
+    has_api: bool,
     metrics: PrometheusHandle,
 }
 
 pub fn serve(settings: &Settings, options: &Options) -> anyhow::Result<()> {
     let interrupt = Interrupt::watch()?;
     let address = options.listen.unwrap_or(DEFAULT_ADDRESS.parse()?);
-    let serving =
-        Server::bind(settings, options, address)?.start(Client::connect(settings)?, Arc::default())?;
+    let server = Server::bind(settings, options, address)?;
+    // The workers' jobs need an engine, to pass their keys on, end their joins and fire their timers.
+    let engine = server.has_api.then(|| Engine::builder(settings).without_programs().open()).transpose()?;
+    let client =
+        engine.as_ref().map_or_else(|| Client::connect(settings), |engine| Ok(engine.client().clone()))?;
+    let engine = Arc::new(RwLock::new(engine));
+    let serving = server.start(client, engine.clone())?;
     interrupt.wait_or(|| false);
+    let engine = engine.write().take();
+    engine.map(Engine::shutdown);
     serving.shutdown_background();
     Ok(())
 }
 
 impl<'a> Server<'a> {
     pub fn bind(settings: &Settings, options: &'a Options, address: SocketAddr) -> anyhow::Result<Self> {
+        let has_api = match settings.api_password() {
+            Some("") => Err(BadInput(
+                "fusee.api.password is empty; give it a value, or remove it to serve no API".to_owned(),
+            ))?,
+            password => password.is_some(),
+        };
+        if !has_api && has_external_types(settings) {
+            log::warn!(
+                "no worker can fetch the jobs of the external types here, because fusee.api.password is not set"
+            );
+        }
         let access = match settings.dashboard_password() {
             Some("") => Err(BadInput(
                 "fusee.dashboard.password is empty; give it a value, or remove it to serve without one"
                     .to_owned(),
             ))?,
             Some(password) => Access::password(password),
+            None if has_api && !address.ip().is_loopback() => {
+                log::info!(
+                    "the dashboard and /metrics are closed, because fusee.dashboard.password is not set"
+                );
+                Access::check(|_| Permission::Denied)
+            }
             None if !address.ip().is_loopback() => {
                 Err(needs_password(&format!("{address} is not a loopback address")))?
             }
@@ -78,12 +103,13 @@ impl<'a> Server<'a> {
         };
         let listener = TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
         let metrics = prometheus::install()?;
-        Ok(Self { options, listener, access, metrics })
+        Ok(Self { options, listener, access, has_api, metrics })
     }
 
     /// Starts serving. The server stops when the returned runtime is dropped.
     pub fn start(self, client: Client, engine: Arc<RwLock<Option<Engine>>>) -> anyhow::Result<Runtime> {
-        let Self { options, listener, access, metrics } = self;
+        let Self { options, listener, access, has_api, metrics } = self;
+        let api = engine.read().as_ref().filter(|_| has_api).map(Api::new).transpose()?;
         let scrape = {
             let (client, metrics) = (client.clone(), metrics.clone());
             async move || scrape(client, metrics).await
@@ -97,7 +123,7 @@ impl<'a> Server<'a> {
             dashboard = dashboard.redact(|_, _| "(hidden)".to_owned());
         }
         // `/health` is outside the dashboard's access check, because probes carry no password.
-        let router = dashboard.into_router().route(
+        let router = dashboard.into_router().merge(api.map(Api::into_router).unwrap_or_default()).route(
             "/health",
             get(async move || {
                 let is_working = engine.read().iter().all(is_working);
@@ -106,6 +132,9 @@ impl<'a> Server<'a> {
         );
 
         log::info!("the dashboard is at http://{}/", listener.local_addr()?);
+        if has_api {
+            log::info!("the workers' API is at http://{}/engine-rest", listener.local_addr()?);
+        }
         listener.set_nonblocking(true)?;
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
         let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) })?;
@@ -118,6 +147,12 @@ impl<'a> Server<'a> {
         });
         Ok(runtime)
     }
+}
+
+pub fn has_external_types(settings: &Settings) -> bool {
+    let is_external =
+        |it: &fusee::Setting| it.key.ends_with(".external") && it.value.eq_ignore_ascii_case("true");
+    settings.in_force().iter().any(is_external)
 }
 
 fn needs_password(cause: &str) -> BadInput {

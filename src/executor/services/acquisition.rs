@@ -207,12 +207,7 @@ impl Acquisition {
             plan.most = plan.most.min(plan.rotation.largest_claim().max(plan.targets[0].batch_size));
             state.capacity.expect_tenants();
         }
-        if plan.slices[0].lane.has_port {
-            // Report failures before the claim, or a port that they should pause would admit more jobs. An error is
-            // ignored, because the claim reports the same outage.
-            let _ = state.report_to_ports();
-            state.stale_slots.lock().remove(&plan.slices[0].lane.queue);
-        }
+        state.before_claim(&plan.slices[0].lane);
         let request = ClaimRequest {
             kind: self.source.kind,
             slices: plan.slices.clone(),
@@ -231,29 +226,13 @@ impl Acquisition {
         state.capacity.unreserve(Reservation { jobs: room.jobs.saturating_sub(locked), ..room });
         state.unconfirmed[self.source_id]
             .fetch_or(matches!(claim, Err(Error::Database(_) | Error::Timeout(_))), SeqCst);
-        let claim = claim?;
+        let mut claim = claim?;
         state.counters.claims.fetch_add(1, Relaxed);
         state.counters.conflicts.fetch_add(claim.conflicts as u64, Relaxed);
 
-        match claim.allowance {
-            Some(Ok(allowed)) => plan.most = allowed,
-            Some(Err(wait)) => {
-                self.lanes.rest(&plan, wait);
-                return Ok(());
-            }
-            None => {}
-        }
-        let any_dry = match claim.rotation {
-            Some((rotation, is_dry)) => {
-                self.lanes.rotate(&plan, rotation, is_dry, !claim.jobs.is_empty());
-                is_dry
-            }
-            None => self.lanes.advance(&plan, claim.jobs.iter().map(|job| (job.slice, job.position()))),
-        };
-        claim.held_for.into_iter().for_each(|length| self.lanes.hold(&plan, length));
+        let Some(needs_poll) = self.lanes.take_in(&mut plan, &mut claim) else { return Ok(()) };
         state.is_claiming.store(claim.jobs.len() >= batch, Relaxed);
-        // A poll would only show the jobs that are held back again.
-        self.schedule.claimed(claim.jobs.len(), any_dry && claim.held_for.is_none());
+        self.schedule.claimed(claim.jobs.len(), needs_poll);
         let lanes = plan
             .targets
             .iter()

@@ -31,9 +31,14 @@ impl Notifier {
 
     /// Waits for a notification, for `stop` to open or for the limit.
     pub fn wait_unless(&self, stop: &Latch, limit: Duration) {
+        self.wait_unless_either([stop, stop], limit);
+    }
+
+    pub fn wait_unless_either(&self, [first, second]: [&Latch; 2], limit: Duration) {
         crossbeam_channel::select! {
             recv(self.1) -> _ => {}
-            recv(stop.opened) -> _ => {}
+            recv(first.opened) -> _ => {}
+            recv(second.opened) -> _ => {}
             default(limit) => {}
         }
     }

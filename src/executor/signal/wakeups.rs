@@ -19,6 +19,8 @@ pub(crate) struct Wakeups {
     has_released: AtomicBool,
     /// The same for workflows that have been notified, and may be running on another instance.
     has_notices: AtomicBool,
+    /// The threads that fetch jobs for HTTP workers. Each hears of all that may give it a job.
+    pub fetchers: RwLock<Vec<Weak<SourceSignal>>>,
     /// The running job pool, if these tables are its own.
     pub job_pool: OnceLock<Weak<dyn JobPool>>,
 }
@@ -84,6 +86,13 @@ impl Wakeups {
             .iter()
             .filter(|(wanted, _)| *wanted == kind)
             .for_each(|(_, signal)| signal.new_jobs());
+        if matches!(kind, WakeTopic::Async | WakeTopic::Timer) {
+            self.fetchers.read().iter().filter_map(Weak::upgrade).for_each(|signal| signal.new_jobs());
+        }
+    }
+
+    pub fn slot_freed_for_workers(&self, queue: &QueueName) {
+        self.fetchers.read().iter().filter_map(Weak::upgrade).for_each(|signal| signal.slot_freed(queue));
     }
 }
 

@@ -230,11 +230,7 @@ impl ExecutorState {
     /// transaction has finished it.
     pub fn conclude(&self, job: &QueuedJob, outcome: Option<RunOutcome>, run_time: Option<Duration>) {
         let pool = self.handlers[job.lease.handler].pool();
-        let has_failed = outcome.as_ref().is_some_and(|outcome| outcome.failure().is_some());
-        if job.lease.lane.has_port && (has_failed || matches!(outcome, None | Some(RunOutcome::Finished(_))))
-        {
-            self.tallies.lock().entry(job.lease.lane.queue.clone()).or_default().add(has_failed);
-        }
+        self.tally(&job.lease.lane, outcome.as_ref());
         self.budget.refund(job.charge);
         if job.has_place {
             self.capacity.free_place(pool);
@@ -258,9 +254,32 @@ impl ExecutorState {
     pub fn settle(&self, lease: &Lease) {
         self.capacity.saved();
         self.leases.settle(lease);
-        if lease.lane.has_port {
-            self.stale_slots.lock().entry(lease.lane.queue.clone()).or_insert_with(Instant::now);
-            self.sources.iter().for_each(|source| source.signal.slot_freed(&lease.lane.queue));
+        self.free_slot(&lease.lane);
+    }
+
+    /// Notes an outcome for the lane's port, if it has one. `None` is a job that its own transaction has finished.
+    pub fn tally(&self, lane: &Lane, outcome: Option<&RunOutcome>) {
+        let has_failed = outcome.is_some_and(|outcome| outcome.failure().is_some());
+        if lane.has_port && (has_failed || matches!(outcome, None | Some(RunOutcome::Finished(_)))) {
+            self.tallies.lock().entry(lane.queue.clone()).or_default().add(has_failed);
+        }
+    }
+
+    /// Tells those who wait for the lane's port, if it has one, that a job's lock has ended.
+    pub fn free_slot(&self, lane: &Lane) {
+        if lane.has_port {
+            self.stale_slots.lock().entry(lane.queue.clone()).or_insert_with(Instant::now);
+            self.sources.iter().for_each(|source| source.signal.slot_freed(&lane.queue));
+            self.wakeups.slot_freed_for_workers(&lane.queue);
+        }
+    }
+
+    /// Readies a lane's port for a claim. Failures are reported first, or a port that they should pause would admit more
+    /// jobs. An error is ignored, because the claim reports the same outage.
+    pub fn before_claim(&self, lane: &Lane) {
+        if lane.has_port {
+            let _ = self.report_to_ports();
+            self.stale_slots.lock().remove(&lane.queue);
         }
     }
 

@@ -144,19 +144,23 @@ impl Observers {
     }
 
     pub fn ended(&self, lease: &Lease, attempt: impl Fn() -> Attempt, outcome: &Outcome, run_time: Duration) {
-        let label = OUTCOME_LABELS[outcome.index()];
+        let label = outcome.label();
         log::debug!("job {} ({}) ends after {run_time:.1?}: {label}", lease.token.id, lease.lane.job_type);
-        self.meters[lease.handler].runs[outcome.index()].increment(1);
+        self.count(lease.handler, outcome);
         self.meters[lease.handler].duration.record(run_time);
+        self.watchers
+            .iter()
+            .rev()
+            .for_each(|watcher| watch(lease, || watcher(attempt(), Some((outcome, run_time)))));
+    }
+
+    pub fn count(&self, handler: usize, outcome: &Outcome) {
+        self.meters[handler].runs[outcome.index()].increment(1);
         if *outcome == Outcome::Finished {
             self.finished.fetch_add(1, Relaxed);
         } else if outcome.is_failure() {
             self.failed.fetch_add(1, Relaxed);
         }
-        self.watchers
-            .iter()
-            .rev()
-            .for_each(|watcher| watch(lease, || watcher(attempt(), Some((outcome, run_time)))));
     }
 
     /// What has happened since the last call, if anything has.

@@ -2,7 +2,7 @@
 
 #[cfg(feature = "test-kit")]
 pub(super) mod manual;
-mod supervision;
+pub(super) mod supervision;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -76,7 +76,7 @@ impl ShutdownReport {
 /// An engine's executors, each with a pool of its own. The first runs the jobs.
 #[derive(Clone)]
 pub(crate) struct Executors {
-    all: Vec<Arc<ExecutorState>>,
+    pub(super) all: Vec<Arc<ExecutorState>>,
     /// For each service, the part of the health in which its panics show.
     panics: Vec<(Part, Arc<ServiceHealth>)>,
 }

@@ -78,32 +78,39 @@ fn prepare(runs: Vec<Run>) -> Vec<Run> {
 /// Runs a job of either pool to its end.
 #[cfg(feature = "test-kit")]
 pub(crate) fn run_here(state: &Arc<ExecutorState>, job: QueuedJob) -> crate::Result<()> {
+    use tokio::runtime::{Builder, Handle, RuntimeFlavor};
+
     if state.handlers[job.lease.handler].pool() == PoolKind::Threads {
         run_blocking(state, job);
         return Ok(());
     }
     let _place = BatchPlace::of(state, &job);
-    let run = || {
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()
-            .map_err(crate::Error::thread)?;
+    let work = async {
         match &state.handlers[job.lease.handler].runner {
-            Runner::AsyncBatch(handler) => {
-                runtime.block_on(calls::call_async(prepare(runs_of(state, job)), handler))
+            Runner::AsyncBatch(handler) => calls::call_async(prepare(runs_of(state, job)), handler).await,
+            _ => {
+                if let Some(mut run) = Run::new(state, job).prepare() {
+                    run.await_handler().await;
+                }
             }
-            _ => Run::new(state, job)
-                .prepare()
-                .iter_mut()
-                .for_each(|run| runtime.block_on(run.await_handler())),
+        }
+    };
+    // The application's connections belong to its runtime, so the job runs there if that goes on while this thread waits.
+    let current = Handle::try_current().ok();
+    let application = current.clone().filter(|it| it.runtime_flavor() == RuntimeFlavor::MultiThread);
+    let run = || {
+        match application {
+            Some(runtime) => runtime.block_on(work),
+            None => Builder::new_current_thread().enable_all().build()?.block_on(work),
         }
         Ok(())
     };
-    // A thread that is inside a runtime cannot block on another.
-    match tokio::runtime::Handle::try_current() {
-        Ok(_) => std::thread::scope(|scope| scope.spawn(run).join().expect("a handler's panic is caught")),
-        Err(_) => run(),
-    }
+    // A thread that is inside a runtime cannot block on one.
+    let ran = match current {
+        Some(_) => std::thread::scope(|scope| scope.spawn(run).join().expect("a handler's panic is caught")),
+        None => run(),
+    };
+    ran.map_err(crate::Error::thread)
 }
 
 async fn work_on_runtime(state: Arc<ExecutorState>, mut worker: Worker<QueuedJob>) {

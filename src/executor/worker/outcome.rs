@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use crate::executor::policy::OUTCOME_UNKNOWN;
 use crate::executor::state::{JobSource, Lease, Registered, Returned};
-use crate::job::{ErrorKind, Failure, JobError, RetryPolicy};
+use crate::job::{ErrorKind, Failure, JobError, JobId, JobType, RetryPolicy};
 use crate::model::RunOutcome;
 use crate::time::format_duration;
 
@@ -62,8 +62,18 @@ pub(crate) fn cut_off(lease: &Lease, recorded: Option<u32>) -> RunOutcome {
 
 /// Spends an attempt. With no delay until the next, the job is a dead letter.
 pub(crate) fn fail(lease: &Lease, retry_in: Option<Duration>, error: &str) -> RunOutcome {
-    let attempts = lease.attempts.saturating_add(1);
-    let (id, job_type) = (lease.token.id, lease.lane.job_type.as_str());
+    fail_after(lease.attempts, lease.token.id, &lease.lane.job_type, retry_in, error)
+}
+
+/// As [`fail`], for a job that has spent this many attempts before.
+pub(crate) fn fail_after(
+    spent: u32,
+    id: JobId,
+    job_type: &JobType,
+    retry_in: Option<Duration>,
+    error: &str,
+) -> RunOutcome {
+    let attempts = spent.saturating_add(1);
     let failure = Box::new(Failure::new(attempts, error));
     let shown = failure.excerpt();
     match retry_in {
@@ -80,17 +90,17 @@ pub(crate) fn fail(lease: &Lease, retry_in: Option<Duration>, error: &str) -> Ru
 
 /// The delay until the next attempt if this one fails, or `None` if it is the last.
 pub(crate) fn retry_delay(lease: &Lease, handler: &Registered, source: &JobSource) -> Option<Duration> {
-    delay_after(lease.attempts.saturating_add(1), lease, handler, source)
+    delay_after(lease.attempts.saturating_add(1), lease.retry.as_deref(), handler, source)
 }
 
 /// The job's own policy comes first, then its source's, and then its handler's.
 pub(crate) fn delay_after(
     attempt: u32,
-    lease: &Lease,
+    own: Option<&str>,
     handler: &Registered,
     source: &JobSource,
 ) -> Option<Duration> {
-    let own: Option<RetryPolicy> = lease.retry.as_deref().and_then(|text| text.parse().ok());
+    let own: Option<RetryPolicy> = own.and_then(|text| text.parse().ok());
     let policy = own.as_ref().or(source.retry.as_ref()).unwrap_or(&handler.retry);
     policy.delay_after(attempt, fastrand::f64()).filter(|_| !handler.at_most_once)
 }

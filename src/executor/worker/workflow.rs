@@ -33,7 +33,7 @@ impl WorkflowRun {
         let source = &self.state.sources[self.lease().source_id];
         match own {
             Some(policy) => policy.delay_after(attempt, fastrand::f64()),
-            None => outcome::delay_after(attempt, self.lease(), self.handler(), source),
+            None => outcome::delay_after(attempt, self.lease().retry.as_deref(), self.handler(), source),
         }
     }
 

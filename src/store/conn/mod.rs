@@ -57,6 +57,8 @@ pub(crate) struct Conn<'a> {
     is_in_foreign_transaction: bool,
     /// Whether the session is the application's, whose settings must stay as they are.
     pub is_callers: bool,
+    /// Whether it writes for any owner, whose lock is known by its version alone. The fast paths name one owner, and are off.
+    pub is_for_any_owner: bool,
 }
 
 impl<'a> Conn<'a> {
@@ -71,6 +73,7 @@ impl<'a> Conn<'a> {
             comment: "",
             is_in_foreign_transaction: false,
             is_callers: false,
+            is_for_any_owner: false,
         }
     }
 
@@ -227,7 +230,7 @@ impl<'a> Conn<'a> {
 
     /// Tries one of the backend's fast paths.
     pub fn fast_path<T>(&mut self, path: impl FnOnce(&dyn Backend, &mut Self) -> Shortcut<T>) -> Shortcut<T> {
-        if self.scope.uses_fast_paths { path(self.backend, self) } else { None }
+        if self.scope.uses_fast_paths && !self.is_for_any_owner { path(self.backend, self) } else { None }
     }
 
     /// The database's clock.

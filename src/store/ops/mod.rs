@@ -3,6 +3,8 @@
 pub(super) mod acquire;
 pub(super) mod announcements;
 pub(super) mod enqueue;
+#[cfg(feature = "api")]
+pub(super) mod external;
 mod fence;
 pub(super) mod history;
 pub(super) mod inbox;

@@ -80,7 +80,7 @@ impl Store {
 }
 
 /// Makes a group of writes, and never waits for a row that someone else holds.
-fn write(
+pub(super) fn write(
     conn: &mut Conn<'_>,
     writes: &[(LockToken, Write)],
     request: &SuccessorRequest,

@@ -82,7 +82,9 @@ impl Connections {
         let endpoint = Arc::new(Endpoint::new(config));
         let source = match pool {
             Some(pool) => pool.source,
-            None if scope.clock.is_stopped() => Arc::new(TestPool::new(backend, endpoint.clone())),
+            None if scope.clock.is_stopped() && backend.is_embedded() => {
+                Arc::new(TestPool::new(backend, endpoint.clone()))
+            }
             None => Arc::new(OwnPool::new(backend, endpoint.clone(), limits.all)),
         };
         let shared = Shared {
@@ -98,17 +100,9 @@ impl Connections {
         Ok(Self { scope: scope.into(), shared: shared.into() })
     }
 
-    /// The same connections and budget, for other tables.
-    pub fn with_prefix(&self, prefix: &str) -> Self {
-        Self {
-            scope: Scope {
-                prefix: prefix.to_owned(),
-                seems_to_keep_history: Arc::default(),
-                ..(*self.scope).clone()
-            }
-            .into(),
-            shared: self.shared.clone(),
-        }
+    /// The same connections and budget, for other tables or another owner.
+    pub fn with_scope(&self, scope: Scope) -> Self {
+        Self { scope: scope.into(), shared: self.shared.clone() }
     }
 
     /// Runs the store's own statements, and gives up on a server that has not answered within `limit`.

@@ -89,8 +89,11 @@ impl Owned {
 
 /// The fence for an owner's writes. With row locks, what it returns stays true until the transaction ends.
 pub(crate) fn owned(conn: &mut Conn<'_>, tokens: &[LockToken], locking: Locking) -> QueryResult<Owned> {
-    let owner = conn.scope.instance;
-    let mut rows = matching(conn, tokens, locking, |sql| sql.push("owner = ? AND ", values![owner]))?;
+    let owner = (!conn.is_for_any_owner).then_some(conn.scope.instance);
+    let mut rows = matching(conn, tokens, locking, |sql| match owner {
+        Some(owner) => sql.push("owner = ? AND ", values![owner]),
+        None => sql.push("locked_until > 0 AND ", []),
+    })?;
     rows.sort_unstable_by_key(|row| row.token.id);
     Ok(Owned(rows))
 }

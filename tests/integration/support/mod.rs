@@ -13,7 +13,7 @@ pub mod web;
 
 use std::time::{Duration, Instant};
 
-pub use self::db::Db;
+pub use self::db::{Db, settings};
 pub use self::server::Flavor;
 
 /// Far longer than anything should take. It only bounds a test that has already failed.

@@ -12,7 +12,7 @@ use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, setrlimit};
 
 use super::saga::Stopper;
 use super::script::{Stage, Step, timer};
-use super::{Db, Setting, db, wait_for, wait_until};
+use super::{Db, Setting, wait_for, wait_until};
 
 const ORDERS: &str = "FUSEE_TEST_INSTANCE";
 const REPLICATES: &str = "FUSEE_TEST_REPLICATES";
@@ -37,7 +37,7 @@ pub fn serve_if_instance() {
     // libmariadb lets the sockets of the tests' own connections through to this process.
     let inherited = connections();
     let mut builder =
-        stage.handlers().into_iter().fold(Engine::builder(&db::settings(&pairs)), EngineBuilder::handler);
+        stage.handlers().into_iter().fold(Engine::builder(&super::settings(&pairs)), EngineBuilder::handler);
     if let Ok(moment) = std::env::var(STOPS_AT) {
         builder = builder
             .hook(Stopper { stage: stage.clone(), moments_left: moment.parse::<u32>().unwrap().into() });

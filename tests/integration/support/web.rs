@@ -30,10 +30,20 @@ pub struct Reply {
 impl Site {
     pub fn start(db: &Db, arguments: &[&str], settings: &[Setting<'_>]) -> Self {
         db.client();
-        let address = format!("127.0.0.1:{}", free_port());
+        Self::start_at(&format!("127.0.0.1:{}", free_port()), db, arguments, settings)
+    }
+
+    /// Kills the process, and starts another at its address.
+    pub fn restart(self, db: &Db, arguments: &[&str], settings: &[Setting<'_>]) -> Self {
+        drop(self.process);
+        std::fs::remove_file(db.folder().join("site.log")).unwrap();
+        Self::start_at(self.url.trim_start_matches("http://"), db, arguments, settings)
+    }
+
+    fn start_at(address: &str, db: &Db, arguments: &[&str], settings: &[Setting<'_>]) -> Self {
         let process =
-            Process::spawn(db, "site", fusee(db, settings).args(arguments).args(["--listen", &address]));
-        wait_until("the dashboard", || process.log().contains(&address));
+            Process::spawn(db, "site", fusee(db, settings).args(arguments).args(["--listen", address]));
+        wait_until("the dashboard", || process.log().contains(address));
         Self { url: format!("http://{address}"), process }
     }
 

@@ -16,14 +16,15 @@ use self::audit::report::Report;
 pub use self::options::Options;
 use self::options::{Bench, Workload, tuned};
 pub use self::process::instance::run as run_instance;
-use self::workloads::{chaos, fairness, flows, pages, steady, timed};
+use self::workloads::{chaos, fairness, flows, http, pages, steady, timed};
 use crate::Sources;
 use crate::interrupt::Interrupt;
 use crate::output::Output;
 
 /// The settings that a load test leaves out. With them it would run the application's own tasks and programs, or use
 /// its schedulers' tables and then drop them.
-const IGNORED_SETTINGS: [&str; 8] = [
+const IGNORED_SETTINGS: [&str; 9] = [
+    "fusee.api.passwordFile",
     "fusee.listenerPort.",
     "fusee.subscription.",
     "fusee.task.",
@@ -69,9 +70,10 @@ fn measure<'a>(settings: &Settings, bench: impl FnOnce(Client) -> Bench<'a>) -> 
         use Workload::*;
         match bench.options.workload {
             Drain | Recovery | Serial | Join | Burst => timed::drain(bench, &mut report),
-            EnqueueBulk | EnqueueSingle | EnqueueWithin => timed::enqueue(bench, &mut report),
+            EnqueueBulk | EnqueueSingle | EnqueueWithin | EnqueueSqlx => timed::enqueue(bench, &mut report),
             Latency | Timers => timed::lateness(bench, &mut report),
             Steps | StepsLatency | FanOut | Replay | Signals => flows::run(bench, &mut report),
+            Http | HttpLatency => http::run(bench, &mut report),
             Fairness => fairness::run(bench, &mut report),
             Steady => steady::run(bench, &mut report),
             Pages => pages::run(bench, &mut report),

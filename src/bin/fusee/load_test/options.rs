@@ -47,7 +47,7 @@ pub struct Options {
     /// Keep the dashboard's overview open meanwhile
     #[arg(long)]
     pub dashboard: bool,
-    /// For latency and fairness: enqueue from another process
+    /// For latency, http-latency and fairness: enqueue from another process
     #[arg(long)]
     pub remote: bool,
     /// For steady: how long to go on
@@ -83,8 +83,14 @@ pub enum Workload {
     EnqueueSingle,
     /// Enqueue 20,000 jobs, each in a transaction of its own, from 8 callers
     EnqueueWithin,
+    /// As enqueue-within, in transactions of sqlx. It needs a build with the feature sqlx
+    EnqueueSqlx,
     /// Time 300 jobs, 10 ms apart, from the enqueue call to the handler
     Latency,
+    /// Have HTTP workers fetch 50,000 jobs, 100 at a time, and complete each by itself, over 32 connections
+    Http,
+    /// Time 300 jobs, 10 ms apart, from the enqueue call to a waiting HTTP worker
+    HttpLatency,
     /// Time 300 jobs of quiet tenants, 10 ms apart, beside one tenant's backlog of 1,000,000
     Fairness,
     /// Time how late 2,000 timers fire, due evenly over 5 s
@@ -114,11 +120,13 @@ impl Workload {
         match self {
             Self::Drain | Self::Recovery => 200_000,
             Self::Join | Self::Burst | Self::EnqueueBulk => 100_000,
-            Self::Pages => 50_000,
+            Self::Pages | Self::Http => 50_000,
             Self::Fairness => 1_000_000,
             Self::Steady => 0,
-            Self::Serial | Self::EnqueueSingle | Self::EnqueueWithin | Self::Chaos => 20_000,
-            Self::Latency => 300,
+            Self::Serial | Self::EnqueueSingle | Self::EnqueueWithin | Self::EnqueueSqlx | Self::Chaos => {
+                20_000
+            }
+            Self::Latency | Self::HttpLatency => 300,
             Self::Timers => 2_000,
             Self::Steps => 5_000,
             Self::StepsLatency => 200,

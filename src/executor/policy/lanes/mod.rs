@@ -20,7 +20,7 @@ use crate::executor::policy::ranking::Group;
 use crate::executor::policy::rests::Rests;
 use crate::executor::policy::{PoolKind, Ranking, SourceId};
 use crate::job::QueueName;
-use crate::model::{LARGE_CLAIM, Lane, Position, Rotation, Slice};
+use crate::model::{Claim, LARGE_CLAIM, Lane, Position, Rotation, Slice};
 use crate::time::DbTime;
 
 /// How many of the lanes that have run dry are tried again at a wake-up. Each may cost a claim that finds nothing.
@@ -294,6 +294,21 @@ impl Lanes {
             }
         }
         plan
+    }
+
+    /// Takes in the answer to a claim, and says whether a poll may find more. `None` if the queue's port has refused it.
+    pub fn take_in(&mut self, plan: &mut Plan, claim: &mut Claim) -> Option<bool> {
+        plan.most = claim.allowance.unwrap_or(Ok(plan.most)).map_err(|wait| self.rest(plan, wait)).ok()?;
+        let any_dry = match claim.rotation.take() {
+            Some((rotation, is_dry)) => {
+                self.rotate(plan, rotation, is_dry, !claim.jobs.is_empty());
+                is_dry
+            }
+            None => self.advance(plan, claim.jobs.iter().map(|job| (job.slice, job.position()))),
+        };
+        claim.held_for.into_iter().for_each(|length| self.hold(plan, length));
+        // A poll would only show the jobs that are held back again.
+        Some(any_dry && claim.held_for.is_none())
     }
 
     /// Moves past what a claim took from each slice, and says whether any lane ran dry.

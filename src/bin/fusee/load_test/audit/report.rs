@@ -57,10 +57,13 @@ pub struct Report {
     pub stages: Vec<Stage>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub median_ms: BTreeMap<String, f64>,
-    /// The baseline for `enqueue-within`: the rate of the same transactions with a plain INSERT in place of the
+    /// The baseline for `enqueue-within` and `enqueue-sqlx`: the rate of the same transactions with a plain INSERT in place of the
     /// enqueue.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bare_per_s: Option<f64>,
+    /// The baseline for `http`: the rate of the same client's requests to a route that does nothing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub empty_route_per_s: Option<f64>,
     /// The settings that were given explicitly.
     settings: BTreeMap<String, String>,
 }
@@ -152,6 +155,9 @@ impl Report {
         }
         rows.extend(
             self.bare_per_s.map(|rate| row!["bare INSERT", format!("{}/s", HumanCount(rate as u64))]),
+        );
+        rows.extend(
+            self.empty_route_per_s.map(|rate| row!["empty route", format!("{}/s", HumanCount(rate as u64))]),
         );
         rows.extend(self.median_ms.iter().map(|(name, millis)| row![name, format!("{millis} ms")]));
         for (number, Stage { jobs_per_s, backlog, rss_mb, table_mb }) in (1..).zip(&self.stages) {

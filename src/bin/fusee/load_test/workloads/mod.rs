@@ -4,6 +4,9 @@ mod background;
 pub mod chaos;
 pub mod fairness;
 pub mod flows;
+pub mod http;
 pub mod pages;
+#[cfg(feature = "sqlx")]
+mod sqlx;
 pub mod steady;
 pub mod timed;

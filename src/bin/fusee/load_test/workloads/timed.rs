@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::ensure;
+use anyhow::{bail, ensure};
 use fusee::{DatabaseKind, JobFilter, JobState, NewJob};
 use indicatif::ProgressBar;
 use tokio::task::JoinSet;
@@ -19,7 +19,7 @@ use crate::load_test::process::instance;
 pub const JOBS_PER_CALL: u64 = 1000;
 const BYTES_PER_CALL: u64 = 16 << 20;
 const LOG_POSITION: &str = "SELECT (pg_current_wal_insert_lsn() - '0/0')::bigint AS n";
-const SINGLE_CALLERS: u64 = 8;
+pub const SINGLE_CALLERS: u64 = 8;
 /// After this long without progress, the database is asked whether any job is left. Every workload starts its first job
 /// sooner.
 const QUIET_PERIOD: Duration = Duration::from_secs(5);
@@ -52,14 +52,21 @@ pub fn drain(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> {
 pub fn enqueue(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> {
     let bar = bench.progress_bar("enqueueing");
     let runtime = tokio::runtime::Runtime::new()?;
-    if bench.options.workload == Workload::EnqueueWithin {
+    let in_transactions = |job: &(dyn Fn(u64) -> Option<NewJob> + Sync)| match bench.options.workload {
+        #[cfg(feature = "sqlx")]
+        Workload::EnqueueSqlx => runtime.block_on(super::sqlx::insert_in_transactions(bench, job)),
+        Workload::EnqueueWithin => insert_in_transactions(bench, job),
+        _ => bail!("this build has no sqlx; build it with --features sqlx"),
+    };
+    let has_baseline = matches!(bench.options.workload, Workload::EnqueueWithin | Workload::EnqueueSqlx);
+    if has_baseline {
         let began = Instant::now();
-        insert_in_transactions(bench, |_| None)?;
+        in_transactions(&|_| None)?;
         report.bare_per_s = Some(rounded(bench.jobs as f64 / began.elapsed().as_secs_f64()));
     }
     let began = Instant::now();
     match bench.options.workload {
-        Workload::EnqueueWithin => insert_in_transactions(bench, |n| Some(bench.options.shape.job(n, 0.0)))?,
+        _ if has_baseline => in_transactions(&|n| Some(bench.options.shape.job(n, 0.0)))?,
         Workload::EnqueueBulk => enqueue_in_bulk(bench, &bar)?,
         _ => runtime.block_on(enqueue_singly(bench, &bar))?,
     }
