@@ -127,8 +127,8 @@ impl Context {
     /// Completes this job, or this step, with a value in an async driver's open transaction, and gives the value back.
     /// The transaction's writes then take effect exactly once. Call it last, then commit and return.
     ///
-    /// It is an error if the job is cancelled or its lock is lost. All that the transaction has done is then rolled
-    /// back. An attempt whose transaction does not commit has failed, whatever it returns.
+    /// It is an error if the job is cancelled or its lock is lost. After any error, all that the transaction has done
+    /// is rolled back. An attempt whose transaction does not commit has failed, whatever it returns.
     ///
     /// It is for [`Handler::asynchronous`](crate::Handler::asynchronous) and [`Workflow::step`](crate::Workflow::step).
     pub async fn complete_in<T: Serialize>(
@@ -136,13 +136,23 @@ impl Context {
         transaction: &mut impl AsAsyncConnection,
         value: T,
     ) -> JobResult<T> {
-        let own_commit = self.attempt.own_commit.as_ref().ok_or(
-            "only an async step, or the async handler of one stored job, can be completed in a transaction",
-        )?;
-        match own_commit.write(transaction, payload::encode_value(&value)?).await? {
-            true => Ok(value),
-            false => Err(self.attempt.stop_reason().unwrap_or(StopReason::LockLost).into()),
+        let json = payload::encode_value(&value);
+        let written = async {
+            let own_commit = self.attempt.own_commit.as_ref().ok_or(
+                "only an async step, or the async handler of one stored job, can be completed in a transaction",
+            )?;
+            match own_commit.write(transaction, json?).await? {
+                true => Ok(()),
+                false => Err(self.attempt.stop_reason().unwrap_or(StopReason::LockLost).into()),
+            }
+        };
+        let written: JobResult = written.await;
+        if written.is_err() {
+            // A caller that ignores the error and commits must change nothing. If this fails too, so will its commit.
+            let store = self.client.store().clone();
+            _ = self.client.store().relay(transaction, move |it| store.empty_transaction_on(it)).await;
         }
+        written.map(|()| value)
     }
 
     /// The job's span, which continues its enqueuer's trace. A handler runs in it already, unless it takes a batch.

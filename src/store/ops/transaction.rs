@@ -109,9 +109,6 @@ impl Store {
 
     /// Makes an owner's write in the caller's open transaction, and returns whom to wake once that has committed. `None`
     /// means that the lock is lost, the job is cancelled, or its row stays held.
-    ///
-    /// Unless the write is made, all that the transaction has done is rolled back, and an empty one takes its place. A
-    /// caller that ignores the error and commits then changes nothing.
     pub fn write_on(
         &self,
         connection: &mut dyn AsConnection,
@@ -125,11 +122,17 @@ impl Store {
             return Err(Error::Invalid("the connection has no open transaction to complete in".to_owned()));
         }
         let (writes, longest_wait) = ([(token, write)], self.connections.timeout / 2);
-        let fence = conn.atomically(|conn| fence::finish_in_transaction(conn, &writes, longest_wait));
-        if !matches!(fence, Ok(Fence::Passed)) {
-            _ = conn.run_script("ROLLBACK; BEGIN");
+        let fence = conn.atomically(|conn| fence::finish_in_transaction(conn, &writes, longest_wait))?;
+        Ok(matches!(fence, Fence::Passed).then_some(conn.wake_hints))
+    }
+
+    /// Rolls back the caller's transaction, if it has one, and begins an empty one for its driver to end.
+    pub fn empty_transaction_on(&self, connection: &mut dyn AsConnection) -> Result<()> {
+        let conn = &mut Conn::new(connection.driver().0, &self.connections.scope);
+        if conn.is_in_transaction() || conn.backend.is_in_transaction(conn)? {
+            conn.run_script("ROLLBACK; BEGIN")?;
         }
-        Ok(matches!(fence?, Fence::Passed).then_some(conn.wake_hints))
+        Ok(())
     }
 
     /// As [`Store::transaction`], for a caller that waits for a connection no longer than the timeout.

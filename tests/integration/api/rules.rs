@@ -53,8 +53,8 @@ fn ports_and_tenants_limit_what_is_in_the_workers_hands(db: &Db) {
     db.enqueue_many((10..15).map(|n| resize(n).queue("gpu").tenant("small")));
     assert_eq!(numbers(&app.fetch("other", 9, MINUTE, MINUTE)), [10]);
     assert!(app.fetch("w", 9, MINUTE, 100).is_empty());
-    app.complete(id_of(&first[0]), "w");
-    assert_eq!(app.fetch("w", 9, MINUTE, MINUTE).len(), 1);
+    first.iter().for_each(|task| app.complete(id_of(task), "w"));
+    assert_eq!(app.fetch("w", 9, MINUTE, MINUTE).len(), 2);
     assert_eq!(db.counts().running, 3);
 }
 
