@@ -245,7 +245,7 @@ fn failure_of(refusal: Refusal, id: &str) -> Failure {
             Failure::invalid(format!("the task {id} is not locked by this worker"))
         }
         Refusal::UnknownOwner => Failure::invalid(format!(
-            "the task {id} has been taken over or runs at most once, so an unlock must name its workerId"
+            "the task {id} has had other owners or runs at most once, so an unlock must name its workerId"
         )),
         Refusal::ShuttingDown => Failure::new(StatusCode::SERVICE_UNAVAILABLE, "the engine is shutting down"),
         Refusal::Failed(error) => Failure::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()),

@@ -7,13 +7,14 @@ use super::{Client, Context};
 use crate::executor::{Outcome, Watcher};
 use crate::job::{JobType, Metadata};
 
-/// Watches every job of an engine, for tracing, auditing or alerts. [`EngineBuilder::hook`](crate::EngineBuilder::hook) adds one.
+/// Watches every job of an engine, for auditing or alerts. [`EngineBuilder::hook`](crate::EngineBuilder::hook) adds one.
 ///
 /// `before` and `after` run on the handler's thread or task, so they should be quick and, for async handlers, must
 /// not block. A panic in them is logged, and changes nothing for the job.
 #[expect(unused_variables)]
 pub trait Hook: Send + Sync + 'static {
-    /// Adds to the metadata of a job that this engine's client is about to enqueue, on the caller's thread.
+    /// Adds to the metadata of a job that this engine's client is about to enqueue, or of a timer. It runs on the
+    /// caller's thread, except for the async forms of timers and topics.
     fn enqueueing(&self, job_type: &JobType, metadata: &mut Metadata) {}
 
     /// The handler is about to start.

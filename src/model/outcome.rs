@@ -131,7 +131,7 @@ impl Write {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum WriteResult {
     Written,
-    /// A checkpoint was written, and its workflow has been cancelled. Its owner must start no further step.
+    /// A checkpoint or a worker's reply was written, and its job has been cancelled. Its owner must start no further step.
     WrittenAndCancelled,
     /// The job is gone, or has another version or owner. Nothing was written.
     Lost,

@@ -1,5 +1,7 @@
 //! Runs the Rust examples of the guides. The last test fails if a page has an example that is missing from this folder.
 
+#[cfg(all(feature = "sqlx", feature = "tracing"))]
+mod async_rust;
 mod workflows;
 
 use std::time::Duration;
@@ -279,32 +281,28 @@ async fn a_nested_dashboard() -> Checked {
 
 #[test]
 #[rustfmt::skip]
-fn a_hook_carries_a_trace() -> Checked {
-    struct Tracing;
-    static SPANS: Mutex<Vec<String>> = Mutex::new(Vec::new());
-    fn current_trace() -> String { "00-abc".to_owned() }
-    fn begin_span(_: JobId, parent: Option<&String>) { SPANS.lock().extend(parent.cloned()) }
-    fn end_span(_: JobId, outcome: &Outcome) { SPANS.lock().push(format!("{outcome:?}")) }
+fn a_hook_audits_jobs() -> Checked {
+    struct Audit;
+    static LINES: Mutex<Vec<String>> = Mutex::new(Vec::new());
+    fn current_user() -> String { "ada".to_owned() }
+    fn record(_: JobId, user: Option<&String>, outcome: &Outcome) { LINES.lock().push(format!("{user:?} {outcome:?}")) }
     let (_folder, settings) = in_new_folder();
     let builder = Engine::builder(&settings).handler(succeeding::<Report>());
 
-    impl Hook for Tracing {
+    impl Hook for Audit {
         fn enqueueing(&self, _: &JobType, metadata: &mut Metadata) {
-            metadata.insert("traceparent".into(), current_trace());
-        }
-        fn before(&self, context: &Context) {
-            begin_span(context.id(), context.metadata().get("traceparent"));
+            metadata.insert("user".into(), current_user());
         }
         fn after(&self, context: &Context, outcome: &Outcome, _: Duration) {
-            end_span(context.id(), outcome);
+            record(context.id(), context.metadata().get("user"), outcome);
         }
     }
 
-    let engine = builder.hook(Tracing).open()?;
+    let engine = builder.hook(Audit).open()?;
 
     engine.client().enqueue(Report {})?;
     engine.wait_until_idle()?;
-    assert_eq!(*SPANS.lock(), ["00-abc", "Finished"]);
+    assert_eq!(*LINES.lock(), [r#"Some("ada") Finished"#]);
     Ok(())
 }
 
@@ -335,7 +333,15 @@ fn every_example_in_the_docs_is_run() -> Checked {
     let squeezed = |code: &str| code.replace(char::is_whitespace, "").replace(",}", "}");
     let first_example = include_str!("../../src/lib.rs").lines().filter_map(|line| line.strip_prefix("//!"));
     let first_example: String = first_example.filter(|line| !line.starts_with(" # ")).collect();
-    let run = [include_str!("main.rs"), include_str!("workflows.rs"), &first_example].map(squeezed).concat();
+    let run = [
+        include_str!("main.rs"),
+        include_str!("workflows.rs"),
+        include_str!("async_rust.rs"),
+        include_str!("../../examples/checkout.rs"),
+        &first_example,
+    ]
+    .map(squeezed)
+    .concat();
     let guides = std::fs::read_dir("docs")?.map(|entry| entry.unwrap().path());
     for page in
         guides.filter(|path| path.extension().is_some_and(|it| it == "md")).chain(["README.md".into()])

@@ -15,6 +15,7 @@ crate::tests! {
     sqlite: [
         async_handlers_finish_and_time_out_on_any_runtime,
         blocking_until_idle_works_on_any_runtime,
+        async_calls_leave_any_runtime_free_while_they_wait,
         an_engine_can_be_dropped_on_any_runtime,
         a_drop_in_a_task_waits_for_the_handlers,
         blocking_the_thread_of_a_running_handler_does_not_hang,
@@ -129,5 +130,28 @@ fn blocking_the_thread_of_a_running_handler_does_not_hang(db: &Db) {
         assert!(matches!(gated.engine.wait_until_idle(), Err(Error::Conflict(_))));
         assert!(gated.engine.shutdown().is_clean());
         assert_eq!((db.job(id).state, db.job(id).attempts), (JobState::Ready, 0));
+    });
+}
+
+/// The call waits for a write lock that only another future on the same thread releases.
+fn async_calls_leave_any_runtime_free_while_they_wait(db: &Db) {
+    on_every_runtime(db, async |db| {
+        let (client, mut writer) = (db.client(), db.connect());
+        let id = client.enqueue_async(Blank).await.unwrap();
+        writer.run("BEGIN IMMEDIATE");
+        let release = async {
+            assert_eq!(client.status_async().await.unwrap().jobs.ready, 1);
+            writer.run("COMMIT");
+        };
+        let mut jobs = client.jobs_async();
+        assert!(tokio::join!(biased; jobs.cancel(id), release).0.unwrap());
+
+        client.tenants_async().set_weight("acme", 3).await.unwrap();
+        assert_eq!(client.tenants_async().get("acme").await.unwrap().settings.weight, 3);
+        let engine = db.builder("a", &[]).open_async().await.unwrap();
+        engine.client().enqueue_async(Blank).await.unwrap();
+        engine.wait_until_idle_async().await.unwrap();
+        assert_eq!(engine.stats().finished, 1);
+        engine.shutdown_async().await;
     });
 }

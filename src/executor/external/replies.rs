@@ -37,8 +37,8 @@ pub(crate) enum Verb {
     },
     Extend(Duration),
     Unlock,
-    /// The job was locked for the worker and has not reached it.
-    Undelivered(RunOutcome),
+    /// The job was locked for the worker at this version, and has not reached it.
+    Undelivered(i64, RunOutcome),
 }
 
 /// Why a worker's call has changed nothing.
@@ -111,7 +111,12 @@ impl Service for Replies {
                 Ok(()) => self.health.succeeded(),
                 Err(error) => {
                     self.health.failed(&error);
+                    // A worker can repeat its reply, but nobody else would give an undelivered job back.
+                    self.pending.extend(group.extract_if(.., |reply| reply.answer.is_none()));
                     group.into_iter().for_each(|reply| reply.answer(Err(Refusal::Failed(error.clone()))));
+                    if !self.pending.is_empty() {
+                        return Next::Within(self.health.pause());
+                    }
                 }
             }
         }
@@ -166,13 +171,15 @@ impl Replies {
                 WriteResult::Refused(message) => {
                     decided.reply.answer(Err(Refusal::Failed(Error::Conflict(message.into()))))
                 }
-                WriteResult::Busy if decided.reply.arrived_at.elapsed() > BUSY_LIMIT => {
+                WriteResult::Busy
+                    if decided.reply.answer.is_some() && decided.reply.arrived_at.elapsed() > BUSY_LIMIT =>
+                {
                     decided.reply.answer(Err(Refusal::Failed(Error::Busy(BUSY_LIMIT))));
                 }
                 // The next look at a lock that has just been lost says how.
                 WriteResult::Busy | WriteResult::Lost => self.pending.push(decided.reply),
                 WriteResult::Written | WriteResult::WrittenAndCancelled => {
-                    topics.extend(self.conclude(decided))
+                    topics.extend(self.conclude(decided, result == WriteResult::WrittenAndCancelled))
                 }
             }
         }
@@ -195,8 +202,9 @@ impl Replies {
         let owner = lock.owner.filter(|_| lock.lane.queue.scheduler().is_none());
         match (&reply.verb, reply.worker, owner) {
             (Verb::Extend(_), ..) if lock.flags.contains(Flags::CANCELLED) => Err(Refusal::Gone),
+            (Verb::Undelivered(version, _), ..) if *version != lock.token.version => Err(Refusal::NotOwner),
             (_, Some(worker), Some(owner)) if worker.0 == owner => Ok((lock, handler)),
-            (_, None, Some(_)) if lock.crashes == 0 => Ok((lock, handler)),
+            (_, None, Some(_)) if lock.crashes == 0 && lock.attempts == 0 => Ok((lock, handler)),
             (_, None, Some(_)) => Err(Refusal::UnknownOwner),
             (Verb::Unlock, _, None) => Err(Refusal::NotLocked),
             _ => Err(Refusal::NotOwner),
@@ -224,23 +232,28 @@ impl Replies {
                     Some(_) => (!handler.at_most_once).then(|| delay.unwrap_or_default()),
                     None => by_policy.map(|by_policy| delay.unwrap_or(by_policy)),
                 };
-                outcome::fail_after(lock.attempts, reply.id, &lock.lane.job_type, retry_in, error)
+                outcome::failed(lock.attempts, retry_in, error)
             }
             // A worker that answers has not crashed. But a job that runs at most once must keep the record of its start.
             Verb::Unlock => {
                 RunOutcome::Released { crashes: if handler.at_most_once { lock.crashes } else { 0 } }
             }
-            Verb::Undelivered(outcome) => outcome.clone(),
+            Verb::Undelivered(_, outcome) => outcome.clone(),
         };
         Write::End(outcome, None)
     }
 
     /// Answers a reply that has been committed, and returns whom to tell that its job may be free again.
-    fn conclude(&self, Decided { reply, lock, handler, write }: Decided) -> Option<WakeTopic> {
-        let (state, is_cancelled) = (&self.shared.state, lock.flags.contains(Flags::CANCELLED));
+    fn conclude(
+        &self,
+        Decided { reply, lock, handler, write }: Decided,
+        is_cancelled: bool,
+    ) -> Option<WakeTopic> {
+        let state = &self.shared.state;
         if let Some(outcome) = write.outcome() {
             self.shared.suspects.lock().retain(|_, (suspect, _)| *suspect != reply.id);
             if !is_cancelled {
+                outcome::log_failure(reply.id, &lock.lane.job_type, outcome);
                 state.tally(&lock.lane, Some(outcome));
                 state.observers.count(handler, &Outcome::of(Some(outcome)));
                 state.counters.finished.fetch_add(write.is_success().into(), Relaxed);

@@ -16,7 +16,7 @@ use crate::model::{Flags, Lane, LockToken, RunOutcome, SuccessorRequest, Write};
 use crate::store::JobNotes;
 use crate::time::DbTime;
 
-/// A delivery takes no further job once its payloads add up to this.
+/// The most that a delivery's payloads add up to.
 const MOST_BYTES: usize = 16 << 20;
 
 /// What a worker learns of a job.
@@ -41,7 +41,7 @@ pub(super) struct Delivery {
     shared: Arc<Shared>,
     worker: WorkerId,
     /// Each job that is locked and has not been dealt with, with its count of crashes at the claim.
-    held: Vec<(JobId, u32)>,
+    held: Vec<(LockToken, u32)>,
     tasks: Vec<Task>,
     bytes: usize,
 }
@@ -69,7 +69,7 @@ impl Delivery {
         let (state, mut starts, mut tasks) = (self.shared.state.clone(), Vec::new(), Vec::new());
         state.counters.claims.fetch_add(1, Relaxed);
         claimed.sort_by_key(|it| (Reverse(it.lane.priority), it.job.position()));
-        self.held.extend(claimed.iter().map(|it| (it.job.token.id, it.job.crashes)));
+        self.held.extend(claimed.iter().map(|it| (it.job.token, it.job.crashes)));
         let store = state.store.as_owner(self.worker.0);
         let has_notes = claimed.iter().filter(|it| it.job.attempts > 0 || !it.job.flags.is_empty());
         let mut notes = store.notes(has_notes.map(|it| it.job.token.id).collect())?;
@@ -78,7 +78,7 @@ impl Delivery {
             match self.admit(&locked) {
                 Ok(record) => starts.extend(record.map(|crashes| (token, Write::Start { crashes }))),
                 Err(outcome) => {
-                    self.end(token.id, outcome);
+                    self.end(token, outcome);
                     continue;
                 }
             }
@@ -86,6 +86,11 @@ impl Delivery {
                 locked.job.payload.take().map_or_else(|| store.payload(token), |it| Ok(Some(it)))?;
             let Some(payload) = payload else { continue };
             self.bytes += payload.len();
+            if self.bytes > MOST_BYTES {
+                starts.retain(|(other, _)| *other != token);
+                self.give_back(token);
+                continue;
+            }
             tasks.push(task(locked, payload, notes.remove(&token.id).unwrap_or_default(), locked_at));
         }
         if !starts.is_empty() {
@@ -93,7 +98,7 @@ impl Delivery {
             let results = store.write(starts, SuccessorRequest::default())?.write_results;
             for (token, _) in tokens.into_iter().zip(results).filter(|(_, result)| !result.is_written()) {
                 tasks.retain(|task| task.id != token.id);
-                self.give_back(token.id);
+                self.give_back(token);
             }
         }
         self.tasks.append(&mut tasks);
@@ -101,7 +106,7 @@ impl Delivery {
     }
 
     /// The count of crashes to record before the job goes out, if any, or the outcome that ends its lock instead.
-    fn admit(&self, Locked { topic, lane, lock_time, job }: &Locked) -> Result<Option<u32>, RunOutcome> {
+    fn admit(&self, Locked { topic, lock_time, job, .. }: &Locked) -> Result<Option<u32>, RunOutcome> {
         // The store ends a cancelled job at its release.
         if job.flags.contains(Flags::CANCELLED) || self.is_full() {
             return Err(RunOutcome::Released { crashes: job.crashes });
@@ -111,7 +116,7 @@ impl Delivery {
             match suspects::start_rule(job.crashes, self.shared.state.handlers[topic.0].at_most_once) {
                 StartRule::MayStart { record, isolation } => (record, isolation),
                 StartRule::GiveUp(why) => {
-                    return Err(outcome::fail_after(job.attempts, id, &lane.job_type, None, why));
+                    return Err(outcome::failed(job.attempts, None, why));
                 }
             };
         if matches!(isolation, Isolation::Group | Isolation::Alone) {
@@ -124,22 +129,23 @@ impl Delivery {
         Ok(record.or(job.flags.contains(Flags::RECORDS_START).then_some(job.crashes)))
     }
 
-    fn give_back(&mut self, id: JobId) {
-        if let Some(&(_, crashes)) = self.held.iter().find(|(held, _)| *held == id) {
-            self.end(id, RunOutcome::Released { crashes });
+    fn give_back(&mut self, token: LockToken) {
+        if let Some(&(_, crashes)) = self.held.iter().find(|(held, _)| *held == token) {
+            self.end(token, RunOutcome::Released { crashes });
         }
     }
 
-    fn end(&mut self, id: JobId, outcome: RunOutcome) {
-        self.held.retain(|&(held, _)| held != id);
-        _ = self.shared.replies.send(Reply::new(id, Some(self.worker), Verb::Undelivered(outcome), None));
+    fn end(&mut self, token: LockToken, outcome: RunOutcome) {
+        self.held.retain(|&(held, _)| held != token);
+        let verb = Verb::Undelivered(token.version, outcome);
+        _ = self.shared.replies.send(Reply::new(token.id, Some(self.worker), verb, None));
     }
 }
 
 impl Drop for Delivery {
     fn drop(&mut self) {
-        for (id, crashes) in std::mem::take(&mut self.held) {
-            self.end(id, RunOutcome::Released { crashes });
+        for (token, crashes) in std::mem::take(&mut self.held) {
+            self.end(token, RunOutcome::Released { crashes });
         }
     }
 }

@@ -62,29 +62,27 @@ pub(crate) fn cut_off(lease: &Lease, recorded: Option<u32>) -> RunOutcome {
 
 /// Spends an attempt. With no delay until the next, the job is a dead letter.
 pub(crate) fn fail(lease: &Lease, retry_in: Option<Duration>, error: &str) -> RunOutcome {
-    fail_after(lease.attempts, lease.token.id, &lease.lane.job_type, retry_in, error)
+    let outcome = failed(lease.attempts, retry_in, error);
+    log_failure(lease.token.id, &lease.lane.job_type, &outcome);
+    outcome
 }
 
-/// As [`fail`], for a job that has spent this many attempts before.
-pub(crate) fn fail_after(
-    spent: u32,
-    id: JobId,
-    job_type: &JobType,
-    retry_in: Option<Duration>,
-    error: &str,
-) -> RunOutcome {
-    let attempts = spent.saturating_add(1);
-    let failure = Box::new(Failure::new(attempts, error));
-    let shown = failure.excerpt();
-    match retry_in {
-        Some(delay) => {
-            log::warn!("job {id} ({job_type}) failed attempt {attempts}, next in {delay:.1?}: {shown:?}")
-        }
-        None => log::error!("job {id} ({job_type}) is given up after attempt {attempts}: {shown:?}"),
-    }
+/// As [`fail`] without the log, for a job that has spent this many attempts before.
+pub(crate) fn failed(spent: u32, retry_in: Option<Duration>, error: &str) -> RunOutcome {
+    let failure = Box::new(Failure::new(spent.saturating_add(1), error));
     match retry_in {
         Some(delay) => RunOutcome::Retry(failure, delay),
         None => RunOutcome::Dead(failure),
+    }
+}
+
+pub(crate) fn log_failure(id: JobId, job_type: &JobType, outcome: &RunOutcome) {
+    let Some((attempt, shown)) = outcome.failure().map(|it| (it.attempt, it.excerpt())) else { return };
+    match outcome.delay() {
+        Some(delay) => {
+            log::warn!("job {id} ({job_type}) failed attempt {attempt}, next in {delay:.1?}: {shown:?}")
+        }
+        None => log::error!("job {id} ({job_type}) is given up after attempt {attempt}: {shown:?}"),
     }
 }
 

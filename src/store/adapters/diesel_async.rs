@@ -22,7 +22,8 @@ struct DieselAsync<'a, C: AsyncConnection> {
 /// and has a pool close the connection.
 impl<C: AsyncConnection> Drop for DieselAsync<'_, C> {
     fn drop(&mut self) {
-        if self.has_begun {
+        // On SQLite, diesel-async panics if a statement is dropped on a current-thread runtime, and would again here.
+        if self.has_begun && !std::thread::panicking() {
             C::TransactionManager::transaction_manager_status_mut(self.connection).set_in_error();
         }
     }

@@ -29,17 +29,34 @@ struct Sqlx<'a, DB: Database> {
     connection: &'a mut DB::Connection,
     /// How many transactions and savepoints the caller has open.
     callers_depth: usize,
+    in_flight: InFlight,
+}
+
+/// What the request that has not been answered does to the transaction.
+#[derive(Clone, Copy)]
+enum InFlight {
+    Nothing,
+    Begin,
+    End,
 }
 
 impl<'a, DB: Database> Sqlx<'a, DB> {
     fn new(connection: &'a mut DB::Connection) -> Self {
-        Self { callers_depth: DB::TransactionManager::get_transaction_depth(connection), connection }
+        let callers_depth = DB::TransactionManager::get_transaction_depth(connection);
+        Self { connection, callers_depth, in_flight: InFlight::Nothing }
     }
 }
 
 impl<DB: Database> Drop for Sqlx<'_, DB> {
     fn drop(&mut self) {
-        if DB::TransactionManager::get_transaction_depth(self.connection) > self.callers_depth {
+        let must_roll_back = match (self.in_flight, DB::NAME == "SQLite") {
+            // SQLite's worker thread undoes a begin that nobody awaits, so a rollback would hit the caller's transaction.
+            (InFlight::Begin, true) => false,
+            // After an end that nobody awaits, that thread ignores the next rollback, which must not be the caller's.
+            (InFlight::End, true) => true,
+            _ => DB::TransactionManager::get_transaction_depth(self.connection) > self.callers_depth,
+        };
+        if must_roll_back {
             DB::TransactionManager::start_rollback(self.connection);
         }
     }
@@ -58,8 +75,14 @@ where
     }
 
     fn send(&mut self, request: Request) -> BoxFuture<'_, QueryResult<Answer>> {
-        let connection = &mut *self.connection;
+        let Self { connection, in_flight, .. } = self;
         Box::pin(async move {
+            *in_flight = match request {
+                Request::Begin(_) => InFlight::Begin,
+                Request::Commit | Request::Rollback => InFlight::End,
+                _ => InFlight::Nothing,
+            };
+            let connection = &mut **connection;
             let ended = match request {
                 Request::Execute(statement) => {
                     let result = connection.execute(query::<DB>(statement)?).await;
@@ -77,6 +100,7 @@ where
                 Request::Commit => DB::TransactionManager::commit(connection).await,
                 Request::Rollback => DB::TransactionManager::rollback(connection).await,
             };
+            *in_flight = InFlight::Nothing;
             ended.map(|()| Answer::default()).map_err(error_of)
         })
     }

@@ -160,7 +160,8 @@ fn write_through_model(
         let rows: Vec<_> = fenced.iter().filter_map(|&at| Some((at, held.get(&writes[at].0)?))).collect();
         let refusals = apply::events(conn, rows.iter().map(|&(at, row)| (row, Event::Write(&writes[at].1))))?;
         for ((at, row), refusal) in rows.into_iter().zip(refusals) {
-            results[at] = if refusal.is_none() { written(row, &writes[at].1) } else { WriteResult::Lost };
+            results[at] =
+                if refusal.is_none() { written(conn, row, &writes[at].1) } else { WriteResult::Lost };
         }
         Ok(())
     });
@@ -183,10 +184,10 @@ fn write_through_model(
     Ok(())
 }
 
-fn written(row: &JobRow, write: &Write) -> WriteResult {
-    match write.checkpoint() {
-        Some(_) if row.is_cancelled() => WriteResult::WrittenAndCancelled,
-        _ => WriteResult::Written,
+fn written(conn: &Conn<'_>, row: &JobRow, write: &Write) -> WriteResult {
+    match row.is_cancelled() && (write.checkpoint().is_some() || conn.is_for_any_owner) {
+        true => WriteResult::WrittenAndCancelled,
+        false => WriteResult::Written,
     }
 }
 

@@ -119,7 +119,9 @@ impl Store {
         self.check_kind(conn.driver.kind())?;
         conn.is_callers = true;
         if !conn.is_in_transaction() && !conn.backend.is_in_transaction(conn)? {
-            return Err(Error::Invalid("the connection has no open transaction to complete in".to_owned()));
+            return Err(Error::Invalid(
+                "the connection has no open transaction that its driver has begun".to_owned(),
+            ));
         }
         let (writes, longest_wait) = ([(token, write)], self.connections.timeout / 2);
         let fence = conn.atomically(|conn| fence::finish_in_transaction(conn, &writes, longest_wait))?;
@@ -129,7 +131,8 @@ impl Store {
     /// Rolls back the caller's transaction, if it has one, and begins an empty one for its driver to end.
     pub fn empty_transaction_on(&self, connection: &mut dyn AsConnection) -> Result<()> {
         let conn = &mut Conn::new(connection.driver().0, &self.connections.scope);
-        if conn.is_in_transaction() || conn.backend.is_in_transaction(conn)? {
+        // An async driver cannot say whether plain SQL has begun one on SQLite. Without one, the rollback only fails.
+        if conn.is_in_transaction() || conn.backend.is_embedded() || conn.backend.is_in_transaction(conn)? {
             conn.run_script("ROLLBACK; BEGIN")?;
         }
         Ok(())

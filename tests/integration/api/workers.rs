@@ -247,8 +247,8 @@ fn large_payloads_are_spread_over_several_fetches(db: &Db) {
     let mut request = fetch_request("w", 10, MINUTE, MINUTE);
     request["topics"][0]["variables"] = json!(["n"]);
     assert_eq!(
-        [0, 1].map(|_| numbers(app.try_fetch(request.clone()).1.as_array().unwrap())),
-        [&[0, 1, 2][..], &[3, 4]]
+        [0; 3].map(|_| numbers(app.try_fetch(request.clone()).1.as_array().unwrap())),
+        [&[0, 1][..], &[2, 3], &[4]]
     );
 }
 

@@ -135,25 +135,28 @@ fn a_call_that_is_dropped_at_any_statement_leaves_all_or_nothing(db: &Db) {
         if driver.kind == Kind::Sqlx && db.flavor.mysql_like() {
             return;
         }
-        for polls in 1.. {
-            let (key, mut session) = (format!("key {polls}"), driver.begin_with_effect(polls).await);
+        for (round, polls) in (2..).map(|round| (round, round / 2)) {
+            let (key, mut session) = (format!("key {round}"), driver.begin_with_effect(round).await);
             let jobs =
                 [NewJob::new(Blank).unique(&key).business_key(&key), NewJob::new(Blank).exclusive(&key)];
             let has_ended = {
                 let mut within = session.within(db.client());
                 let (mut call, mut left) = (std::pin::pin!(within.enqueue_many(jobs)), polls);
-                std::future::poll_fn(|context| match call.as_mut().poll(context) {
+                let has_ended = std::future::poll_fn(|context| match call.as_mut().poll(context) {
                     std::task::Poll::Pending if left > 1 => {
                         left -= 1;
                         std::task::Poll::Pending
                     }
                     poll => std::task::Poll::Ready(poll.is_ready()),
                 })
-                .await
+                .await;
+                // In every other round, the statement that is under way has been answered by the time of the drop.
+                tokio::time::sleep(Duration::from_millis(20) * (round % 2)).await;
+                has_ended
             };
             let before = db.counts().total();
             let is_committed = session.end(true).await.is_ok();
-            let (stored, has_effect) = (db.counts().total() - before, db.effects().contains(&polls.into()));
+            let (stored, has_effect) = (db.counts().total() - before, db.effects().contains(&round.into()));
             assert!(stored == 2 || stored == 0 && !has_ended, "{stored} jobs after {polls} polls");
             assert_eq!(has_effect, is_committed, "after {polls} polls");
             assert_eq!(db.violations(), [""; 0], "after {polls} polls");

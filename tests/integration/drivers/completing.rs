@@ -6,7 +6,9 @@ use fusee::{Engine, Error, Handler, Job, JobId, NewJob, NewTimer, RetryPolicy, S
 use tokio::sync::Semaphore;
 
 use super::*;
+use crate::support::process::Process;
 use crate::support::script::Blank;
+use crate::support::web::send;
 use crate::support::{QUICK_POLLS, RETRY, assert_mentions, wait_until};
 
 crate::tests! {
@@ -17,7 +19,7 @@ crate::tests! {
         keys_joins_children_and_timers_go_on_from_a_completed_job,
         a_step_that_is_dropped_as_it_commits_is_found_by_a_replay,
     ],
-    sqlite: [a_completion_that_cannot_be_fenced_is_refused],
+    sqlite: [a_completion_that_cannot_be_fenced_is_refused, the_example_sells_what_is_in_stock],
 }
 
 #[derive(serde::Serialize, serde::Deserialize)]
@@ -195,4 +197,16 @@ fn a_completion_that_cannot_be_fenced_is_refused(db: &Db) {
             assert_mentions(&db.await_dead(id).failures[0].message, &[cause]);
         }
     });
+}
+
+fn the_example_sells_what_is_in_stock(db: &Db) {
+    let program = std::path::Path::new(env!("CARGO_BIN_EXE_fusee")).with_file_name("examples/checkout");
+    let mut command = std::process::Command::new(program);
+    let mut process = Process::spawn(db, "checkout", command.current_dir(db.folder()).env("PORT", "0"));
+    let url = process.read_line().replace("Listening on ", "") + "/orders";
+    for (status, text) in [(200, r#""left_in_stock":1"#), (200, r#""left_in_stock":0"#), (409, "sold out")] {
+        let reply = send("POST", &url, &[("content-type", "application/json")], r#"{"item": "lamp"}"#);
+        assert_eq!(reply.status, status, "{}", reply.text);
+        assert_mentions(reply.text, &[text]);
+    }
 }

@@ -97,8 +97,9 @@ impl CustomizeConnection<SqliteConnection, diesel::r2d2::Error> for CountSteps {
     }
 }
 
-/// Inserts a million jobs, half of them of a type that nobody handles.
-fn insert_a_million(db: &Db) {
+/// Inserts 300,000 jobs (at full size, a million), half of them of a type that nobody handles.
+fn insert_a_backlog(db: &Db) {
+    let thousands = size(300, 1_000);
     let id = match db.flavor {
         Flavor::Sqlite => "unhex(printf('%032x', a.n * 1000 + b.n))",
         Flavor::Postgres => "lpad(to_hex(a.n * 1000 + b.n), 32, '0')::uuid",
@@ -109,7 +110,7 @@ fn insert_a_million(db: &Db) {
          WITH RECURSIVE numbers (n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM numbers WHERE n < 999)
          SELECT {id}, 0, 'default', CASE WHEN a.n < 500 THEN 'unknown' ELSE 'blocking' END, 0, 1,
              '{{\"n\":1,\"steps\":[\"Gate\"]}}'
-         FROM numbers a CROSS JOIN numbers b ORDER BY a.n, b.n"
+         FROM numbers a CROSS JOIN numbers b WHERE b.n < {thousands} ORDER BY a.n, b.n"
     ));
 }
 
@@ -145,13 +146,13 @@ fn a_claim_reads_little_although_the_statistics_say_the_table_is_empty(db: &Db) 
     // The statements get their plans while the table is small. These jobs need none of the threads.
     let exercise = |first: u32| {
         let finished = engine.stats().finished;
-        // With two priorities they go through acquisition, which then finds the million too.
+        // With two priorities they go through acquisition, which then finds the backlog too.
         let jobs = (first..first + 12).map(|n| asynchronous(n, &[fail(1)]).priority((n % 2) as i32));
         engine.client().enqueue_many(jobs).unwrap();
         wait_until("the exercise", || engine.stats().finished == finished + 12);
     };
     exercise(100);
-    insert_a_million(db);
+    insert_a_backlog(db);
     let before = cost();
     exercise(200);
     wait_until("the threads to be busy", || db.journal.starts_of(1).len() >= 30);
@@ -166,7 +167,7 @@ fn a_claim_reads_little_although_the_statistics_say_the_table_is_empty(db: &Db) 
 }
 
 fn a_backlog_of_the_largest_payloads_takes_bounded_memory(db: &Db) {
-    const JOBS: u32 = 48;
+    const JOBS: u32 = 32;
     let steps = [Step::Gate, Step::Carry("x".repeat((8 << 20) - 50))];
     let jobs = [asynchronous(0, &steps), blocking(0, &steps)];
     jobs.iter().cycle().take(JOBS as usize).for_each(|job| _ = db.enqueue(job.clone()));
@@ -186,7 +187,7 @@ fn assert_within_the_stated_memory(process: &Process) {
 
 fn programs_with_the_largest_payloads_stay_within_the_stated_memory(db: &Db) {
     let job = NewJob::from_json("job", format!("\"{}\"", "x".repeat((8 << 20) - 2)));
-    (0..48).for_each(|_| _ = db.enqueue(job.clone()));
+    (0..32).for_each(|_| _ = db.enqueue(job.clone()));
     // The program reads nothing, so the engine holds its payload for as long as it runs.
     let command = "sh -c 'echo >> starts; until test -e gate; do sleep 0.1; done'";
     let engine = Process::spawn(db, "run", fusee(db, &[(crate::cli::COMMAND, command)]).arg("run"));

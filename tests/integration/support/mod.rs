@@ -19,6 +19,11 @@ pub use self::server::Flavor;
 /// Far longer than anything should take. It only bounds a test that has already failed.
 const PATIENCE: Duration = Duration::from_secs(60);
 
+/// The size of a long run: small enough for every commit, unless `FUSEE_TEST_FULL_SIZE` is set.
+pub fn size<T>(usual: T, full: T) -> T {
+    if std::env::var_os("FUSEE_TEST_FULL_SIZE").is_some() { full } else { usual }
+}
+
 /// Waits for something to exist, and returns it.
 #[track_caller]
 pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
@@ -28,7 +33,10 @@ pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
             return found;
         }
         assert!(began.elapsed() < PATIENCE, "gave up waiting for {what}");
-        std::thread::sleep(Duration::from_millis(10));
+        // Looking often through a long wait would take the processor from what is being waited for.
+        std::thread::sleep(
+            (began.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_millis(100)),
+        );
     }
 }
 

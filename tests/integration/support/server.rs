@@ -143,8 +143,28 @@ impl Server {
     }
 
     fn with_options(flavor: Flavor, options: impl FnOnce(&Daemon) -> Vec<String>) -> Arc<Self> {
+        static TEMPLATES: [OnceLock<Server>; 4] = [const { OnceLock::new() }; 4];
         let daemon = Daemon::new();
         let server = Self { flavor, port: free_port(), options: options(&daemon), daemon };
+        let template = TEMPLATES[flavor as usize].get_or_init(|| Self::initialize(flavor)).file("data");
+        server.daemon.run(&mut server.daemon.command(&find("cp"), &["-a", &template, "data"]));
+        server.start();
+        // The engine runs as a user with no special rights, for whom a read-only server is read-only.
+        let set_up: &[_] = match flavor {
+            Flavor::Postgres => &["CREATE USER app", "CREATE DATABASE app OWNER app"],
+            _ => &[
+                "CREATE DATABASE app",
+                "CREATE USER app@'127.0.0.1'",
+                "GRANT ALL ON app.* TO app@'127.0.0.1'",
+            ],
+        };
+        set_up.iter().for_each(|statement| server.admin().run(statement));
+        server.into()
+    }
+
+    /// A server that is never started. Copying its files is far quicker than making them again.
+    fn initialize(flavor: Flavor) -> Self {
+        let server = Self { flavor, port: 0, options: Vec::new(), daemon: Daemon::new() };
         let data = format!("--datadir={}/data", server.daemon.folder.display());
         server.daemon.run(&mut match flavor {
             Flavor::Postgres => server.command(
@@ -164,33 +184,26 @@ impl Server {
                 server.command("mariadb-install-db", &arguments)
             }
         });
-        server.start();
-        // The engine runs as a user with no special rights, for whom a read-only server is read-only.
-        let set_up: &[_] = match flavor {
-            Flavor::Postgres => &["CREATE USER app", "CREATE DATABASE app OWNER app"],
-            _ => &[
-                "CREATE DATABASE app",
-                "CREATE USER app@'127.0.0.1'",
-                "GRANT ALL ON app.* TO app@'127.0.0.1'",
-            ],
-        };
-        set_up.iter().for_each(|statement| server.admin().run(statement));
-        server.into()
+        server
     }
 
-    /// Returns once it takes connections.
+    /// Returns once it takes connections. It syncs nothing to the disk: what it has written survives a kill all the same,
+    /// and no test cuts the power.
     pub fn start(&self) {
         let (port, folder) = (self.port, self.daemon.folder.display());
         let (program, arguments) = match self.flavor {
             Flavor::Postgres => (
                 "postgres",
-                format!("-D data -h 127.0.0.1 -p {port} -k {folder} -N 300 -c timezone={SERVER_ZONE}"),
+                format!(
+                    "-D data -h 127.0.0.1 -p {port} -k {folder} -N 300 -c timezone={SERVER_ZONE} -c fsync=off"
+                ),
             ),
             flavor => (
                 if flavor == Flavor::Mysql { "mysqld" } else { "mariadbd" },
                 format!(
                     "--no-defaults --datadir={folder}/data --bind-address=127.0.0.1 --port={port} --socket={folder}/socket \
-                     --tmpdir={folder} --secure-file-priv={folder} --max-connections=300 --loose-mysqlx=off"
+                     --tmpdir={folder} --secure-file-priv={folder} --max-connections=300 --loose-mysqlx=off \
+                     --skip-log-bin --innodb-flush-log-at-trx-commit=2 --innodb-flush-method=nosync --innodb-doublewrite=0"
                 ),
             ),
         };

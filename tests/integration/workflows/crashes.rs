@@ -6,7 +6,7 @@ use super::*;
 use crate::support::process::Process;
 use crate::support::proxy::Proxy;
 use crate::support::saga::{EFFECTS, RESULT, Saga, StepRun};
-use crate::support::{LOCK, NO_POLLING, TIMER_LOCK, TIMER_WAIT, URL, WAIT, wait_for};
+use crate::support::{LOCK, NO_POLLING, TIMER_LOCK, TIMER_WAIT, URL, WAIT, size, wait_for};
 
 crate::tests! {
     all: [a_crash_at_any_commit_changes_nothing, a_takeover_at_any_commit_changes_nothing],
@@ -18,7 +18,7 @@ crate::tests! {
 
 const SETTINGS: [Setting<'_>; 4] = [(LOCK, "1000"), (TIMER_LOCK, "1000"), (WAIT, "20"), (TIMER_WAIT, "20")];
 /// Most of a round is the wait for a lock to expire, so several run at once, each on tables of its own.
-const LANES: u32 = 6;
+const LANES: u32 = 4;
 
 fn start_saga(db: &Db, n: u32) -> JobId {
     let id = db.enqueue(NewJob::new(Saga::Start(n)).keep_result());
@@ -46,9 +46,13 @@ fn a_takeover_at_any_commit_changes_nothing(db: &Db) {
 }
 
 fn at_each_commit(db: &Db, thaws: bool) {
+    // The moments are dealt over the databases, so that three of them cover all, and differently in each of the two tests.
+    let stride = size(3, 1);
+    let offset = (db.flavor as u32 + u32::from(thaws)) % stride;
     let lane = |first: u32| {
-        let db = Db::new(db.flavor);
-        (first..).step_by(LANES as usize).take_while(|&moment| stop_at(&db, moment, thaws)).count()
+        let (db, moments) =
+            (Db::new(db.flavor), (first..).step_by(LANES as usize).map(|n| n * stride + offset));
+        moments.take_while(|&moment| stop_at(&db, moment, thaws)).count() * stride as usize
     };
     let moments: usize = std::thread::scope(|scope| {
         let lanes: Vec<_> = (0..LANES).map(|first| scope.spawn(move || lane(first))).collect();
@@ -101,7 +105,7 @@ fn committed_steps(db: &Db) -> Vec<(JobId, String)> {
 
 fn workflows_finish_when_the_database_restarts_during_their_recovery(db: &Db) {
     let db = &db.on_own_server();
-    let sagas = Vec::from_iter((1..=40).map(|n| (n, start_saga(db, n))));
+    let sagas = Vec::from_iter((1..=size(15, 40)).map(|n| (n, start_saga(db, n))));
     let runs_of =
         |instance: &str| db.journal.step_runs().iter().filter(|run| run.instance == instance).count();
     let first = Process::instance(db, "first", &SETTINGS);

@@ -1,4 +1,4 @@
-//! A thousand races of each kind, each of which must have one winner and lose no wake-up.
+//! Hundreds of races of each kind, each of which must have one winner and lose no wake-up.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -7,13 +7,17 @@ use fusee::{Client, Error};
 
 use super::*;
 use crate::support::saga::Double;
+use crate::support::size;
 
 crate::tests! {
     all: [signal_against_timeout, cancellation_against_completion, signal_against_parking],
 }
 
-const RACES: u32 = 1000;
 const RACERS: u32 = 8;
+
+fn races() -> u32 {
+    size(240, 1000)
+}
 
 /// Runs the races on several threads. In each, the workflow says when it is about to come to the critical moment, and
 /// `rival` acts a short and varying time later. That time follows the winners, which keeps the races close on a machine
@@ -38,7 +42,7 @@ where
             let (rival, wins, mut random) = (&rival, &wins, fastrand::Rng::with_seed(racer.into()));
             scope.spawn(move || {
                 let mut usual = Duration::from_millis(2);
-                for _ in 0..RACES / RACERS {
+                for _ in 0..races() / RACERS {
                     let id = client.enqueue(NewJob::new(Flow(racer)).keep_result()).unwrap();
                     channels[racer as usize].1.recv_timeout(PATIENCE).unwrap();
                     std::thread::sleep(usual.mul_f64(2.0 * random.f64()));
@@ -55,7 +59,7 @@ where
 
 #[track_caller]
 fn assert_both_sides_won(wins: usize) {
-    assert!((1..RACES as usize).contains(&wins), "one side won all races: {wins}");
+    assert!((1..races() as usize).contains(&wins), "one side won all races: {wins}");
 }
 
 /// A signal that loses must still be there for the next wait.
