@@ -118,6 +118,19 @@ id! {
     InstanceId, "an instance id"
 }
 
+impl InstanceId {
+    /// The owner of an external worker's locks. Every instance makes the same id from the worker's name.
+    #[cfg(feature = "api")]
+    pub(crate) fn of_worker(name: &str) -> Self {
+        Self(Uuid::new_v5(&Uuid::NAMESPACE_OID, name.as_bytes()))
+    }
+
+    /// An engine's id is made from the time, so the UUID's version tells the two apart.
+    pub(crate) fn is_of_worker(self) -> bool {
+        self.0.get_version() == Some(uuid::Version::Sha1)
+    }
+}
+
 name! {
     /// The name that selects a job's handler.
     JobType, "job type"

@@ -22,7 +22,6 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::Sender;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
-use uuid::Uuid;
 
 use self::fetching::{Fetching, Waiter};
 pub(crate) use self::replies::{Refusal, Verb};
@@ -59,7 +58,7 @@ pub(crate) struct WorkerId(InstanceId);
 
 impl WorkerId {
     pub fn of(name: &str) -> Self {
-        Self(InstanceId(Uuid::new_v5(&Uuid::NAMESPACE_OID, name.as_bytes())))
+        Self(InstanceId::of_worker(name))
     }
 }
 

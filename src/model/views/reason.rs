@@ -51,6 +51,8 @@ pub enum Reason {
     FaultySchedule { cause: String },
     /// An instance has locked it. Without a name, that one has stopped its heartbeats.
     Locked { instance: InstanceId, name: Option<String>, until: DateTime<Utc> },
+    /// An external worker has fetched it, and has until that time to report.
+    WithWorker { until: DateTime<Utc> },
     /// It is a dead letter.
     Dead,
     /// It has finished or was cancelled.
@@ -136,6 +138,9 @@ impl fmt::Display for Reason {
                     "The instance {instance} has locked it and gone silent. It is free again at {}.",
                     time(until)
                 )
+            }
+            Self::WithWorker { until } => {
+                write!(f, "An external worker has it. Without a report, it is free again at {}.", time(until))
             }
             Self::Dead => write!(f, "It is a dead letter, and stays until it is revived or deleted."),
             Self::Ended => write!(f, "It has ended."),

@@ -99,6 +99,7 @@ fn a_worker_whose_lock_was_taken_over_changes_nothing(db: &Db) {
     assert!(other.fetch("second", 1, MINUTE, 200).is_empty());
     assert_eq!(app.reply(id, "extendLock", "first", json!({ "newDuration": 1 })), 204);
     assert_eq!(id_of(&other.next("second", MINUTE)), id);
+    assert!(matches!(db.client().jobs().explain(id).unwrap(), Some(fusee::Reason::WithWorker { .. })));
 
     let body = json!({ "errorCode": "x", "retries": 0, "newDuration": 1 });
     for verb in ["complete", "failure", "bpmnError", "extendLock", "unlock"] {

@@ -57,6 +57,7 @@ fn reason(conn: &mut Conn<'_>, job: &JobDetail, elsewhere: &[InstanceInfo]) -> Q
         JobState::Dead => return Ok(Reason::Dead),
         JobState::Suspended => return Ok(Reason::Suspended),
         JobState::Scheduled => return Ok(Reason::NotDue { due_at: job.due_at }),
+        JobState::Running if instance.is_of_worker() => return Ok(Reason::WithWorker { until }),
         JobState::Running => {
             let name = living.into_iter().find(|it| it.id == instance).map(|it| it.name);
             return Ok(Reason::Locked { instance, name, until });
