@@ -103,8 +103,9 @@ pub use self::job::{
     TaskName, TenantLimits, TenantName, TenantSettings, TopicName,
 };
 pub use self::model::{
-    Action, Bookmark, Count, Counts, DeadLetterGroup, InstanceInfo, JobDetail, JobFilter, JobInfo, JobState,
-    Load, Period, PortInfo, PortState, Reason, Status, StepInfo, StepKind, StepState, TenantInfo,
+    Action, Bookmark, Count, Counts, DeadLetterGroup, InboxGroup, InstanceInfo, JobDetail, JobFilter,
+    JobInfo, JobState, Load, Period, PortInfo, PortState, Reason, Status, StepInfo, StepKind, StepState,
+    TenantInfo, WorkerInfo,
 };
 pub use self::schedule::{Schedule, parse_instant};
 pub use self::store::{AsAsyncConnection, AsConnection, DatabaseConnection, Migration};

@@ -50,6 +50,14 @@ CREATE TABLE IF NOT EXISTS {tenants} (
     limits     MEDIUMTEXT NOT NULL
 ) ENGINE = InnoDB CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
 
+-- The workers that have fetched over HTTP in the last hour.
+CREATE TABLE IF NOT EXISTS {workers} (
+    id        BINARY(16) PRIMARY KEY,
+    name      TEXT NOT NULL,
+    job_types MEDIUMTEXT NOT NULL,
+    seen_at   BIGINT NOT NULL
+) ENGINE = InnoDB CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
+
 -- When ports have admitted the tenants that have a rate. Only a tenant's latest row counts, and only until it expires.
 CREATE TABLE IF NOT EXISTS {admissions} (
     queue       VARBINARY(200) NOT NULL,

@@ -32,6 +32,14 @@ CREATE TABLE {tenants} (
     limits     text NOT NULL
 );
 
+-- The workers that have fetched over HTTP in the last hour.
+CREATE TABLE {workers} (
+    id        uuid PRIMARY KEY,
+    name      text NOT NULL,
+    job_types text NOT NULL,
+    seen_at   bigint NOT NULL
+);
+
 -- When ports have admitted the tenants that have a rate. Only a tenant's latest row counts, and only until it expires.
 CREATE TABLE {admissions} (
     queue       text COLLATE "C" NOT NULL,

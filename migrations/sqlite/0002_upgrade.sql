@@ -32,6 +32,14 @@ CREATE TABLE {tenants} (
     limits     TEXT NOT NULL
 ) STRICT, WITHOUT ROWID;
 
+-- The workers that have fetched over HTTP in the last hour.
+CREATE TABLE {workers} (
+    id        BLOB PRIMARY KEY,
+    name      TEXT NOT NULL,
+    job_types TEXT NOT NULL,
+    seen_at   INTEGER NOT NULL
+) STRICT, WITHOUT ROWID;
+
 -- When ports have admitted the tenants that have a rate. Only a tenant's latest row counts, and only until it expires.
 CREATE TABLE {admissions} (
     queue       TEXT NOT NULL,

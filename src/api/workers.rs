@@ -126,7 +126,8 @@ async fn fetch_and_lock(State(api): State<Arc<Api>>, body: Body) -> Answer<Respo
     let tasks = match wanted.is_empty() || request.max_tasks == 0 {
         true => Vec::new(),
         false => {
-            let fetch = Fetch { worker, topics: wanted.clone(), most: request.max_tasks, wait };
+            let worker_name = request.worker_id.clone();
+            let fetch = Fetch { worker, worker_name, topics: wanted.clone(), most: request.max_tasks, wait };
             api.workers.fetch(fetch).await.map_err(|refusal| failure_of(refusal, ""))?
         }
     };

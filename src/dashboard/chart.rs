@@ -3,10 +3,9 @@
 use std::time::Duration;
 
 use askama::Template;
-use chrono::{DateTime, Utc};
 
 use super::view;
-use crate::{Count, Period};
+use crate::{Count, Period, Status};
 
 #[derive(Template)]
 #[template(path = "chart.html")]
@@ -22,7 +21,7 @@ pub(super) struct Chart {
 
 impl askama::filters::HtmlSafe for Chart {}
 
-pub(super) fn charts(periods: &[Period], length: Duration, now: DateTime<Utc>) -> [Chart; 3] {
+pub(super) fn charts(periods: &[Period], length: Duration, status: &Status) -> [Chart; 3] {
     let chart = |title, class, value: &dyn Fn(&Period) -> f64, label: &dyn Fn(f64) -> String| {
         let peak = periods.iter().map(value).fold(0.0, f64::max);
         let bar = |period: &Period| {
@@ -33,14 +32,17 @@ pub(super) fn charts(periods: &[Period], length: Duration, now: DateTime<Utc>) -
         let time_range = view::length(length * periods.len() as u32);
         Chart { title, class, bars: periods.iter().map(bar).collect(), peak: label(peak), time_range }
     };
-    // The last period is incomplete, so its rate is divided by the time that has elapsed in it.
-    let seconds = |period: &Period| (now - period.start).as_seconds_f64().clamp(1.0, length.as_secs_f64());
+    // The last period is incomplete, but counts at its full length. Scaled up, one burst in it would inflate the peak.
+    let seconds = length.as_secs_f64();
+    // Instances report only the jobs that they could take. The oldest ready job also shows work that nobody takes.
+    let backlog_age = |period: &Period| {
+        let waited = status.jobs.ready_since.map(|since| (period.start + length).min(status.at) - since);
+        period.backlog_age.as_secs_f64().max(waited.map_or(0.0, |waited| waited.as_seconds_f64()))
+    };
     [
-        chart("Throughput", "finished", &|period| period.finished as f64 / seconds(period), &rate),
-        chart("Failures", "dead", &|period| period.failed as f64 / seconds(period), &rate),
-        chart("Backlog age", "waiting", &|period| period.backlog_age.as_secs_f64(), &|age| {
-            view::length(Duration::from_secs_f64(age))
-        }),
+        chart("Throughput", "finished", &|period| period.finished as f64 / seconds, &rate),
+        chart("Failures", "dead", &|period| period.failed as f64 / seconds, &rate),
+        chart("Backlog age", "waiting", &backlog_age, &|age| view::length(Duration::from_secs_f64(age))),
     ]
 }
 

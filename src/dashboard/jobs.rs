@@ -1,35 +1,32 @@
 //! The pages about jobs and dead letters.
 
-use askama::Template;
-use axum::response::{IntoResponse, Redirect, Response};
-use chrono::{DateTime, NaiveDateTime, Utc};
+use std::time::Duration;
 
-use super::view;
-use super::visit::{Visit, render};
+use askama::Template;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+
+use super::actions::{Button, buttons};
+use super::visit::{PAGE, Visit, cut_to, render};
+use super::workflow::Timeline;
+use super::{filter, view};
 use crate::{
-    Action, Count, DeadLetterGroup, Error, JobDetail, JobFilter, JobId, JobInfo, JobState, Reason, Result,
+    Bookmark, Count, DeadLetterGroup, Error, InboxGroup, JobDetail, JobFilter, JobId, JobInfo, JobState,
+    JobType, Reason, Result, StepState,
 };
 
-pub(super) const PAGE: u32 = 50;
 const MOST_COUNTED: u32 = 10_000;
-
-/// An action that needs no value, with its name in a form and its label.
-type Button = (&'static str, &'static str, Action);
-
-const BUTTONS: [Button; 6] = [
-    ("run-now", "Run now", Action::RunNow),
-    ("suspend", "Suspend", Action::Suspend),
-    ("resume", "Resume", Action::Resume),
-    ("revive", "Revive", Action::Revive),
-    ("cancel", "Cancel", Action::Cancel),
-    ("delete", "Delete", Action::Delete),
-];
+const MOST_GROUPS: u32 = 200;
 
 #[derive(Template)]
 #[template(path = "jobs.html")]
 struct List<'a> {
     visit: &'a Visit,
     jobs: Vec<JobInfo>,
+    count: Count,
+    /// Where the next page starts, if there is one.
+    next: Option<Bookmark>,
+    inbox: Vec<InboxGroup>,
     buttons: Vec<Button>,
 }
 
@@ -39,7 +36,17 @@ struct Detail<'a> {
     visit: &'a Visit,
     job: JobDetail,
     reason: Reason,
+    result: Option<String>,
+    timeline: Timeline,
     buttons: Vec<Button>,
+}
+
+#[derive(Template)]
+#[template(path = "gone.html")]
+struct Gone<'a> {
+    visit: &'a Visit,
+    id: JobId,
+    ending: Option<Ending>,
 }
 
 #[derive(Template)]
@@ -47,113 +54,75 @@ struct Detail<'a> {
 struct Dead<'a> {
     visit: &'a Visit,
     groups: Vec<DeadLetterGroup>,
+    has_more: bool,
 }
 
-#[derive(Template)]
-#[template(path = "confirm.html")]
-struct Confirmation<'a> {
-    visit: &'a Visit,
-    verb: &'a str,
-    count: Count,
+/// How a job that keeps its result has ended.
+struct Ending {
+    state: JobState,
+    /// Its value or its error, redacted.
+    text: Option<String>,
 }
 
 pub(super) fn list(visit: &Visit) -> Result<Response> {
-    let filter = filter(visit)?;
-    let jobs = visit.client().jobs().find(&filter, visit.optional("after")?, PAGE)?;
-    render(List { visit, jobs, buttons: buttons(filter.state) })
+    let (filter, after, mut client) = (filter::read(visit)?, visit.optional("after")?, visit.client().jobs());
+    let mut jobs = client.find(&filter, after, PAGE + 1)?;
+    let next = cut_to(&mut jobs, PAGE).then(|| jobs[jobs.len() - 1].bookmark);
+    let count = match next.or(after) {
+        Some(_) => client.count(&filter, MOST_COUNTED)?,
+        None => Count::Exactly(jobs.len() as u64),
+    };
+    render(List { visit, jobs, count, next, inbox: inbox(visit, &filter)?, buttons: buttons(filter.state) })
+}
+
+/// The overview counts the inbox's rows among the jobs, so a list that it links to must account for them.
+fn inbox(visit: &Visit, JobFilter { state, queue, job_type, .. }: &JobFilter) -> Result<Vec<InboxGroup>> {
+    let fits = |group: &InboxGroup| {
+        state.is_none_or(|state| state == group.state)
+            && queue.as_ref().is_none_or(|queue| *queue == group.queue)
+            && job_type.as_ref().is_none_or(|job_type| *job_type == group.job_type)
+    };
+    Ok(visit.client().inbox()?.into_iter().filter(fits).take(PAGE as usize).collect())
 }
 
 pub(super) fn detail(visit: &Visit) -> Result<Response> {
     let (mut jobs, id) = (visit.client().jobs(), visit.required::<JobId>("id")?);
-    let missing = || Error::NotFound(format!("there is no job {id}; it may have finished"));
-    match jobs.get(id)?.zip(jobs.explain(id)?) {
-        Some((job, reason)) => render(Detail { visit, buttons: buttons(Some(job.state)), job, reason }),
-        // The job is gone because the operator's action just ended it, so show the list instead of an error.
-        None if visit.changed().is_some() => Ok(Redirect::to("jobs?changed=1").into_response()),
-        None => Err(missing()),
-    }
+    let Some((job, reason)) = jobs.get(id)?.zip(jobs.explain(id)?) else {
+        let ending = ending(visit, id, &"unknown".parse()?)?;
+        let is_known = ending.is_some() || visit.changed().is_some();
+        let status = if is_known { StatusCode::OK } else { StatusCode::NOT_FOUND };
+        return Ok((status, render(Gone { visit, id, ending })?).into_response());
+    };
+    let result = match job.state {
+        JobState::Finished => ending(visit, id, &job.job_type)?.and_then(|ending| ending.text),
+        _ => None,
+    };
+    let timeline = Timeline::read(visit, id)?;
+    render(Detail { visit, buttons: buttons(Some(job.state)), job, reason, result, timeline })
+}
+
+fn ending(visit: &Visit, id: JobId, job_type: &JobType) -> Result<Option<Ending>> {
+    let (state, text) = match visit.client().wait_for::<serde_json::Value>(id, Duration::ZERO) {
+        Ok(value) => (JobState::Finished, Some(value.to_string())),
+        Err(Error::JobFailed { error, .. }) => (JobState::Dead, Some(error)),
+        Err(Error::JobCancelled(_)) => (JobState::Cancelled, None),
+        Err(Error::NotFound(_) | Error::JobUnfinished(_) | Error::Invalid(_)) => return Ok(None),
+        Err(error) => return Err(error),
+    };
+    Ok(Some(Ending { state, text: text.map(|text| visit.private(job_type, &text)) }))
 }
 
 pub(super) fn dead_letters(visit: &Visit) -> Result<Response> {
-    let groups = visit.client().jobs().largest_dead_letter_groups(4 * PAGE)?;
-    render(Dead { visit, groups })
+    let mut groups = visit.client().jobs().largest_dead_letter_groups(MOST_GROUPS + 1)?;
+    render(Dead { visit, has_more: cut_to(&mut groups, MOST_GROUPS), groups })
 }
 
-pub(super) fn act_on_one(visit: &Visit) -> Result<Response> {
-    let action = match visit.text("action") {
-        "reschedule" => Action::Reschedule(
-            time(visit, "at")?.ok_or_else(|| Error::Invalid("the time is missing".to_owned()))?,
-        ),
-        "set-priority" => Action::SetPriority(visit.required("priority")?),
-        "set-attempts" => Action::SetAttempts(visit.required("attempts")?),
-        _ => button(visit)?.2,
-    };
-    visit.client().jobs().apply(visit.required("id")?, action)?;
-    visit.done(1)
-}
-
-/// Applies an action to the ticked jobs, or to all that match the filter. It asks for confirmation first, unless the
-/// action is on ticked jobs and can be undone.
-pub(super) fn act_on_many(visit: &Visit) -> Result<Response> {
-    let ((_, verb, action), mut jobs) = (button(visit)?, visit.client().jobs());
-    let is_all = visit.text("scope") == "all";
-    let ticked = visit
-        .form
-        .iter()
-        .filter(|(name, _)| name == "id")
-        .map(|(_, id)| Ok(JobFilter { id: Some(id.parse()?), ..JobFilter::default() }));
-    let filters = if is_all { vec![filter(visit)?] } else { ticked.collect::<Result<_>>()? };
-    if filters.is_empty() {
-        return Err(Error::Invalid("no job is ticked".to_owned()));
-    }
-    if (is_all || matches!(action, Action::Cancel | Action::Delete)) && !visit.has_field("confirmed") {
-        let mut count = Count::Exactly(0);
-        for filter in &filters {
-            count = count + jobs.preview(filter, action, MOST_COUNTED)?;
+impl Dead<'_> {
+    /// The field, with its value, by which a list or an action selects a group's cause.
+    fn selector(&self, group: &DeadLetterGroup) -> (&'static str, String) {
+        match self.visit.hides_errors() || group.cause.is_empty() {
+            true => ("group", self.visit.token_of(&group.cause)),
+            false => ("cause", group.cause.clone()),
         }
-        return render(Confirmation { visit, verb, count });
     }
-    visit.done(filters.iter().map(|filter| jobs.apply_all(filter, action)).sum::<Result<_>>()?)
-}
-
-fn filter(visit: &Visit) -> Result<JobFilter> {
-    // The search text is a job id only if such a job exists, because a business key can be a UUID too.
-    let id = match visit.text("key").parse() {
-        Ok(id) => visit.client().jobs().get(id)?.map(|job| job.id),
-        Err(_) => None,
-    };
-    let is_by_cause = visit.has_field("cause") || !visit.text("cause").is_empty();
-    Ok(JobFilter {
-        id,
-        state: visit.optional("state")?,
-        job_type: visit.optional("type")?,
-        queue: visit.optional("queue")?,
-        tenant: visit.optional("tenant")?,
-        business_key: visit.optional("key")?.filter(|_| id.is_none()),
-        cause: is_by_cause.then(|| visit.text("cause").to_owned()),
-        due_from: time(visit, "from")?,
-        due_before: time(visit, "before")?,
-    })
-}
-
-/// Parses a date and time field as UTC, which the pages ask for. Browsers send no zone, and omit the seconds if they
-/// are zero.
-fn time(visit: &Visit, name: &str) -> Result<Option<DateTime<Utc>>> {
-    let read = |text: String| {
-        let time = text.parse().or_else(|_| NaiveDateTime::parse_from_str(&text, "%Y-%m-%dT%H:%M"));
-        time.map(|time| time.and_utc())
-            .map_err(|_| Error::Invalid(format!("{text:?} is not a time such as 2040-01-31T09:00")))
-    };
-    visit.optional(name)?.map(read).transpose()
-}
-
-fn button(visit: &Visit) -> Result<Button> {
-    BUTTONS.into_iter().find(|(name, ..)| *name == visit.text("action")).ok_or_else(|| visit.unknown_action())
-}
-
-fn buttons(state: Option<JobState>) -> Vec<Button> {
-    BUTTONS
-        .into_iter()
-        .filter(|(.., action)| state.is_none_or(|state| action.states().contains(&state)))
-        .collect()
 }

@@ -1,12 +1,17 @@
 //! The dashboard: pages that are rendered on the server, from the public API alone.
 
 mod access;
+mod actions;
 mod chart;
 mod cluster;
+mod filter;
 mod jobs;
+mod redaction;
+mod tenants;
 mod timers;
 mod view;
 mod visit;
+mod workflow;
 
 use std::sync::Arc;
 
@@ -17,10 +22,9 @@ use axum::response::Redirect;
 use axum::routing::{MethodRouter, get};
 
 pub use self::access::{Access, Permission};
+use self::redaction::Redaction;
 use self::visit::{act, show};
 use crate::{Client, JobType};
-
-type Redact = Box<dyn Fn(&JobType, &str) -> String + Send + Sync>;
 
 /// Web pages on which operators view and change the jobs of one database. The dashboard needs no running engine.
 ///
@@ -38,14 +42,15 @@ pub struct Dashboard {
     access: Access,
     hosts: Vec<String>,
     is_read_only: bool,
-    redact: Option<Redact>,
+    redaction: Redaction,
     routes: Router<Arc<Self>>,
 }
 
 impl Dashboard {
     /// Creates a dashboard. `access` decides who may use it.
     pub fn new(client: Client, access: Access) -> Self {
-        Self { client, access, hosts: Vec::new(), is_read_only: false, redact: None, routes: Router::new() }
+        let (hosts, redaction, routes) = Default::default();
+        Self { client, access, hosts, is_read_only: false, redaction, routes }
     }
 
     /// Accepts requests for this host name too, on any port. By default only `localhost` and IP addresses are accepted,
@@ -60,9 +65,23 @@ impl Dashboard {
         Self { is_read_only: true, ..self }
     }
 
-    /// Shows the result of `redact` in place of each payload. Errors and metadata are not redacted.
-    pub fn redact(self, redact: impl Fn(&JobType, &str) -> String + Send + Sync + 'static) -> Self {
-        Self { redact: Some(Box::new(redact)), ..self }
+    /// Shows the result of `redact` in place of each payload.
+    ///
+    /// It also hides all that may quote a payload, and forbids searching it: errors and their causes, the values of
+    /// metadata, progress, results, and the values of steps and signals. See [`Dashboard::redact_others`].
+    pub fn redact(mut self, redact: impl Fn(&JobType, &str) -> String + Send + Sync + 'static) -> Self {
+        self.redaction.of_payloads = Some(Box::new(redact));
+        self
+    }
+
+    /// Shows the result of `redact` for each text that [`Dashboard::redact`] would hide. Such a text may be cut short,
+    /// and need not be JSON. A result that has outlived its job comes with the type `unknown`. Searching errors is forbidden.
+    pub fn redact_others(
+        mut self,
+        redact: impl Fn(&JobType, &str) -> String + Send + Sync + 'static,
+    ) -> Self {
+        self.redaction.of_others = Some(Box::new(redact));
+        self
     }
 
     /// Adds one of your own routes, such as `/metrics`, behind the dashboard's host and access checks.
@@ -76,12 +95,13 @@ impl Dashboard {
         let routes = std::mem::take(&mut self.routes)
             .route("/", get(to_overview))
             .route("/overview", show(cluster::overview))
-            .route("/jobs", show(jobs::list).merge(act(jobs::act_on_many)))
-            .route("/job", show(jobs::detail).merge(act(jobs::act_on_one)))
-            .route("/dead", show(jobs::dead_letters).merge(act(jobs::act_on_many)))
+            .route("/jobs", show(jobs::list).merge(act(actions::on_many)))
+            .route("/job", show(jobs::detail).merge(act(actions::on_one)))
+            .route("/dead", show(jobs::dead_letters).merge(act(actions::on_many)))
             .route("/tasks", show(timers::tasks).merge(act(timers::act_on_task)))
             .route("/timers", show(timers::timers).merge(act(timers::act_on_timer)))
             .route("/ports", show(cluster::ports).merge(act(cluster::act_on_port)))
+            .route("/tenants", show(tenants::list).merge(act(tenants::act)))
             .route("/instances", show(cluster::instances))
             .route("/style.css", asset("text/css; charset=utf-8", include_str!("assets/style.css")))
             .route("/live.js", asset("text/javascript; charset=utf-8", include_str!("assets/live.js")))

@@ -3,32 +3,50 @@
 use askama::Template;
 use axum::response::Response;
 
-use super::jobs::PAGE;
-use super::visit::{Visit, render};
-use crate::{Action, Error, JobId, Result, Schedule, TaskInfo, TimerInfo};
+use super::visit::{PAGE, Visit, cut_to, render};
+use crate::{Action, Bookmark, Error, JobId, Result, Schedule, TaskInfo, TimerInfo};
+
+/// A firing that is later than this gets a reason beside its time.
+const LATE: chrono::TimeDelta = chrono::TimeDelta::seconds(2);
 
 #[derive(Template)]
 #[template(path = "tasks.html")]
 struct Tasks<'a> {
     visit: &'a Visit,
-    tasks: Vec<TaskInfo>,
+    /// Each with the reason why it is late, if it is.
+    tasks: Vec<(TaskInfo, Option<String>)>,
 }
 
 #[derive(Template)]
 #[template(path = "timers.html")]
 struct Timers<'a> {
     visit: &'a Visit,
-    timers: Vec<TimerInfo>,
+    /// Each with the reason why it is late, if it is.
+    timers: Vec<(TimerInfo, Option<String>)>,
+    next: Option<Bookmark>,
 }
 
 pub(super) fn tasks(visit: &Visit) -> Result<Response> {
-    render(Tasks { visit, tasks: visit.client().tasks().list()? })
+    let explain = |task: TaskInfo| why_late(visit, &task.timer).map(|why| (task, why));
+    render(Tasks {
+        visit,
+        tasks: visit.client().tasks().list()?.into_iter().map(explain).collect::<Result<_>>()?,
+    })
 }
 
 pub(super) fn timers(visit: &Visit) -> Result<Response> {
-    let timers =
-        visit.client().timers().find(visit.optional("type")?.as_ref(), visit.optional("after")?, PAGE)?;
-    render(Timers { visit, timers })
+    let mut timers =
+        visit.client().timers().find(visit.optional("type")?.as_ref(), visit.optional("after")?, PAGE + 1)?;
+    let next = cut_to(&mut timers, PAGE).then(|| timers[timers.len() - 1].bookmark);
+    let explain = |timer| why_late(visit, &timer).map(|why| (timer, why));
+    render(Timers { visit, timers: timers.into_iter().map(explain).collect::<Result<_>>()?, next })
+}
+
+fn why_late(visit: &Visit, timer: &TimerInfo) -> Result<Option<String>> {
+    if timer.suspended || timer.next_at.is_none_or(|next_at| visit.now - next_at < LATE) {
+        return Ok(None);
+    }
+    Ok(visit.client().jobs().explain(timer.id)?.map(|reason| visit.reason(&timer.job_type, &reason)))
 }
 
 pub(super) fn act_on_task(visit: &Visit) -> Result<Response> {
@@ -47,6 +65,16 @@ pub(super) fn act_on_task(visit: &Visit) -> Result<Response> {
 
 pub(super) fn act_on_timer(visit: &Visit) -> Result<Response> {
     let (client, id) = (visit.client(), visit.required::<JobId>("id")?);
+    if visit.text("action") == "cancel"
+        && let Some(TimerInfo { job_type, schedule, payload, .. }) = client.timers().get(id)?
+    {
+        let payload = visit.payload(&job_type, &payload);
+        let facts =
+            vec![("Type", job_type.to_string()), ("Schedule", schedule.to_string()), ("Payload", payload)];
+        if let Some(question) = visit.unconfirmed("Cancel", format!("the timer {}", id.short()), facts) {
+            return question;
+        }
+    }
     match visit.text("action") {
         "schedule" if client.timers().reschedule(id, schedule(visit)?)? => Ok(()),
         "schedule" => Err(Error::NotFound(format!("there is no timer {id}; it may have ended"))),
@@ -58,6 +86,12 @@ pub(super) fn act_on_timer(visit: &Visit) -> Result<Response> {
     visit.done(1)
 }
 
+/// A time in the past is refused. It would fire at once and end the recurrence, and is most likely a slip.
 fn schedule(visit: &Visit) -> Result<Schedule> {
-    visit.required::<Schedule>("schedule")?.in_zone(&visit.required::<String>("zone")?)
+    let schedule = visit.required::<Schedule>("schedule")?.in_zone(&visit.required::<String>("zone")?)?;
+    let has_passed = schedule.occurrences(visit.now).next().is_none();
+    match has_passed {
+        true => Err(Error::Invalid(format!("the schedule {schedule} has no time left; nothing was changed"))),
+        false => Ok(schedule),
+    }
 }

@@ -39,6 +39,11 @@ pub(super) fn exact(time: &DateTime<Utc>) -> String {
     time.to_rfc3339_opts(SecondsFormat::Secs, true)
 }
 
+/// A time as a field shows it. A browser's own field for times may use the 12-hour clock, and hide its AM or PM.
+pub(super) fn editable(time: &DateTime<Utc>) -> String {
+    time.format("%F %T").to_string()
+}
+
 /// Formats a duration in the largest unit that fits into it at least twice, so 90 seconds is "90 s" and not "1 min".
 pub(super) fn length(length: Duration) -> String {
     let units = [(86_400_000, "days"), (3_600_000, "h"), (60_000, "min"), (1000, "s")];

@@ -10,17 +10,22 @@ use axum::extract::{Form, Query, State};
 use axum::http::{StatusCode, Uri};
 use axum::response::{Html, IntoResponse, Redirect, Response};
 use axum::routing::{MethodRouter, get, post};
-use chrono::{DateTime, Utc};
+use chrono::{DateTime, NaiveDateTime, Utc};
 
+use super::redaction::Redaction;
 use super::{Dashboard, Permission};
-use crate::{Client, Error, JobType, Result};
+use crate::{Client, Error, Result};
 
 /// The parameter that tells the next page how many things an action changed.
 const CHANGED: &str = "changed";
-/// A payload is cut to this length for display, because browsers are slow to lay out more.
-const SHOWN_BYTES: usize = 64 << 10;
+/// The field that the page with a question adds to the form.
+pub(super) const CONFIRMED: &str = "confirmed";
+/// How many rows a list shows at once.
+pub(super) const PAGE: u32 = 50;
 
 type Fields = Vec<(String, String)>;
+/// Labels with their values.
+pub(super) type Facts = Vec<(&'static str, String)>;
 type Page = fn(&Visit) -> Result<Response>;
 
 pub(super) struct Visit {
@@ -40,6 +45,23 @@ struct ErrorPage<'a> {
     error: Error,
 }
 
+/// Asks "{verb} {subject}?". A yes posts the same form again, with the added fields.
+pub(super) struct Question<'a> {
+    pub verb: &'a str,
+    pub subject: String,
+    pub facts: Facts,
+    pub added: Facts,
+    /// Where a no leads.
+    pub back: String,
+}
+
+#[derive(Template)]
+#[template(path = "confirm.html")]
+struct Confirmation<'a> {
+    visit: &'a Visit,
+    question: Question<'a>,
+}
+
 pub(super) fn show(page: Page) -> MethodRouter<Arc<Dashboard>> {
     get(async move |State(dashboard), Extension(permission), uri, Query(query)| {
         Visit::new(dashboard, permission, &uri, query, Vec::new()).serve(page).await
@@ -55,6 +77,25 @@ pub(super) fn act(page: Page) -> MethodRouter<Arc<Dashboard>> {
 
 pub(super) fn render(template: impl Template) -> Result<Response> {
     Ok(Html(template.render().expect("the templates call nothing that fails")).into_response())
+}
+
+/// Cuts a list that was read with one row to spare, and says whether there is more.
+pub(super) fn cut_to<T>(rows: &mut Vec<T>, most: u32) -> bool {
+    let has_more = rows.len() > most as usize;
+    rows.truncate(most as usize);
+    has_more
+}
+
+/// A page's address. Parameters with an empty value are left out.
+pub(super) fn address<'a>(page: &str, query: impl IntoIterator<Item = (&'a str, &'a str)>) -> String {
+    let query: Vec<_> = query.into_iter().filter(|(_, value)| !value.is_empty()).collect();
+    format!("{page}?{}", serde_urlencoded::to_string(query).expect("strings"))
+}
+
+/// Redirects to a page after an action, so that reloading does not repeat the action.
+pub(super) fn done_at(address: &str, changed: u64) -> Result<Response> {
+    let separator = if address.ends_with('?') { "" } else { "&" };
+    Ok(Redirect::to(&format!("{address}{separator}{CHANGED}={changed}")).into_response())
 }
 
 impl Visit {
@@ -93,6 +134,10 @@ impl Visit {
         &self.dashboard.client
     }
 
+    pub fn redaction(&self) -> &Redaction {
+        &self.dashboard.redaction
+    }
+
     /// The raw value of a form field, or else of the query parameter with that name. It is empty if both are missing.
     pub fn text(&self, name: &str) -> &str {
         self.form.iter().chain(&self.query).find(|(key, _)| key == name).map_or("", |(_, value)| value)
@@ -113,6 +158,18 @@ impl Visit {
         self.optional(name)?.ok_or_else(|| Error::Invalid(format!("{name} is missing")))
     }
 
+    /// A field with a time in UTC, on the 24-hour clock. The seconds may be left out, and so may the time of day.
+    pub fn time(&self, name: &str) -> Result<Option<DateTime<Utc>>> {
+        let read = |text: String| {
+            let plain = text.trim_end_matches("UTC").trim_end_matches([' ', 'Z']).replacen(' ', "T", 1);
+            let time = ["", ":00", "T00:00:00"].iter().find_map(|rest| format!("{plain}{rest}").parse().ok());
+            time.map(|time: NaiveDateTime| time.and_utc()).ok_or_else(|| {
+                Error::Invalid(format!("{text:?} is not a time in UTC such as 2040-01-31 21:00"))
+            })
+        };
+        self.optional(name)?.map(read).transpose()
+    }
+
     pub fn unknown_action(&self) -> Error {
         Error::Invalid(format!("{:?} is no action of this page", self.text("action")))
     }
@@ -122,32 +179,31 @@ impl Visit {
         self.with(CHANGED, "")
     }
 
-    /// This page's address with one query parameter replaced. Parameters with an empty value are left out.
+    /// This page's address with one query parameter replaced.
     pub fn with(&self, name: &str, value: impl ToString) -> String {
         let (others, value) =
             (self.query.iter().filter(|(key, _)| key != name && key != CHANGED), value.to_string());
-        let query = others.map(|(key, value)| (key.as_str(), value)).chain([(name, &value)]);
-        let query: Vec<_> = query.filter(|(_, value)| !value.is_empty()).collect();
-        format!("{}?{}", self.page, serde_urlencoded::to_string(query).expect("strings"))
+        address(
+            &self.page,
+            others.map(|(key, value)| (key.as_str(), value.as_str())).chain([(name, &*value)]),
+        )
     }
 
-    /// Redirects back to the page after an action, so that reloading does not repeat the action.
     pub fn done(&self, changed: u64) -> Result<Response> {
-        Ok(Redirect::to(&self.with(CHANGED, changed)).into_response())
+        done_at(&self.here(), changed)
     }
 
     pub fn changed(&self) -> Option<u64> {
         self.optional(CHANGED).ok().flatten()
     }
 
-    pub fn payload(&self, job_type: &JobType, payload: &str) -> String {
-        let redacted = self.dashboard.redact.as_ref().map(|redact| redact(job_type, payload));
-        let text = redacted.as_deref().unwrap_or(payload);
-        match text.len() > SHOWN_BYTES {
-            true => {
-                format!("{}… ({} bytes in all)", &text[..text.floor_char_boundary(SHOWN_BYTES)], text.len())
-            }
-            false => text.to_owned(),
-        }
+    /// The page that asks before an action, or `None` once the operator has said yes.
+    pub fn unconfirmed(&self, verb: &str, subject: String, facts: Facts) -> Option<Result<Response>> {
+        let ask = || self.ask(Question { verb, subject, facts, added: Vec::new(), back: self.here() });
+        (!self.has_field(CONFIRMED)).then(ask)
+    }
+
+    pub fn ask(&self, question: Question<'_>) -> Result<Response> {
+        render(Confirmation { visit: self, question })
     }
 }

@@ -20,8 +20,8 @@ use crate::job::{
     TenantLimits,
 };
 use crate::model::{
-    Action, Bookmark, Count, DeadLetterGroup, InstanceInfo, JobDetail, JobFilter, JobInfo, Period, PortInfo,
-    Reason, Status, StepInfo, TenantInfo,
+    Action, Bookmark, Count, DeadLetterGroup, InboxGroup, InstanceInfo, JobDetail, JobFilter, JobInfo,
+    JobState, Period, PortInfo, Reason, Status, StepInfo, TenantInfo, WorkerInfo,
 };
 use crate::schedule::Schedule;
 use crate::store::{AsAsyncConnection, DatabaseConnection, Migration, Via};
@@ -102,10 +102,12 @@ macro_rules! passed_by_value {
 passed_by_value!(
     bool,
     u32,
+    u64,
     Action,
     Bookmark,
     InstanceId,
     JobId,
+    JobState,
     ListenerPort,
     NewTimer,
     Schedule,
@@ -141,8 +143,10 @@ macro_rules! handles {
 handles! {
     AsyncJobs of Jobs from jobs_async = |client, via| Jobs { client, via }; {
         fn get(id: JobId) -> Option<JobDetail>;
+        fn expand_id(short: &str) -> Option<JobId>;
         fn explain(id: JobId) -> Option<Reason>;
         fn steps(id: JobId, after: Option<&StepInfo>, limit: u32) -> Vec<StepInfo>;
+        fn latest_steps(id: JobId, before: Option<u64>, limit: u32) -> Vec<StepInfo>;
         fn restart(id: JobId) -> ();
         fn restart_from(id: JobId, step: &str, occurrence: Option<u32>) -> ();
         fn find(filter: &JobFilter, after: Option<Bookmark>, limit: u32) -> Vec<JobInfo>;
@@ -153,6 +157,8 @@ handles! {
         fn cancel(id: JobId) -> bool;
         fn apply_all(filter: &JobFilter, action: Action) -> u64;
         fn preview(filter: &JobFilter, action: Action, limit: u32) -> Count;
+        fn select(filter: &JobFilter, action: Action, limit: u32) -> Vec<JobId>;
+        fn apply_each(ids: &[JobId], state: Option<JobState>, action: Action) -> Vec<Error>;
     }
     AsyncTimers of Timers from timers_async = |client, via| Timers { client, via }; {
         fn create(timer: NewTimer) -> JobId;
@@ -243,6 +249,9 @@ methods! {
     Client {
         fn status_async = status() -> Status;
         fn instances_async = instances() -> Vec<InstanceInfo>;
+        fn silent_instances_async = silent_instances() -> Vec<InstanceInfo>;
+        fn workers_async = workers() -> Vec<WorkerInfo>;
+        fn inbox_async = inbox() -> Vec<InboxGroup>;
         fn activity_async = activity(length: Duration, count: usize) -> Vec<Period>;
         fn now_async = now() -> DateTime<Utc>;
     }

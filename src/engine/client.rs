@@ -15,7 +15,7 @@ use crate::config::{DatabaseKind, Settings};
 use crate::error::{Error, Result};
 use crate::executor::{Attempt, Lease, OwnTransaction};
 use crate::job::{IntoJob, JobId, NewJob, Recipient, Signal, ValidJob};
-use crate::model::{InstanceInfo, Period, Status, WakeTopic};
+use crate::model::{InboxGroup, InstanceInfo, Period, Status, WakeTopic, WorkerInfo};
 use crate::store::{AsConnection, DatabaseConnection, Store, Via};
 use crate::trace::JobSpan;
 
@@ -164,6 +164,21 @@ impl Client {
     /// The running instances, oldest first.
     pub fn instances(&self) -> Result<Vec<InstanceInfo>> {
         self.store().instances()
+    }
+
+    /// The instances whose heartbeats have stopped in the last hour without a shutdown, oldest first.
+    pub fn silent_instances(&self) -> Result<Vec<InstanceInfo>> {
+        self.store().silent_instances()
+    }
+
+    /// Up to 1,000 workers that have fetched over HTTP in the last hour, the latest first.
+    pub fn workers(&self) -> Result<Vec<WorkerInfo>> {
+        self.store().workers()
+    }
+
+    /// The rows in the inbox table, which no instance has made into jobs yet.
+    pub fn inbox(&self) -> Result<Vec<InboxGroup>> {
+        self.store().inbox()
     }
 
     /// What the instances have done in the last `count` periods of this length, oldest first. The last is under way.

@@ -1,11 +1,14 @@
 //! Finds stored jobs and acts on them.
 
+use std::collections::{BTreeSet, HashMap};
+
 use super::Client;
 use super::table_set::TableSet;
 use crate::error::{Error, Result};
 use crate::job::{JobId, checked_name};
 use crate::model::{
-    Action, Bookmark, Count, DeadLetterGroup, JobDetail, JobFilter, JobInfo, Reason, StepInfo, WakeTopic,
+    Action, Bookmark, Count, DeadLetterGroup, JobDetail, JobFilter, JobInfo, JobState, Ordinal, Reason,
+    StepInfo, WakeTopic,
 };
 use crate::store::{Search, Via};
 
@@ -28,6 +31,14 @@ impl Jobs<'_> {
         Ok(self.on_each_table_set(|tables, via| tables.store.job(via, id))?.into_iter().flatten().next())
     }
 
+    /// The id of the stored job that has this [short id](JobId::short), if there is one.
+    pub fn expand_id(&mut self, short: &str) -> Result<Option<JobId>> {
+        let short = short.trim().to_lowercase();
+        let Some(range) = JobId::range_of_short(&short) else { return Ok(None) };
+        let ids = self.on_each_table_set(|tables, via| tables.store.ids_within(via, range))?;
+        Ok(ids.into_iter().flatten().find(|id| id.short() == short))
+    }
+
     /// Why a job has not run, or `None` if there is no such job.
     pub fn explain(&mut self, id: JobId) -> Result<Option<Reason>> {
         let client = self.client;
@@ -43,6 +54,13 @@ impl Jobs<'_> {
         self.client.check_reach(&self.via)?;
         let after = after.map(|step| step.ordinal).unwrap_or_default();
         self.client.store().steps(&mut self.via, id, after, limit as usize)
+    }
+
+    /// As [`Jobs::steps`], but the latest first. For the next page, pass the last one's [place](StepInfo::place).
+    pub fn latest_steps(&mut self, id: JobId, before: Option<u64>, limit: u32) -> Result<Vec<StepInfo>> {
+        self.client.check_reach(&self.via)?;
+        let before = Ordinal(before.and_then(|place| place.try_into().ok()).unwrap_or(i64::MAX));
+        self.client.store().latest_steps(&mut self.via, id, before, limit as usize)
     }
 
     /// Has a workflow that is not running start again from the top, with its input and an empty history. A
@@ -129,11 +147,10 @@ impl Jobs<'_> {
     /// [`Error::Conflict`] mean that the action does not fit it.
     pub fn apply(&mut self, id: JobId, action: Action) -> Result<()> {
         if self.client.own_job(&self.via) == Some(id) {
-            return Err(Error::Conflict("a handler acts on its own job by what it returns".to_owned()));
+            return Err(own_job_refusal());
         }
         match self.apply_where(&JobFilter::id(id), action)? {
-            (0, refusal) => Err(refusal
-                .unwrap_or_else(|| Error::NotFound(format!("there is no job {id}; it may have finished")))),
+            (0, refusal) => Err(refusal.unwrap_or_else(|| gone(id))),
             _ => Ok(()),
         }
     }
@@ -157,11 +174,49 @@ impl Jobs<'_> {
 
     /// Counts the jobs of a filter that are in a state which the action fits, up to `limit` in each.
     pub fn preview(&mut self, filter: &JobFilter, action: Action, limit: u32) -> Result<Count> {
-        let mut states =
-            action.states().iter().filter(|&&state| filter.state.is_none_or(|wanted| wanted == state));
-        states.try_fold(Count::Exactly(0), |sum, &state| {
-            Ok(sum + self.count(&JobFilter { state: Some(state), ..filter.clone() }, limit)?)
-        })
+        narrow(filter, action)
+            .try_fold(Count::Exactly(0), |sum, filter| Ok(sum + self.count(&filter, limit)?))
+    }
+
+    /// The ids of up to `limit` jobs of a filter that are in a state which the action fits.
+    ///
+    /// Show them to a person, and pass them to [`Jobs::apply_each`]. Jobs that arrive in between are then left alone.
+    pub fn select(&mut self, filter: &JobFilter, action: Action, limit: u32) -> Result<Vec<JobId>> {
+        let mut ids = BTreeSet::new();
+        for filter in narrow(filter, action) {
+            let search =
+                Search { filter, limit: (limit as usize).saturating_sub(ids.len()), ..Search::default() };
+            ids.extend(
+                self.on_each_table_set(|tables, via| tables.store.find_ids(via, search.clone()))?.concat(),
+            );
+        }
+        Ok(ids.into_iter().take(limit as usize).collect())
+    }
+
+    /// Acts on these jobs, or with a `state` on those that are still in it. It returns the error that [`Jobs::apply`]
+    /// would give for each that it left alone. Outside a caller's transaction, it commits in steps.
+    pub fn apply_each(
+        &mut self,
+        ids: &[JobId],
+        state: Option<JobState>,
+        action: Action,
+    ) -> Result<Vec<Error>> {
+        self.client.check_write(&self.via)?;
+        let mut ids = BTreeSet::from_iter(ids.iter().copied());
+        let own_job = self.client.own_job(&self.via).filter(|id| ids.remove(id));
+        let ids = Vec::from_iter(ids);
+        let results = self.on_each_table_set(|tables, via| {
+            let results = tables.store.apply_each(via, &ids, state, action)?;
+            announce(tables, via, results.iter().any(|(_, result)| result.is_ok()));
+            Ok(results)
+        })?;
+        let mut results: HashMap<_, _> = results.into_iter().flatten().collect();
+        let refusals: Vec<_> = ids
+            .iter()
+            .filter_map(|&id| results.remove(&id).map_or_else(|| Some(gone(id)), Result::err))
+            .collect();
+        log::info!("{action:?} was applied to {} of {} chosen jobs", ids.len() - refusals.len(), ids.len());
+        Ok(refusals.into_iter().chain(own_job.map(|_| own_job_refusal())).collect())
     }
 
     fn apply_where(&mut self, filter: &JobFilter, action: Action) -> Result<(u64, Option<Error>)> {
@@ -169,10 +224,7 @@ impl Jobs<'_> {
         let own_job = self.client.own_job(&self.via);
         let results = self.on_each_table_set(|tables, via| {
             let result = tables.store.apply(via, filter, action, own_job)?;
-            WakeTopic::ALL
-                .into_iter()
-                .filter(|_| result.0 > 0)
-                .for_each(|kind| tables.enqueuer.announce(via, kind));
+            announce(tables, via, result.0 > 0);
             Ok(result)
         })?;
         let changed = results.iter().map(|(changed, _)| changed).sum();
@@ -193,6 +245,24 @@ impl Jobs<'_> {
             .filter(|tables| !is_callers || tables.data_source.is_none());
         table_sets.map(|tables| act(&tables, &mut self.via)).collect()
     }
+}
+
+/// The filter once for each state that both it and the action allow.
+fn narrow(filter: &JobFilter, action: Action) -> impl Iterator<Item = JobFilter> {
+    let states = action.states().iter().filter(|&&state| filter.state.is_none_or(|wanted| wanted == state));
+    states.map(|&state| JobFilter { state: Some(state), ..filter.clone() })
+}
+
+fn announce(tables: &TableSet, via: &Via<'_>, has_changed: bool) {
+    WakeTopic::ALL.into_iter().filter(|_| has_changed).for_each(|topic| tables.enqueuer.announce(via, topic));
+}
+
+fn gone(id: JobId) -> Error {
+    Error::NotFound(format!("there is no job {id}; it may have finished"))
+}
+
+fn own_job_refusal() -> Error {
+    Error::Conflict("a handler acts on its own job by what it returns".to_owned())
 }
 
 /// An instance without threads for a scheduler registers only in the engine's own tables. Its declarations count for

@@ -72,6 +72,8 @@ impl Tasks<'_> {
     }
 
     /// Disables or enables it. What came due while it was disabled is not caught up.
+    ///
+    /// Disabling withdraws the runs that [`Tasks::run_now`] has asked for, with their retries. An attempt under way goes on.
     pub fn set_enabled(&self, name: &str, enabled: bool) -> Result<()> {
         let action = if enabled { "enabled" } else { "disabled" };
         self.edit(name, action, move |series, now| series.override_enabled(enabled, now))
@@ -83,7 +85,7 @@ impl Tasks<'_> {
         self.edit(name, "asked to run now", Series::request_extra_run)
     }
 
-    /// Goes back to its declaration. Declared times that have passed do not fire again.
+    /// Goes back to its declaration, and withdraws extra runs as disabling does. Declared times that have passed do not fire again.
     pub fn reset(&self, name: &str) -> Result<()> {
         self.edit(name, "reset", Series::reset)
     }

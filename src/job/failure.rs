@@ -9,9 +9,6 @@ use serde::Serialize;
 const SEPARATOR: char = '\u{1e}';
 const MAX_MESSAGE_BYTES: usize = 64 << 10;
 const LOGGED_BYTES: usize = 500;
-const MAX_CAUSE_BYTES: usize = 200;
-/// A number after one of these tells errors apart, and not jobs.
-const BEFORE_A_CODE: [&str; 5] = ["http", "status", "code", "error", "signal"];
 
 /// One failed attempt of a job.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -41,22 +38,9 @@ impl Failure {
         &self.message[..self.message.floor_char_boundary(LOGGED_BYTES)]
     }
 
-    /// The first line, with `#` for the words that differ from job to job, so that like errors can be grouped.
+    /// The line by which like errors are grouped.
     pub(crate) fn cause(&self) -> String {
-        let line = self.message.trim_start().lines().next().unwrap_or_default();
-        let (mut cause, mut last_word) = (String::new(), "");
-        for piece in line[..line.floor_char_boundary(4 * MAX_CAUSE_BYTES)].split_inclusive(is_separator) {
-            let word = piece.trim_end_matches(is_separator);
-            let is_code =
-                word.len() <= 5 && BEFORE_A_CODE.iter().any(|before| before.eq_ignore_ascii_case(last_word));
-            let varies = word.contains(|c: char| c.is_ascii_digit()) && !is_code;
-            cause.extend([if varies { "#" } else { word }, &piece[word.len()..]]);
-            last_word = if word.is_empty() { last_word } else { word };
-        }
-        cause[..cause.floor_char_boundary(MAX_CAUSE_BYTES)]
-            .replace(char::is_control, " ")
-            .trim_end()
-            .to_owned()
+        super::cause::of(&self.message)
     }
 
     pub(crate) fn to_entry(&self) -> String {
@@ -73,10 +57,6 @@ impl Failure {
         };
         log.rsplit(SEPARATOR).filter_map(parse).collect()
     }
-}
-
-fn is_separator(c: char) -> bool {
-    !c.is_alphanumeric() && !['-', '_'].contains(&c)
 }
 
 #[cfg(test)]
@@ -97,16 +77,6 @@ mod tests {
             };
             prop_assert!(!log.contains('\0'));
             prop_assert_eq!(summary(Failure::parse_log(&log)), summary(failures));
-        }
-    }
-
-    #[test]
-    fn a_cause_leaves_out_what_differs_from_job_to_job() {
-        for (message, cause) in [
-            ("order 4711: HTTP 503 from /v2/pay\nat line 9", "order #: HTTP 503 from /#/pay"),
-            ("no job 0198c5a1-77aa-7bbb-8ccc-0123456789ab (exit status: 3)", "no job # (exit status: 3)"),
-        ] {
-            assert_eq!(Failure::new(1, message).cause(), cause);
         }
     }
 

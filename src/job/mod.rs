@@ -1,5 +1,6 @@
 //! Jobs as plain data: what is enqueued, how it is retried and what a handler reports.
 
+mod cause;
 mod failure;
 mod finite;
 mod links;

@@ -113,6 +113,29 @@ id! {
     JobId, "a job id"
 }
 
+impl JobId {
+    /// The id as lists show it: the millisecond of its making, and its last six digits.
+    /// [`Jobs::expand_id`](crate::Jobs::expand_id) finds the whole.
+    pub fn short(self) -> String {
+        let digits = self.0.simple().to_string();
+        format!("{}-{}", &digits[..12], &digits[26..])
+    }
+
+    /// The first and the last id that can have this short form, if it is one.
+    pub(crate) fn range_of_short(short: &str) -> Option<[Self; 2]> {
+        let (millis, _) = short.split_once('-').filter(|(head, tail)| (head.len(), tail.len()) == (12, 6))?;
+        let first = u128::from_str_radix(millis, 16).ok()? << 80;
+        Some([first, first | u128::MAX >> 48].map(|bits| Self(Uuid::from_u128(bits))))
+    }
+
+    /// An id that comes after all that were made before this time's millisecond.
+    pub(crate) fn first_at(time: chrono::DateTime<chrono::Utc>) -> Self {
+        Self(Uuid::from_u128(
+            u128::from(time.timestamp_millis().clamp(0, (1 << 48) - 1).cast_unsigned()) << 80,
+        ))
+    }
+}
+
 id! {
     /// The identity of one start of an engine.
     InstanceId, "an instance id"

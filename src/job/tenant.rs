@@ -65,7 +65,8 @@ impl Default for TenantSettings {
 
 impl TenantSettings {
     /// The limits that bind the tenant in a queue whose port gives each tenant these.
-    pub(crate) fn limits_in(&self, queue: &QueueName, usual: TenantLimits) -> TenantLimits {
+    #[must_use]
+    pub fn limits_in(&self, queue: &QueueName, usual: TenantLimits) -> TenantLimits {
         let own = self.limits.get(queue).copied().unwrap_or_default();
         TenantLimits {
             max_sessions: own.max_sessions.or(usual.max_sessions),

@@ -83,6 +83,8 @@ fn main() {
         released::TESTS,
         operating::TESTS,
         dashboard::TESTS,
+        dashboard::actions::TESTS,
+        dashboard::pages::TESTS,
         test_kit::TESTS,
         api::workers::TESTS,
         api::rules::TESTS,

@@ -17,6 +17,7 @@ use crate::output::{Output, listing, row, table, time};
 use crate::{BadInput, workflows};
 
 const PAGE: u32 = 100;
+const MOST_REASONS: usize = 10;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -165,6 +166,12 @@ struct Conditions {
     /// Only jobs whose latest error is this one, as `fusee jobs dead` shows it
     #[arg(long)]
     cause: Option<String>,
+    /// Only jobs whose latest error contains this text
+    #[arg(long = "error", value_name = "TEXT")]
+    error_text: Option<String>,
+    /// Only jobs that this join waits for
+    #[arg(long, value_name = "ID")]
+    member_of: Option<JobId>,
     /// Only jobs due at or after this time
     #[arg(long, value_name = "TIME", value_parser = parse_instant)]
     due_from: Option<DateTime<Utc>>,
@@ -175,9 +182,32 @@ struct Conditions {
 
 impl From<Conditions> for JobFilter {
     fn from(
-        Conditions { state, job_type, queue, tenant, business_key, cause, due_from, due_before }: Conditions,
+        Conditions {
+            state,
+            job_type,
+            queue,
+            tenant,
+            business_key,
+            cause,
+            error_text,
+            member_of,
+            due_from,
+            due_before,
+        }: Conditions,
     ) -> Self {
-        Self { id: None, state, job_type, queue, tenant, business_key, cause, due_from, due_before }
+        Self {
+            state,
+            job_type,
+            queue,
+            tenant,
+            business_key,
+            cause,
+            error_text,
+            member_of,
+            due_from,
+            due_before,
+            ..Self::default()
+        }
     }
 }
 
@@ -197,7 +227,7 @@ pub fn jobs(settings: &Settings, command: Option<Command>, output: Output) -> an
                 Some(step) => jobs.restart_from(id, &step, occurrence),
                 None => jobs.restart(id),
             }?;
-            return output.show(&json!({ "changed": 1 }), || "1 changed\n".to_owned());
+            return report(1, output);
         }
         Command::Dead { limit } => {
             let mut groups = jobs.largest_dead_letter_groups(limit.saturating_add(1))?;
@@ -214,38 +244,53 @@ pub fn jobs(settings: &Settings, command: Option<Command>, output: Output) -> an
         Command::Reschedule { at, target } => (target, Action::Reschedule(at)),
         Command::SetPriority { to, target } => (target, Action::SetPriority(to)),
         Command::SetAttempts { to, target } => (target, Action::SetAttempts(to)),
-        Command::Cancel(target) => confirm(&mut jobs, target, Action::Cancel, "cancel")?,
-        Command::Terminate(target) => confirm(&mut jobs, target, Action::Terminate, "terminate")?,
+        Command::Cancel(target) => return confirm(&mut jobs, target, Action::Cancel, output),
+        Command::Terminate(target) => return confirm(&mut jobs, target, Action::Terminate, output),
         Command::Suspend(target) => (target, Action::Suspend),
         Command::Resume(target) => (target, Action::Resume),
         Command::Revive(target) => (target, Action::Revive),
-        Command::Delete(target) => confirm(&mut jobs, target, Action::Delete, "delete")?,
+        Command::Delete(target) => return confirm(&mut jobs, target, Action::Delete, output),
     };
+    act(&mut jobs, target, action, output)
+}
+
+fn act(jobs: &mut Jobs<'_>, target: Target, action: Action, output: Output) -> anyhow::Result<()> {
     let changed = match target.id {
         Some(id) => jobs.apply(id, action).map(|()| 1),
         None => jobs.apply_all(&target.conditions.into(), action),
-    }?;
-    output.show(&json!({ "changed": changed }), || format!("{changed} changed\n"))
+    };
+    report(changed?, output)
 }
 
+/// Asks first, and then acts only on the jobs that it counted for the question.
 fn confirm(
     jobs: &mut Jobs<'_>,
     ConfirmedTarget { target, yes }: ConfirmedTarget,
     action: Action,
-    verb: &str,
-) -> anyhow::Result<(Target, Action)> {
-    let count = match target.id.is_some() || yes {
-        true => 0,
-        false => jobs.preview(&target.conditions.clone().into(), action, u32::MAX)?.number(),
-    };
-    if count > 0 {
-        let warning = format!("this would {verb} {count} of the jobs for good");
+    output: Output,
+) -> anyhow::Result<()> {
+    if target.id.is_some() || yes {
+        return act(jobs, target, action, output);
+    }
+    let filter = JobFilter::from(target.conditions);
+    let ids = jobs.select(&filter, action, u32::MAX)?;
+    if !ids.is_empty() {
+        let warning = format!("this would {action:?} {} of the jobs for good", ids.len()).to_lowercase();
         ensure!(io::stdin().is_terminal(), BadInput(format!("{warning}; add --yes to go ahead")));
         write!(io::stderr(), "{warning}; go ahead? [y/N] ")?;
         let answer = io::stdin().lines().next().transpose()?.unwrap_or_default();
         ensure!(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()), "nothing was changed");
     }
-    Ok((target, action))
+    let refusals = jobs.apply_each(&ids, filter.state, action)?;
+    refusals.iter().take(MOST_REASONS).for_each(|refusal| log::warn!("left alone: {refusal}"));
+    if refusals.len() > MOST_REASONS {
+        log::warn!("{} more were left alone", refusals.len() - MOST_REASONS);
+    }
+    report((ids.len() - refusals.len()) as u64, output)
+}
+
+fn report(changed: u64, output: Output) -> anyhow::Result<()> {
+    output.show(&json!({ "changed": changed }), || format!("{changed} changed\n"))
 }
 
 fn list(jobs: &[JobInfo]) -> String {

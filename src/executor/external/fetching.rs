@@ -10,7 +10,7 @@ use tokio::sync::oneshot;
 
 use super::tasks::Delivery;
 use super::topics::Topics;
-use super::{Fetch, Refusal, Shared};
+use super::{Fetch, Refusal, Shared, sightings};
 use crate::error::Result;
 use crate::executor::services::{Next, Service};
 use crate::executor::signal::Latch;
@@ -23,12 +23,22 @@ const CLAIMS_PER_TURN: usize = 16;
 pub(super) struct Waiter {
     fetch: Fetch,
     arrived_at: Instant,
+    /// When the worker was last reported as fetching.
+    sighted_at: Option<Instant>,
     answer: oneshot::Sender<Result<Delivery, Refusal>>,
 }
 
 impl Waiter {
     pub fn new(fetch: Fetch, answer: oneshot::Sender<Result<Delivery, Refusal>>) -> Self {
-        Self { fetch, arrived_at: Instant::now(), answer }
+        Self { fetch, arrived_at: Instant::now(), sighted_at: None, answer }
+    }
+
+    fn report_sighting(&mut self, shared: &Shared) {
+        if self.sighted_at.is_none_or(|at| at.elapsed() >= sightings::INTERVAL) {
+            self.sighted_at = Some(Instant::now());
+            let topics = self.fetch.topics.iter().map(|&(topic, _)| topic).collect();
+            _ = shared.sightings.try_send((self.fetch.worker_name.clone(), topics));
+        }
     }
 
     fn deadline(&self) -> Instant {
@@ -57,6 +67,7 @@ impl Service for Fetching {
             self.topics.schedule.heard_news();
         }
         self.waiters.retain(|waiter| !waiter.answer.is_closed());
+        self.waiters.iter_mut().for_each(|waiter| waiter.report_sighting(&self.shared));
         if self.waiters.is_empty() {
             return Next::Within(LONGEST_DELAY);
         }

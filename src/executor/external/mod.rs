@@ -9,9 +9,11 @@
 //! | `topics` | Which lanes a fetch claims from |
 //! | `tasks` | Which claimed jobs go to the worker, and what it learns of them |
 //! | `replies` | One thread that saves the workers' replies in groups |
+//! | `sightings` | One thread that records which workers are fetching |
 
 mod fetching;
 mod replies;
+mod sightings;
 mod tasks;
 mod topics;
 
@@ -26,6 +28,7 @@ use tokio::sync::oneshot;
 use self::fetching::{Fetching, Waiter};
 pub(crate) use self::replies::{Refusal, Verb};
 use self::replies::{Replies, Reply};
+use self::sightings::{Sighting, Sightings};
 pub(crate) use self::tasks::Task;
 use crate::error::{Error, Result};
 use crate::executor::services::Service;
@@ -35,6 +38,9 @@ use crate::executor::supervisor::Executors;
 use crate::executor::supervisor::supervision::supervise;
 use crate::job::{InstanceId, JobId};
 
+/// While the database is slow, sightings past this many are dropped. A worker that goes on fetching is seen again.
+const MOST_SIGHTINGS: usize = 10_000;
+
 /// Serves workers until it is dropped. Once the engine's shutdown has begun it hands out no job, but still takes replies.
 pub(crate) struct ExternalWorkers {
     shared: Arc<Shared>,
@@ -42,12 +48,13 @@ pub(crate) struct ExternalWorkers {
     stop: Arc<Latch>,
 }
 
-/// What both threads use.
+/// What the threads share.
 struct Shared {
     state: Arc<ExecutorState>,
     /// Wakes the thread that fetches.
     signal: Arc<SourceSignal>,
     replies: Sender<Reply>,
+    sightings: Sender<Sighting>,
     /// The suspect that each worker has in hand, and until when. It gets no other meanwhile, so a crash points at one job.
     suspects: Mutex<HashMap<InstanceId, (JobId, Instant)>>,
 }
@@ -68,6 +75,7 @@ pub(crate) struct TopicId(usize);
 
 pub(crate) struct Fetch {
     pub worker: WorkerId,
+    pub worker_name: String,
     /// Each with the time for which its jobs are locked.
     pub topics: Vec<(TopicId, Duration)>,
     pub most: usize,
@@ -81,9 +89,11 @@ impl Executors {
         state.wakeups.fetchers.write().push(Arc::downgrade(&signal));
         let ((fetches, waiters), (replies, inbox)) =
             (crossbeam_channel::unbounded(), crossbeam_channel::unbounded());
-        let shared = Arc::new(Shared { state, signal, replies, suspects: Mutex::default() });
+        let (sightings, seen) = crossbeam_channel::bounded(MOST_SIGHTINGS);
+        let shared = Arc::new(Shared { state, signal, replies, sightings, suspects: Mutex::default() });
         let workers = ExternalWorkers { shared: shared.clone(), fetches, stop: Arc::default() };
         workers.spawn("fetches", Fetching::new(shared.clone(), waiters))?;
+        workers.spawn("sightings", Sightings::new(shared.clone(), seen))?;
         workers.spawn("replies", Replies::new(shared, inbox))?;
         Ok(workers)
     }

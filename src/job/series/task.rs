@@ -49,6 +49,9 @@ pub(crate) struct TaskState {
     /// The extra runs that wait for a retry.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) extra_retries: Vec<NextAttempt>,
+    /// An operator has withdrawn the extra runs. One that is under way then gets no retry.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    has_withdrawn_extras: bool,
 }
 
 /// A replaced schedule, which still fires for its occurrences up to the time of the replacement.
@@ -93,7 +96,12 @@ impl TaskState {
         if self.run_now.take_if(|asked_at| *asked_at == scheduled_at).is_none() {
             self.extra_retries.retain(|retry| retry.scheduled_at != scheduled_at);
         }
-        self.extra_retries.extend(retry);
+        self.extra_retries.extend(retry.filter(|_| !self.has_withdrawn_extras));
+    }
+
+    fn withdraw_extras(&mut self) {
+        self.has_withdrawn_extras |= self.run_now.take().is_some() || !self.extra_retries.is_empty();
+        self.extra_retries.clear();
     }
 
     /// The plan's cursor is among the overdue ones if the schedule was replaced meanwhile. False if it is gone.
@@ -128,6 +136,7 @@ impl Series {
             overdue: Vec::new(),
             retry: None,
             extra_retries: Vec::new(),
+            has_withdrawn_extras: false,
         };
         Self { cursor: starting(schedule, missed, now), task: Some(task.into()) }
     }
@@ -159,17 +168,19 @@ impl Series {
     }
 
     pub fn override_enabled(&mut self, enabled: bool, now: DbTime) {
+        self.task.as_deref_mut().filter(|_| !enabled).map(TaskState::withdraw_extras);
         self.change_enabled(now, |task| task.enabled = Some(enabled));
     }
 
     pub fn request_extra_run(&mut self, now: DbTime) {
         if let Some(task) = &mut self.task {
-            task.run_now = Some(now);
+            (task.run_now, task.has_withdrawn_extras) = (Some(now), false);
         }
     }
 
-    /// Drops an operator's changes.
+    /// Drops an operator's changes and extra runs.
     pub fn reset(&mut self, now: DbTime) {
+        self.task.as_deref_mut().map(TaskState::withdraw_extras);
         if let Some(task) = self.task.as_mut().filter(|task| task.is_rescheduled) {
             let declared = task.declared_schedule.clone();
             // If the declared schedule's position is not on record, it counts from the time of the override.

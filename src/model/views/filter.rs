@@ -33,6 +33,12 @@ pub struct JobFilter {
     pub business_key: Option<JobKey>,
     /// The whole of [`JobInfo::cause`](crate::JobInfo::cause).
     pub cause: Option<String>,
+    /// Any part of the job's latest error, in either case. No index serves it, so narrow a large search by state or type.
+    pub error_text: Option<String>,
+    /// The join that waits for the job.
+    pub member_of: Option<JobId>,
+    /// To the millisecond, by the clock of the process that enqueued the job.
+    pub enqueued_before: Option<DateTime<Utc>>,
     /// Included.
     pub due_from: Option<DateTime<Utc>>,
     /// Not included.

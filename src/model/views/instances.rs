@@ -1,4 +1,4 @@
-//! The running instances, as users are shown them.
+//! The instances and workers, as users are shown them.
 
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
@@ -29,6 +29,18 @@ pub struct InstanceInfo {
     pub seen_at: DateTime<Utc>,
     #[serde(skip)]
     pub(crate) queue_filter: QueueFilter,
+}
+
+/// A worker that fetches jobs over HTTP.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct WorkerInfo {
+    /// Its `workerId`.
+    pub name: String,
+    /// The types that it last asked for.
+    pub job_types: Vec<JobType>,
+    /// When it last had a fetch open, to within half a minute.
+    pub seen_at: DateTime<Utc>,
 }
 
 /// How full an instance's job pool is.

@@ -33,7 +33,7 @@ pub struct JobInfo {
     pub unique_key: Option<JobKey>,
     /// Its business key.
     pub business_key: Option<JobKey>,
-    /// The first line of its latest error, with `#` in place of numbers and ids.
+    /// The line that names its latest error, with `#` in place of numbers, ids and e-mail addresses.
     pub cause: Option<String>,
     /// Its place in a list.
     pub bookmark: Bookmark,
@@ -54,6 +54,10 @@ pub struct JobDetail {
     pub failures: Vec<Failure>,
     /// What its handler last gave to [`Context::report_progress`](crate::Context::report_progress), as JSON text.
     pub progress: Option<String>,
+    /// Whether it has been cancelled, and its handler or its compensations have yet to end.
+    pub is_cancelling: bool,
+    /// The workflow that waits for its result.
+    pub workflow: Option<JobId>,
 }
 
 impl std::ops::Deref for JobDetail {

@@ -55,6 +55,18 @@ pub struct Status {
     pub at: DateTime<Utc>,
 }
 
+/// Rows in the inbox table that are about to become jobs of one queue, type and state. A [`Status`] counts them
+/// among the jobs, but no search finds them until an instance has taken them in.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "the type describes its fields")]
+pub struct InboxGroup {
+    pub queue: QueueName,
+    pub job_type: JobType,
+    pub state: JobState,
+    pub count: Count,
+}
+
 impl Count {
     pub(crate) fn up_to(jobs: usize, limit: usize) -> Self {
         if jobs < limit { Self::Exactly(jobs as u64) } else { Self::AtLeast(limit as u64) }

@@ -83,6 +83,11 @@ impl StepInfo {
         }
     }
 
+    /// Its place in the history. A step that moved on later has a higher one.
+    pub fn place(&self) -> u64 {
+        self.ordinal.0.cast_unsigned()
+    }
+
     /// What a waiting step waits for, as a part of a sentence.
     pub(crate) fn awaited(&self) -> String {
         let (name, time) = (&self.name, self.due_at.map(|at| at.to_rfc3339_opts(SecondsFormat::Secs, true)));

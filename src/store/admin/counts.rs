@@ -6,7 +6,7 @@ use diesel::QueryResult;
 
 use crate::error::Result;
 use crate::job::{JobType, QueueName, TenantName};
-use crate::model::{Count, JobState, Lane, State, Status};
+use crate::model::{Count, InboxGroup, JobState, Lane, State, Status};
 use crate::store::conn::Conn;
 use crate::store::handle::Store;
 use crate::store::pool::{Access, Caller};
@@ -62,6 +62,10 @@ impl Store {
     pub fn count_into(&self, status: Status) -> Result<Status> {
         self.call(Caller::Client, Access::Read, move |conn| count(conn, status.clone()))
     }
+
+    pub fn inbox(&self) -> Result<Vec<InboxGroup>> {
+        self.call(Caller::Client, Access::Read, inbox)
+    }
 }
 
 /// Adds these tables' jobs to a status that has its instances.
@@ -79,21 +83,35 @@ pub(crate) fn count(conn: &mut Conn<'_>, mut status: Status) -> QueryResult<Stat
         );
         count_groups(conn, sql, &mut status)?;
     }
-    // Rows in the inbox are counted as the ready or scheduled jobs that they are about to become.
+    for InboxGroup { queue, job_type, state, count } in inbox(conn)? {
+        add(&mut status, (&queue, &job_type), state, count, DbTime::default());
+    }
+    Ok(status)
+}
+
+fn inbox(conn: &mut Conn<'_>) -> QueryResult<Vec<InboxGroup>> {
     let sql = conn.sql(
         "SELECT {raw}queue{/raw}, {raw}job_type{/raw},
-            CASE WHEN due_at * 1000000 > ? THEN {JobState::Scheduled} ELSE {JobState::Ready} END, COUNT(*), 0
+            CASE WHEN due_at * 1000000 > {now} THEN {JobState::Scheduled} ELSE {JobState::Ready} END, COUNT(*)
          FROM {inbox} GROUP BY 1, 2, 3",
-        values![now],
+        [],
     );
-    count_groups(conn, sql, &mut status).map(|()| status)
+    conn.rows(sql, read_group)
+}
+
+fn read_group(row: &dyn Row) -> QueryResult<InboxGroup> {
+    Ok(InboxGroup {
+        queue: QueueName::stored(row.text(0)),
+        job_type: JobType::stored(row.text(1)),
+        state: read::visible_state(row, 2)?,
+        count: Count::Exactly(row.int(3)?.cast_unsigned()),
+    })
 }
 
 fn count_groups(conn: &mut Conn<'_>, sql: Sql<'_>, status: &mut Status) -> QueryResult<()> {
     let add_group = |row: &dyn Row| {
-        let (queue, job_type) = (QueueName::stored(row.text(0)), JobType::stored(row.text(1)));
-        let count = Count::Exactly(row.int(3)?.cast_unsigned());
-        add(status, (&queue, &job_type), read::visible_state(row, 2)?, count, row.time(4)?);
+        let InboxGroup { queue, job_type, state, count } = read_group(row)?;
+        add(status, (&queue, &job_type), state, count, row.time(4)?);
         Ok(())
     };
     conn.rows(sql, add_group).map(drop)

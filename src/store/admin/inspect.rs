@@ -6,7 +6,7 @@ use diesel::QueryResult;
 
 use crate::error::Result;
 use crate::job::{Failure, JobId, JobType, Links, QueueFilter, QueueName, read_metadata};
-use crate::model::{Bookmark, JobDetail, JobInfo, JobKind, Position, State};
+use crate::model::{Bookmark, Flags, JobDetail, JobInfo, JobKind, Position, State};
 use crate::store::conn::Conn;
 use crate::store::handle::{Store, Via};
 use crate::store::pool::{Access, Caller};
@@ -19,6 +19,17 @@ use crate::time::DbTime;
 impl Store {
     pub fn find_jobs(&self, via: &mut Via<'_>, search: Search) -> Result<Vec<JobInfo>> {
         self.read(via, move |conn| jobs(conn, &search))
+    }
+
+    pub fn find_ids(&self, via: &mut Via<'_>, search: Search) -> Result<Vec<JobId>> {
+        self.read(via, move |conn| Ok(search.run(conn)?.into_iter().map(|(_, token)| token.id).collect()))
+    }
+
+    pub fn ids_within(&self, via: &mut Via<'_>, [first, last]: [JobId; 2]) -> Result<Vec<JobId>> {
+        self.read(via, move |conn| {
+            let sql = conn.sql("SELECT id FROM {jobs} WHERE id >= ? AND id <= ?", values![first, last]);
+            conn.rows(sql, |row| row.id(0).map(JobId))
+        })
     }
 
     pub fn count_jobs(&self, via: &mut Via<'_>, search: Search) -> Result<usize> {
@@ -52,15 +63,18 @@ pub(crate) fn jobs(conn: &mut Conn<'_>, search: &Search) -> QueryResult<Vec<JobI
 pub(crate) fn job(conn: &mut Conn<'_>, id: JobId) -> QueryResult<Option<JobDetail>> {
     let now = conn.now()?;
     let sql = info_columns(conn.sql("SELECT id, ", []), now).push(
-        ", payload, metadata, {raw}errors{/raw}, seq, progress FROM {jobs} WHERE id = ? AND state <> {State::Spent}",
+        ", payload, metadata, {raw}errors{/raw}, seq, progress, flags
+         FROM {jobs} WHERE id = ? AND state <> {State::Spent}",
         values![id],
     );
     conn.optional_row(sql, |row| {
+        let position = Position { due_at: row.time(4)?, seq: row.int(13)? };
+        let info = read_info(row, Bookmark { position, id })?;
         Ok(JobDetail {
-            info: read_info(
-                row,
-                Bookmark { position: Position { due_at: row.time(4)?, seq: row.int(13)? }, id },
-            )?,
+            is_cancelling: Flags::from_bits_truncate(row.int(15)? as _).contains(Flags::CANCELLED)
+                && !info.state.has_ended(),
+            workflow: Links::from_column(row.optional_text(7)).unwrap_or_default().workflow,
+            info,
             payload: row.text(10),
             metadata: read_metadata(row.optional_text(11).as_deref()),
             failures: Failure::parse_log(&row.text(12)),

@@ -52,30 +52,50 @@ impl Store {
             };
             let tokens: Vec<_> = found.into_iter().map(|(_, token)| token).filter(is_new).collect();
             if !tokens.is_empty() {
-                let states = filter.state;
-                let results = self.run(via, Access::Write, move |conn| act(conn, &tokens, states, action))?;
-                changed += results.iter().filter(|result| result.is_ok()).count() as u64;
-                refusal = refusal.or(results.into_iter().find_map(Result::err));
+                let state = filter.state;
+                let results = self.run(via, Access::Write, move |conn| act(conn, &tokens, state, action))?;
+                changed += results.iter().filter(|(_, result)| result.is_ok()).count() as u64;
+                refusal = refusal.or(results.into_iter().find_map(|(_, result)| result.err()));
             }
             if is_last {
                 return Ok((changed, refusal));
             }
         }
     }
+
+    /// Applies an action to these jobs, and returns a result for each that it finds.
+    pub fn apply_each(
+        &self,
+        via: &mut Via<'_>,
+        ids: &[JobId],
+        wanted: Option<JobState>,
+        action: Action,
+    ) -> Result<Vec<(JobId, Result<()>)>> {
+        let mut results = Vec::new();
+        for ids in ids.chunks(BATCH).map(Vec::from) {
+            results.extend(self.run(via, Access::Write, move |conn| {
+                let tokens: Vec<_> = jobs::by_ids(conn, &ids)?.iter().map(|row| row.token).collect();
+                act(conn, &tokens, wanted, action)
+            })?);
+        }
+        Ok(results)
+    }
 }
 
-/// One result for each row that still exists and is still in the wanted state.
+/// One result for each row that still exists. One that has left the wanted state is refused.
 fn act(
     conn: &mut Conn<'_>,
     tokens: &[LockToken],
     wanted: Option<JobState>,
     action: Action,
-) -> QueryResult<Vec<Result<()>>> {
-    let mut rows = jobs::by_tokens(conn, tokens, Locking::Wait)?;
-    rows.retain(|row| wanted.is_none_or(|wanted| wanted == row.visible_state()));
+) -> QueryResult<Vec<(JobId, Result<()>)>> {
+    let is_wanted = |row: &JobRow| wanted.is_none_or(|wanted| wanted == row.visible_state());
+    let (rows, moved_on): (Vec<_>, Vec<_>) =
+        jobs::by_tokens(conn, tokens, Locking::Wait)?.into_iter().partition(is_wanted);
     let refusals = apply::events(conn, rows.iter().map(|row| (row, Event::Action(action))))?;
     let result = |(row, refusal): (&JobRow, Option<Refusal>)| {
-        refusal.map_or(Ok(()), |it| Err(it.into_error(row.token.id)))
+        (row.token.id, refusal.map_or(Ok(()), |it| Err(it.into_error(row.token.id))))
     };
-    Ok(rows.iter().zip(refusals).map(result).collect())
+    let moved_on = moved_on.iter().map(|row| (row, Some(Refusal::WrongState(row.visible_state()))));
+    Ok(rows.iter().zip(refusals).chain(moved_on).map(result).collect())
 }

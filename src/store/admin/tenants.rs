@@ -1,12 +1,12 @@
 //! Counts tenants' jobs, and edits their settings.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use diesel::QueryResult;
 
 use crate::error::Result;
-use crate::job::{TenantName, TenantSettings};
+use crate::job::{QueueName, TenantName, TenantSettings};
 use crate::model::{Count, Counts, State, TenantInfo};
 use crate::store::admin::counts;
 use crate::store::conn::Conn;
@@ -32,7 +32,9 @@ impl Store {
             for (name, set) in conn.rows(others, tenants::read_settings)? {
                 names.extend(settings.insert(name.clone(), set).is_none().then_some(name));
             }
+            let mut in_flight = count_in_flight(conn)?;
             let describe = |name| TenantInfo {
+                in_flight: in_flight.remove(&name).unwrap_or_default(),
                 jobs: counts.remove(&name).unwrap_or_default(),
                 settings: settings.remove(&name).unwrap_or_default(),
                 name,
@@ -44,7 +46,8 @@ impl Store {
     pub fn tenant(&self, name: TenantName) -> Result<TenantInfo> {
         self.read(&mut Via::Engine, move |conn| {
             let (jobs, settings) = (count_one(conn, &name)?, tenants::settings_of(conn, &name)?);
-            Ok(TenantInfo { name: name.clone(), jobs, settings })
+            let in_flight = count_in_flight(conn)?.remove(&name).unwrap_or_default();
+            Ok(TenantInfo { name: name.clone(), jobs, in_flight, settings })
         })
     }
 
@@ -62,6 +65,21 @@ impl Store {
             })
         })
     }
+}
+
+fn count_in_flight(conn: &mut Conn<'_>) -> QueryResult<HashMap<TenantName, BTreeMap<QueueName, u64>>> {
+    let sql = "SELECT j.tenant, s.queue, j.locked_until
+        FROM {slots} s LEFT JOIN {jobs} j ON j.id = s.job_id AND j.queue = s.queue";
+    let (now, mut counts) = (conn.now()?, HashMap::<_, BTreeMap<_, _>>::new());
+    conn.rows(conn.sql(sql, []), |row| {
+        if let Some(tenant) = read::tenant(row, 0)
+            && row.time(2)? > now
+        {
+            *counts.entry(tenant).or_default().entry(QueueName::stored(row.text(1))).or_default() += 1;
+        }
+        Ok(())
+    })?;
+    Ok(counts)
 }
 
 /// Counts one by one in a small table, and from a sample in a large one.

@@ -11,7 +11,7 @@ use crate::store::pool::Access;
 use crate::store::rows::jobs::Locking;
 use crate::store::rows::{jobs, steps};
 use crate::store::rules::apply;
-use crate::store::sql::values;
+use crate::store::sql::{Row, values};
 
 const MOST_NAMED: usize = 10;
 const MOST_COUNTED: usize = 10_000;
@@ -19,6 +19,22 @@ const MOST_COUNTED: usize = 10_000;
 impl Store {
     pub fn steps(&self, via: &mut Via<'_>, id: JobId, after: Ordinal, limit: usize) -> Result<Vec<StepInfo>> {
         self.read(via, move |conn| list(conn, id, after, "", limit))
+    }
+
+    pub fn latest_steps(
+        &self,
+        via: &mut Via<'_>,
+        id: JobId,
+        before: Ordinal,
+        limit: usize,
+    ) -> Result<Vec<StepInfo>> {
+        self.read(via, move |conn| {
+            let sql = steps::select(conn, "{shortened_body}", id, Ordinal::default());
+            conn.rows(
+                sql.push(" AND ordinal < ? ORDER BY ordinal DESC LIMIT ?", values![before.0, limit]),
+                read_step,
+            )
+        })
     }
 
     /// Has a workflow go on from a step, or from the top. Without an occurrence, the step is the last of its name.
@@ -49,7 +65,11 @@ fn list(
 ) -> QueryResult<Vec<StepInfo>> {
     let sql = steps::select(conn, "{shortened_body}", id, after).push(condition, []);
     let sql = sql.push(" ORDER BY ordinal LIMIT ?", values![limit]);
-    conn.rows(sql, |row| steps::read(row).map(|(entry, at)| StepInfo::new(entry, at)))
+    conn.rows(sql, read_step)
+}
+
+fn read_step(row: &dyn Row) -> QueryResult<StepInfo> {
+    steps::read(row).map(|(entry, at)| StepInfo::new(entry, at))
 }
 
 /// Where a step is in its history, if the workflow may go on from there.

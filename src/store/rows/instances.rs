@@ -12,7 +12,10 @@ use crate::model::{InstanceInfo, Load};
 use crate::store::conn::Conn;
 use crate::store::handle::Store;
 use crate::store::pool::{Access, Caller};
-use crate::store::sql::{Row, values};
+use crate::store::sql::{Row, Value, values};
+
+/// How long an instance or a worker that has gone silent stays on record, so that an operator can see it.
+pub(super) const REMEMBERED_FOR: Duration = Duration::from_secs(3600);
 
 pub(crate) struct Registration {
     pub queues: QueueFilter,
@@ -37,6 +40,12 @@ impl Store {
 
     pub fn instances(&self) -> Result<Vec<InstanceInfo>> {
         self.call(Caller::Client, Access::Read, living)
+    }
+
+    pub fn silent_instances(&self) -> Result<Vec<InstanceInfo>> {
+        self.call(Caller::Client, Access::Read, |conn| {
+            select(conn, "expires_at < {now} AND expires_at + ? >= {now}", values![REMEMBERED_FOR])
+        })
     }
 }
 
@@ -69,7 +78,7 @@ pub(crate) fn heartbeat(conn: &mut Conn<'_>, registration: &Registration, load: 
         ],
     ))?;
     // Expired entries are deleted one by one, because on MySQL a range deletion would also lock the live instances' rows.
-    let dead = conn.sql("SELECT id FROM {instances} WHERE expires_at < {now}", []);
+    let dead = conn.sql("SELECT id FROM {instances} WHERE expires_at + ? < {now}", values![REMEMBERED_FOR]);
     for id in conn.rows(dead, |row| row.id(0).map(InstanceId))? {
         conn.execute(conn.sql("DELETE FROM {instances} WHERE id = ? AND expires_at < {now}", values![id]))?;
     }
@@ -81,11 +90,16 @@ pub(crate) fn deregister(conn: &mut Conn<'_>) -> QueryResult<()> {
 }
 
 pub(crate) fn living(conn: &mut Conn<'_>) -> QueryResult<Vec<InstanceInfo>> {
-    let sql = conn.sql(
-        "SELECT id, name, job_types, started_at, seen_at, tasks, queues, workload, schedulers FROM {instances}
-         WHERE expires_at >= {now} ORDER BY started_at",
-        [],
-    );
+    select(conn, "expires_at >= {now}", [])
+}
+
+fn select<const N: usize>(
+    conn: &mut Conn<'_>,
+    condition: &str,
+    values: [Value<'static>; N],
+) -> QueryResult<Vec<InstanceInfo>> {
+    let select = "SELECT id, name, job_types, started_at, seen_at, tasks, queues, workload, schedulers FROM {instances} WHERE ";
+    let sql = conn.sql(select, []).push(condition, values).push(" ORDER BY started_at", []);
     conn.rows(sql, |row| {
         let queues: Option<Vec<_>> = read_json(row, 6);
         Ok(InstanceInfo {
@@ -103,7 +117,7 @@ pub(crate) fn living(conn: &mut Conn<'_>) -> QueryResult<Vec<InstanceInfo>> {
     })
 }
 
-fn to_json(value: &impl Serialize) -> String {
+pub(super) fn to_json(value: &impl Serialize) -> String {
     serde_json::to_string(value).expect("plain data")
 }
 

@@ -14,3 +14,4 @@ pub(super) mod results;
 pub(super) mod search;
 pub(super) mod steps;
 pub(super) mod tenants;
+pub(super) mod workers;

@@ -33,6 +33,9 @@ struct Plan<'a> {
     /// How many rows of a lane to look at.
     reach: Option<usize>,
     is_by_id: bool,
+    /// The name under which the filter's join has its members' keys.
+    join_name: Option<String>,
+    error_pattern: Option<String>,
 }
 
 impl Search {
@@ -99,7 +102,7 @@ impl Search {
     }
 
     fn plan(&self, conn: &mut Conn<'_>, is_by_id: bool) -> QueryResult<Plan<'_>> {
-        let JobFilter { id, state, job_type, queue, business_key, .. } = &self.filter;
+        let JobFilter { id, state, job_type, queue, business_key, member_of, error_text, .. } = &self.filter;
         let states = match (self.tasks, state) {
             (Some(_), _) => vec![State::Suspended, State::Service, State::Spent],
             (None, Some(state)) => state.stored_as().into(),
@@ -112,7 +115,7 @@ impl Search {
                     lane.queue.scheduler().is_some() && lane.priority == lane_priority(tasks)
                 })
         };
-        let parts = match is_by_id || id.is_some() || business_key.is_some() {
+        let parts = match is_by_id || id.is_some() || business_key.is_some() || member_of.is_some() {
             true => vec![Part::Any(states)],
             false => lanes::parts(conn, &states, is_wanted)?,
         };
@@ -126,8 +129,16 @@ impl Search {
             ),
             _ => None,
         };
-        Ok(Plan { search: self, now: conn.now()?, parts, reach, is_by_id })
+        let (join_name, error_pattern) =
+            (member_of.map(|id| id.to_string()), error_text.as_deref().map(pattern));
+        Ok(Plan { search: self, now: conn.now()?, parts, reach, is_by_id, join_name, error_pattern })
     }
+}
+
+/// The `LIKE` pattern for an entry of the error log whose message has this text. The message follows the entry's time,
+/// which ends in `Z`. A search for 503 would otherwise find the errors of every 503rd millisecond.
+fn pattern(text: &str) -> String {
+    format!("%Z %{}%", text.replace('!', "!!").replace('%', "!%").replace('_', "!_"))
 }
 
 /// The priority of the timer service's tasks, or of its other timers.
@@ -189,6 +200,15 @@ impl Plan<'_> {
                 filter.business_key.as_ref().map(|key| key.as_str().into()),
             ),
             (" AND cause = ?", filter.cause.as_deref().map(Value::from)),
+            (
+                " AND id IN (SELECT job_id FROM {keys} WHERE kind = {KeyKind::Member} AND name = ?)",
+                self.join_name.as_deref().map(Value::from),
+            ),
+            (
+                " AND LOWER({latest_error}) LIKE LOWER(?) ESCAPE '!'",
+                self.error_pattern.as_deref().map(Value::from),
+            ),
+            (" AND id < ?", filter.enqueued_before.map(|time| JobId::first_at(time).into())),
             (" AND due_at >= ?", filter.due_from.map(time)),
             (" AND due_at < ?", filter.due_before.map(time)),
             (" AND series IS NOT NULL AND priority = ?", tasks.map(|tasks| lane_priority(tasks).into())),

@@ -16,6 +16,7 @@ pub(super) const OBJECTS: &[&str] = &[
     "nudges", "nudges_due_at", "pass_on", "poll", "ports", "replicas", "replicas_session_id", "results",
     "results_expires_at", "scan_tenants", "sessions", "sessions_backup", "sessions_owner", "settings",
     "signal_keys", "slots", "steps", "subscriptions", "survey", "take_turn", "tenants", "trails", "wake",
+    "workers",
 ];
 
 macro_rules! constants {

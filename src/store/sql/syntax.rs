@@ -51,6 +51,8 @@ pub(crate) fn usual_fragment(name: &str) -> Option<Fragment> {
         "raw" | "/raw" => "",
         // The `errors` column with `new_error` before it, cut to its limit.
         "error_log" => "SUBSTR(CONCAT(new_error, COALESCE(errors, '')), 1, {Failure::LOG_LENGTH})",
+        // The first entry of the `errors` column. Each begins with the character 30.
+        "latest_error" => "SUBSTR(errors, 1, INSTR(SUBSTR(errors, 2) || CHAR(30), CHAR(30)))",
         "shortened_body" => "SUBSTR(body, 1, 1000)",
         _ => return None,
     }))

@@ -100,6 +100,11 @@ fn a_worker_whose_lock_was_taken_over_changes_nothing(db: &Db) {
     assert_eq!(app.reply(id, "extendLock", "first", json!({ "newDuration": 1 })), 204);
     assert_eq!(id_of(&other.next("second", MINUTE)), id);
     assert!(matches!(db.client().jobs().explain(id).unwrap(), Some(fusee::Reason::WithWorker { .. })));
+    let workers =
+        || Vec::from_iter(db.client().workers().unwrap().into_iter().map(|it| (it.name, it.job_types.len())));
+    wait_until("both workers' records", || {
+        ["first", "second"].iter().all(|&it| workers().contains(&(it.into(), 2)))
+    });
 
     let body = json!({ "errorCode": "x", "retries": 0, "newDuration": 1 });
     for verb in ["complete", "failure", "bpmnError", "extendLock", "unlock"] {

@@ -157,6 +157,26 @@ impl Browser {
         });
     }
 
+    pub fn fill(&self, selector: &str, text: &str) {
+        self.click(selector);
+        self.value("document.activeElement.select()");
+        self.press(text);
+    }
+
+    pub fn back(&self) {
+        self.call("/back", json!({})).unwrap();
+    }
+
+    /// Moves the pointer to an element, and presses its button this many times.
+    pub fn point_at(&self, selector: &str, clicks: usize) {
+        let element = self.call("/element", json!({ "using": "css selector", "value": selector })).unwrap();
+        let click = ["pointerDown", "pointerUp"].map(|kind| json!({ "type": kind, "button": 0 }));
+        let moves = [json!({ "type": "pointerMove", "origin": element, "x": 0, "y": 0 })];
+        let moves: Vec<_> = moves.iter().chain(click.iter().cycle().take(2 * clicks)).collect();
+        self.call("/actions", json!({ "actions": [{ "type": "pointer", "id": "mouse", "actions": moves }] }))
+            .unwrap();
+    }
+
     pub fn press(&self, keys: &str) {
         let strokes: Vec<_> = keys
             .chars()

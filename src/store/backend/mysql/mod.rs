@@ -61,6 +61,7 @@ impl Syntax for MysqlBackend {
             "listed_names" => {
                 "JSON_TABLE(?, '$[*]' COLUMNS (value VARCHAR(200) CHARACTER SET utf8mb4 PATH '$')) n"
             }
+            "latest_error" => "SUBSTRING_INDEX(errors, _utf8mb4 x'1e', 2)",
             "listed_name" => "CAST(n.value AS BINARY)",
             "update_changed" => {
                 "UPDATE JSON_TABLE(?, '$[*]' COLUMNS (

@@ -57,6 +57,7 @@ impl Syntax for PostgresBackend {
                     - strpos(reverse(left(concat(new_error, errors), {Failure::LOG_LENGTH})), chr(30))) END"
             }
             // In a SQL_ASCII database `left` may cut a character, which the server would refuse to send as text.
+            "latest_error" => "split_part(errors, chr(30), 2)",
             "shortened_body" => "{raw}left(body, 1000){/raw}",
             "from_changes" => {
                 "FROM (

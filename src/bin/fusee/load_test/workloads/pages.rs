@@ -54,7 +54,8 @@ pub fn run(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> {
     let last = client.enqueue(NewJob::from_json(TYPES[0], "{}"))?;
     let _engine = busy_engine(bench)?;
     time("job", &|| pages.load(&format!("job?id={last}")))?;
-    let fixed = "overview jobs jobs?key=order-0 jobs?type=ship&queue=mail dead tasks timers ports instances";
+    let fixed =
+        "overview jobs jobs?key=order-0 jobs?type=ship&queue=mail dead tasks timers ports tenants instances";
     let lists: Vec<_> = JobState::ALL.iter().map(|state| format!("jobs?state={state}")).collect();
     fixed
         .split(' ')

@@ -1,5 +1,8 @@
 //! The dashboard, `/metrics` and `/health`, over HTTP and in a browser.
 
+pub mod actions;
+pub mod pages;
+
 use std::time::Duration;
 
 use axum::body::Body;
@@ -13,9 +16,14 @@ use crate::support::web::{Browser, ENTER, Site, TAB};
 use crate::support::*;
 
 crate::tests! {
-    all: [every_page_shows_stored_text_as_text, bulk_actions_count_and_ask_first, timers_and_ports_are_steered, metrics_count_the_runs],
-    sqlite: [
+    all: [
+        every_page_shows_stored_text_as_text,
+        bulk_actions_count_and_ask_first,
+        timers_and_ports_are_steered,
+        metrics_count_the_runs,
         an_operator_revives_a_dead_letter_and_changes_a_schedule_in_a_browser,
+    ],
+    sqlite: [
         strangers_are_refused,
         a_nested_router_asks_the_application_and_redacts,
         the_example_service_runs_its_jobs_and_shuts_down_cleanly,
@@ -24,7 +32,7 @@ crate::tests! {
 }
 
 const HOUR: Duration = Duration::from_secs(3600);
-const PAGES: [&str; 7] = ["overview", "jobs", "dead", "tasks", "timers", "ports", "instances"];
+const PAGES: [&str; 8] = ["overview", "jobs", "dead", "tasks", "timers", "ports", "tenants", "instances"];
 const MARKUP: &str = "<img src=x onerror=\"document.title='hacked'\">";
 const PORT: Setting<'_> = ("fusee.listenerPort.mail.destination", "mail");
 const TASK: Setting<'_> = ("fusee.task.nightly.schedule", "0 0 3 1 1 ?");
@@ -38,7 +46,11 @@ fn dead_letters(db: &Db, errors: &[&str]) -> Vec<fusee::JobId> {
 fn every_page_shows_stored_text_as_text(db: &Db) {
     let dead = dead_letters(db, &[MARKUP])[0];
     let payload = serde_json::json!({ "text": MARKUP }).to_string();
-    let job = NewJob::from_json(MARKUP, &payload).queue(MARKUP).business_key(MARKUP).metadata(MARKUP, MARKUP);
+    let job = NewJob::from_json(MARKUP, &payload)
+        .tenant(MARKUP)
+        .queue(MARKUP)
+        .business_key(MARKUP)
+        .metadata(MARKUP, MARKUP);
     let ready = db.enqueue(job);
     db.client().timers().create(fusee::NewTimer::from_json(MARKUP, payload, Schedule::after(HOUR))).unwrap();
     let (task, port) = (format!("fusee.task.{}.schedule", "<img src>"), (PORT.0, MARKUP));
@@ -63,17 +75,24 @@ fn bulk_actions_count_and_ask_first(db: &Db) {
     let site = Site::start(db, &["serve"], &[]);
     assert_mentions(site.page("dead"), &["order # is gone", "HTTP 503"]);
     let group = "scope=all&state=dead&type=blocking&cause=order+%23+is+gone&action=delete";
-    assert_mentions(site.post("dead", group).text, &["Delete 2 jobs?"]);
+    assert_mentions(site.post("dead", group).text, &["Delete 2 jobs?", "order # is gone"]);
     assert_eq!(db.counts().dead, 3);
-    assert_eq!(site.post("dead", &format!("{group}&confirmed=yes")).location, "dead?changed=2");
+    assert_eq!(
+        site.post("dead", &format!("{group}&confirmed=yes&ids={}+{}", ids[0], ids[1])).location,
+        "dead?changed=2"
+    );
     assert_eq!(
         site.post("jobs?state=dead", &format!("id={}&action=revive", ids[2])).location,
         "jobs?state=dead&changed=1"
     );
     let job = format!("job?id={}", ids[2]);
     assert_eq!(site.post(&job, "action=revive").status, 409);
-    site.post(&job, "action=reschedule&at=2040-01-31T09:00");
-    assert_eq!(db.job(ids[2]).due_at.to_rfc3339(), "2040-01-31T09:00:00+00:00");
+    for (text, time) in [("T09:00", "09:00:00"), ("+21:00:05+UTC", "21:00:05"), ("", "00:00:00")] {
+        site.post(&job, &format!("action=reschedule&at=2040-01-31{text}"));
+        assert_eq!(db.job(ids[2]).due_at.to_rfc3339(), format!("2040-01-31T{time}+00:00"));
+        assert_mentions(site.page(&job), &[&format!("value=\"2040-01-31 {time}\"")]);
+    }
+    assert_eq!(site.post(&job, "action=reschedule&at=2040-01-31+09:00+PM").status, 400);
     assert_eq!(db.counts().total(), 1);
 }
 
@@ -84,11 +103,19 @@ fn timers_and_ports_are_steered(db: &Db) {
     site.post("timers", &format!("id={id}&action=schedule&schedule=PT0.001S&zone=UTC"));
     assert_eq!(db.job(id).state, JobState::Suspended);
     assert_eq!(site.post("timers", &format!("id={id}&action=schedule&schedule=soon&zone=UTC")).status, 400);
+    let past =
+        site.post("timers", &format!("id={id}&action=schedule&schedule=2020-01-01T00:00:00Z&zone=UTC"));
+    assert_mentions(past.text, &["no time left"]);
+    assert_mentions(
+        site.post("timers", &format!("id={id}&action=cancel")).text,
+        &["Cancel the timer", &id.short()],
+    );
     site.post("timers", &format!("id={id}&action=enable"));
     let _engine = db.engine(&[]);
     db.await_jobs_left(0);
     site.post("ports", "name=mail&action=stop");
     assert_mentions(site.page("ports"), &["badge stopped"]);
+    assert_mentions(site.page("overview"), &["is stopped, and holds back the queue mail"]);
 }
 
 fn metrics_count_the_runs(db: &Db) {
@@ -245,12 +272,15 @@ fn an_operator_revives_a_dead_letter_and_changes_a_schedule_in_a_browser(db: &Db
     wait_until("a firing on the new schedule", || task().last_run.is_some());
 
     db.enqueue(NewJob::from_json("x".repeat(200), "{}").queue("y".repeat(200)));
-    for page in PAGES {
-        browser.open(&format!("{}/{page}", site.url));
-        assert_eq!(
-            browser.value("document.documentElement.scrollWidth <= innerWidth"),
-            true,
-            "{page} is too wide"
-        );
+    assert_fits(&browser, &site.url, &PAGES, 360);
+}
+
+#[track_caller]
+fn assert_fits(browser: &Browser, url: &str, pages: &[&str], width: u32) {
+    browser.narrow_to(width);
+    for page in pages {
+        browser.open(&format!("{url}/{page}"));
+        let fits = browser.value("document.documentElement.scrollWidth <= innerWidth");
+        assert_eq!(fits, true, "{page} is wider than {width} px");
     }
 }
