@@ -52,6 +52,7 @@ def run(task: Json) -> None:
     try:
         result = resize({name: value_of(it) for name, it in task["variables"].items()})
     except Exception as error:
+        log.exception("the task %s has failed", task["id"])
         # Without a number of retries, the job's own retry policy decides what follows.
         failure = {"errorMessage": repr(error), "errorDetails": traceback.format_exc()}
         call(f"{task['id']}/failure", failure)
