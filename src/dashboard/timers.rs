@@ -6,9 +6,6 @@ use axum::response::Response;
 use super::visit::{PAGE, Visit, cut_to, render};
 use crate::{Action, Bookmark, Error, JobId, Result, Schedule, TaskInfo, TimerInfo};
 
-/// A firing that is later than this gets a reason beside its time.
-const LATE: chrono::TimeDelta = chrono::TimeDelta::seconds(2);
-
 #[derive(Template)]
 #[template(path = "tasks.html")]
 struct Tasks<'a> {
@@ -43,7 +40,7 @@ pub(super) fn timers(visit: &Visit) -> Result<Response> {
 }
 
 fn why_late(visit: &Visit, timer: &TimerInfo) -> Result<Option<String>> {
-    if timer.suspended || timer.next_at.is_none_or(|next_at| visit.now - next_at < LATE) {
+    if timer.suspended || timer.next_at.is_none_or(|next_at| next_at > visit.now) {
         return Ok(None);
     }
     Ok(visit.client().jobs().explain(timer.id)?.map(|reason| visit.reason(&timer.job_type, &reason)))

@@ -225,6 +225,11 @@ fn register(
             "the handler for {job_type}: a batch has 1 to {LARGEST_BATCH} jobs, not {most}"
         )));
     }
+    if handler.shares_commits && (handler.database.is_none() || handler.batching.is_some()) {
+        return Err(Error::Invalid(format!(
+            "the handler for {job_type}: only a transactional handler for single jobs can share commits"
+        )));
+    }
     let other_spellings = in_any_case.get(&lower_case(&job_type)).into_iter().flatten().copied();
     let in_settings = config.handlers.get(&job_type).into_iter().chain(other_spellings);
     let options: Vec<&HandlerConfig> = in_settings.chain([&handler.options]).collect();
@@ -241,6 +246,7 @@ fn register(
             .unwrap_or_else(|| config.retry.clone()),
         timeout: options.iter().find_map(|options| options.timeout).unwrap_or(config.timeout),
         at_most_once: options.iter().find_map(|options| options.at_most_once).unwrap_or(false),
+        shares_commits: handler.shares_commits,
         database: handler.database,
         batching: handler.batching,
         runner: (handler.bind)(client.clone()),

@@ -27,6 +27,7 @@ pub struct Handler {
     /// The database whose connection type it takes, if it takes one.
     pub(super) database: Option<DatabaseKind>,
     pub(super) batching: Option<Batching>,
+    pub(super) shares_commits: bool,
     /// Makes the runner. That waits until the engine is open, because each [`Context`] needs the engine's client.
     pub(super) bind: Box<dyn FnOnce(Client) -> Runner + Send>,
 }
@@ -124,6 +125,7 @@ impl Handler {
             options: HandlerConfig::default(),
             database: None,
             batching: None,
+            shares_commits: false,
             bind: Box::new(bind),
         }
     }
@@ -144,6 +146,15 @@ impl Handler {
     pub fn timeout(mut self, limit: impl Into<Option<Duration>>) -> Self {
         self.options.timeout = Some(limit.into().map(|limit| limit.min(LONGEST_DELAY)));
         self
+    }
+
+    /// Lets a [transactional](Handler::transactional) handler's short jobs share a transaction and its commit, each behind
+    /// a savepoint. That is several times faster under load, and each job's writes still take effect exactly once.
+    ///
+    /// What belongs to a transaction is then shared too: its locks, its `SET LOCAL` and its `now()`. A job that fails in
+    /// company is called again alone, in the same attempt.
+    pub fn share_commits(self) -> Self {
+        Self { shares_commits: true, ..self }
     }
 
     /// Never starts a job twice, unless it snoozes. Each start is committed first, and a failure, a crash or a

@@ -104,7 +104,8 @@ fn the_kinds_of_handler() -> Checked {
         Ok(())
     }
 
-    let mut test = with_handlers([Handler::blocking(pack), Handler::transactional(place), Handler::asynchronous(remind)]);
+    let handler = Handler::transactional(place).share_commits();
+    let mut test = with_handlers([Handler::blocking(pack), handler, Handler::asynchronous(remind)]);
     test.client().transaction(|db: &mut SqliteConnection| db.batch_execute("CREATE TABLE orders (id INTEGER)").map_err(Error::from))?;
     test.client().enqueue_many([NewJob::new(&Place { order: 7 }), NewJob::new(&Remind { order: 7 }).after(HOUR)])?;
     assert_eq!(finished(&test.advance(HOUR)), ["Place", "Pack", "Remind"]);

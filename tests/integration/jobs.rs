@@ -29,6 +29,7 @@ crate::tests! {
         slow_jobs_spread_to_an_idle_peer,
         queued_jobs_go_back_when_quick_ones_turn_slow,
         jobs_that_large_claims_have_passed_keep_their_place,
+        another_clients_jobs_start_before_the_next_poll,
     ],
 }
 
@@ -291,4 +292,17 @@ fn jobs_that_large_claims_have_passed_keep_their_place(db: &Db) {
     db.await_jobs_left(0);
     assert!(db.journal.order()[1200..].is_sorted());
     db.journal.assert_each_started_once(0..1800);
+}
+
+/// The next poll comes after the test's patience has run out.
+fn another_clients_jobs_start_before_the_next_poll(db: &Db) {
+    let _engine = db.engine(&[(WAIT, "70000"), (TIMER_WAIT, "70000")]);
+    db.await_instances(1);
+    db.enqueue(blocking(0, &[]));
+    db.await_jobs_left(0);
+    // On SQLite, this one gets the sequence number that the first had.
+    db.enqueue(blocking(1, &[]).after(Duration::from_millis(1)));
+    db.await_jobs_left(0);
+    db.sql(r#"INSERT INTO {}inbox (job_type, payload) VALUES ('blocking', '{"n": 2, "steps": []}')"#);
+    db.journal.await_starts(3);
 }

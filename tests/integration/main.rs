@@ -21,7 +21,9 @@ mod ports;
 mod released;
 mod replication;
 mod runtimes;
+mod selection;
 mod settings;
+mod sharing;
 mod stopping;
 mod support;
 mod tasks;
@@ -63,6 +65,7 @@ fn main() {
         audit::TESTS,
         jobs::TESTS,
         batches::TESTS,
+        sharing::TESTS,
         embedding::TESTS,
         settings::TESTS,
         cli::TESTS,
@@ -111,12 +114,16 @@ fn main() {
     .chain(faults::TESTS)
     .chain(workflows::TESTS)
     .flatten();
+    let arguments = Arguments::from_args();
+    let is_quick = support::size(arguments.filter.is_none(), false);
     let trials = tests.flat_map(|test| {
-        Flavor::in_this_run().into_iter().filter(|&flavor| (test.applies_to)(flavor)).map(move |flavor| {
-            Trial::test(test.name.replacen("integration", flavor.name(), 1), move || {
+        let flavors = Vec::from_iter(Flavor::in_this_run().into_iter().filter(|&it| (test.applies_to)(it)));
+        flavors.clone().into_iter().map(move |flavor| {
+            let trial = Trial::test(test.name.replacen("integration", flavor.name(), 1), move || {
                 (test.run)(&Db::new(flavor));
                 Ok(())
-            })
+            });
+            trial.with_ignored_flag(is_quick && !selection::is_in_quick_run(test, flavor, &flavors))
         })
     });
     if !cfg!(all(
@@ -130,5 +137,5 @@ fn main() {
             "note: the databases, drivers and traces whose features are off are left out; scripts/test runs them all"
         );
     }
-    libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit();
+    libtest_mimic::run(&arguments, trials.collect()).exit();
 }

@@ -1,6 +1,7 @@
 //! An executor's long-lived threads, and their contract with the loop that supervises them.
 
 pub(super) mod acquisition;
+pub(super) mod arrivals;
 pub(super) mod batching;
 pub(super) mod busy_threads;
 pub(super) mod completion;
@@ -10,6 +11,7 @@ pub(super) mod notices;
 pub(super) mod pruning;
 pub(super) mod renewal;
 pub(super) mod resolver;
+pub(super) mod vacuum;
 
 use std::time::Duration;
 

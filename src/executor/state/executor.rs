@@ -12,7 +12,7 @@ use crate::config::ExecutorConfig;
 use crate::executor::policy::{
     Budget, Capacity, Charge, Liveness, PoolKind, Quarantine, Ranking, SourceId, StartRule,
 };
-use crate::executor::signal::{AsyncRuntime, Latch, SourceSignal, Threads, Wakeups};
+use crate::executor::signal::{AsyncRuntime, AtomicInstant, Latch, SourceSignal, Threads, Wakeups};
 use crate::executor::state::{
     Gathering, JobSource, Lease, Leases, Observers, Outbox, Pool, Registered, ServiceHealth, Sizes,
     StopSignal, Watcher,
@@ -90,6 +90,8 @@ pub(crate) struct ExecutorState {
     pub unconfirmed: [AtomicBool; 2],
     pub pools: [Arc<Pool<QueuedJob>>; 2],
     pub gathering: Gathering,
+    /// Until then, sharing commits is paused.
+    pub shares_commits_from: AtomicInstant,
     pub quarantine: Quarantine,
     pub outbox: Outbox,
     /// Many workflows can wake at once, and must not each take a thread to wait for a connection.
@@ -163,6 +165,7 @@ impl ExecutorState {
             unconfirmed: Default::default(),
             pools: [threads, async_tasks].map(|sizes| Pool::new(sizes, places)),
             gathering: Gathering::default(),
+            shares_commits_from: AtomicInstant::new(Instant::now()),
             quarantine: Quarantine::default(),
             outbox: Outbox::default(),
             workflow_reads: Semaphore::new(WORKFLOW_READS),

@@ -20,6 +20,8 @@ pub(crate) struct Registered {
     pub retry: RetryPolicy,
     pub timeout: Timeout,
     pub at_most_once: bool,
+    /// Whether several of its jobs may run in one transaction.
+    pub shares_commits: bool,
     /// Whether workers fetch its jobs over HTTP. Its runner then gets only the firings of timers.
     pub is_external: bool,
     /// Set for a batch handler.

@@ -127,6 +127,11 @@ impl<T> Pool<T> {
         }
     }
 
+    /// The next job, for a worker that is already at work.
+    pub fn take_one(&self) -> Option<T> {
+        self.queue.try_recv().ok()
+    }
+
     pub fn take_queued(&self) -> Vec<T> {
         self.queue.try_iter().collect()
     }

@@ -12,9 +12,11 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
+use crate::config::DatabaseKind;
 use crate::error::Result;
 use crate::executor::policy::PoolKind;
 use crate::executor::services::acquisition::Acquisition;
+use crate::executor::services::arrivals::ArrivalWatch;
 use crate::executor::services::batching::BatchClosing;
 use crate::executor::services::completion::Completion;
 use crate::executor::services::listener::Listener;
@@ -23,6 +25,7 @@ use crate::executor::services::notices::Notices;
 use crate::executor::services::pruning::Pruning;
 use crate::executor::services::renewal::Renewal;
 use crate::executor::services::resolver::{Inbox, Resolver};
+use crate::executor::services::vacuum::Vacuum;
 use crate::executor::services::{Service, renewal};
 use crate::executor::state::{
     Counters, ExecutorSpec, ExecutorState, Health, Lease, Progress, RunningJob, ServiceHealth,
@@ -146,7 +149,24 @@ impl Executors {
         if is_leader {
             self.spawn(state, "pruning", Part::Completion, ShutdownBegins, Pruning::new(state.clone()))?;
         }
-        if is_leader && listens {
+        if is_leader && state.store.kind() == DatabaseKind::Postgres {
+            self.spawn(
+                state,
+                "vacuum",
+                Part::Completion,
+                ShutdownBegins,
+                Vacuum { state: state.clone(), finished: 0 },
+            )?;
+        }
+        if is_leader && !state.store.has_announcements() {
+            self.spawn(
+                state,
+                "arrivals",
+                Part::Acquisition,
+                ShutdownBegins,
+                ArrivalWatch::new(state.clone()),
+            )?;
+        } else if is_leader && listens {
             self.spawn(state, "listener", Part::Acquisition, ShutdownBegins, Listener::new(state.clone()))?;
         }
         for worker in state.pools[PoolKind::Threads as usize].core_workers() {

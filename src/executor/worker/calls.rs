@@ -4,11 +4,15 @@
 //! job at fault is alone. When a transaction is rolled back because of some jobs, the others are called again without
 //! them. A transactional handler for single jobs gets batches of one.
 
+use std::cell::RefCell;
 use std::time::Instant;
 
-use crate::executor::state::{AsyncBatchFn, BatchResult, BlockingBatchFn, Inputs, TransactionalFn};
+use crate::executor::state::{
+    AsyncBatchFn, BatchResult, BlockingBatchFn, Inputs, QueuedJob, Runner, TransactionalFn,
+};
 use crate::executor::worker::outcome;
 use crate::executor::worker::run::{Ending, Run};
+use crate::executor::worker::sharing::Company;
 use crate::job::{ErrorKind, JobError};
 use crate::model::RunOutcome;
 use crate::store::{Committed, NotCommitted, Transaction};
@@ -36,12 +40,40 @@ pub(super) fn call_in_transaction(runs: Vec<Run>, handler: &TransactionalFn) {
     let mut calls = Calls(vec![runs]);
     while let Some(mut group) = calls.next_group() {
         let payloads = payloads(&mut group);
-        match transact(&group, payloads, handler) {
-            None => {}
-            Some(Ok(committed)) => count_as_finished(group, committed),
-            Some(Err(cause)) => calls.settle_rollback(group, cause),
+        let ended = transact(&group, payloads, handler, None);
+        calls.settle_transaction(group, ended);
+    }
+}
+
+/// Calls a job's handler in a transaction that queued jobs may join. It returns a job that the worker is to run next.
+pub(super) fn call_with_company(first: Run, handler: &TransactionalFn) -> Option<QueuedJob> {
+    let (payloads, company) = (Vec::from_iter(first.job.payload.clone()), RefCell::default());
+    let mut group = vec![first];
+    let ended = transact(&group, payloads, handler, Some(&company));
+    let Company { done, failed, next } = company.into_inner();
+    let (joined, mut calls) = (done.into_iter().map(|(run, _)| run), Calls(Vec::new()));
+    match ended {
+        Some(Ok(committed)) => {
+            count_as_finished(std::mem::take(&mut group), committed);
+            joined.for_each(|mut run| run.end_as_committed());
+        }
+        _ if joined.len() == 0 && failed.is_none() => {
+            calls.settle_transaction(std::mem::take(&mut group), ended)
+        }
+        _ => {
+            group.extend(joined);
+            if let Some(Err(NotCommitted::LockLost(places))) = ended {
+                places.into_iter().rev().for_each(|place| drop(group.remove(place)));
+            }
         }
     }
+    for run in calls.0.into_iter().flatten().chain(group).chain(failed) {
+        let state = run.state.clone();
+        if let Runner::Transactional(handler) = &state.handlers[run.job.lease.handler].runner {
+            call_in_transaction(vec![run], handler);
+        }
+    }
+    next
 }
 
 fn start(group: &mut [Run]) -> Inputs {
@@ -57,15 +89,18 @@ fn payloads(group: &mut [Run]) -> Vec<String> {
     }
 }
 
-/// Why a transaction has not committed. `None` means that the handler never started.
+/// Why a transaction has not committed. `None` means that the handler never started, or that another job is at fault.
 type Rollback = NotCommitted<Option<BatchResult>>;
 
 /// `None` if none of the jobs could start by the time that there was a connection.
+type Ended = Option<Result<Committed<BatchResult>, Rollback>>;
+
 fn transact(
     group: &[Run],
     payloads: Vec<String>,
     handler: &TransactionalFn,
-) -> Option<Result<Committed<BatchResult>, Rollback>> {
+    company: Option<&RefCell<Company>>,
+) -> Ended {
     let (first, mut payloads) = (&group[0], Some(payloads));
     let any_may_start = || group.iter().any(Run::may_start);
     let ended = first.state.persist(any_may_start, || {
@@ -74,19 +109,32 @@ fn transact(
             if !group.iter().all(Run::may_start) {
                 return Err(None);
             }
-            let payloads = payloads.take().expect("a transaction that began is not repeated");
+            let (payloads, began) =
+                (payloads.take().expect("a transaction that began is not repeated"), Instant::now());
             let result = handler(
                 payloads.into_iter().zip(group.iter().map(Run::begin_attempt)).collect(),
                 transaction,
             );
-            if result.has_failure() { Err(Some(result)) } else { Ok(result) }
+            if result.has_failure() {
+                return Err(Some(result));
+            }
+            company
+                .is_none_or(|it| it.borrow_mut().gather(first, began, transaction))
+                .then_some(result)
+                .ok_or(None)
         };
         let finish = |result: &BatchResult| {
             let with_row = group.iter().zip(&result.own).filter(|(run, _)| run.source().memory.is_none());
-            Vec::from_iter(with_row.map(|(Run { job, .. }, own)| {
-                let value = own.clone().and_then(Result::ok).flatten();
+            let write = |Run { job, .. }: &Run, value| {
                 (job.lease.token, job.lease.ending(RunOutcome::Finished(value)))
-            }))
+            };
+            let mut writes = Vec::from_iter(
+                with_row.map(|(run, own)| write(run, own.clone().and_then(Result::ok).flatten())),
+            );
+            if let Some(company) = company {
+                writes.extend(company.borrow().done.iter().map(|(run, value)| write(run, value.clone())));
+            }
+            writes
         };
         first.source().store.transaction(first.handler().timeout, &|| !any_may_start(), work, finish)
     });
@@ -145,6 +193,14 @@ impl Calls {
                 group.iter_mut().for_each(|run| run.end_with(Err(error.into())));
             }
             _ => self.0.push(group),
+        }
+    }
+
+    fn settle_transaction(&mut self, group: Vec<Run>, ended: Ended) {
+        match ended {
+            None => {}
+            Some(Ok(committed)) => count_as_finished(group, committed),
+            Some(Err(cause)) => self.settle_rollback(group, cause),
         }
     }
 

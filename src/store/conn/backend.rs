@@ -212,6 +212,11 @@ pub(crate) trait Backend: Syntax {
         None
     }
 
+    /// Reclaims the space of finished jobs, if there is much of it and that is quick to do.
+    fn vacuum(&self, _conn: &mut Conn<'_>) -> QueryResult<()> {
+        Ok(())
+    }
+
     // Fast paths. Each does what the portable code does, and returns `None` to leave the work to that.
 
     /// Inserts a run of jobs that is small enough for one message to the server.

@@ -62,6 +62,11 @@ impl Store {
             Ok(if has_more { Duration::ZERO } else { gap.min(conn.scope.results_time) })
         })
     }
+
+    /// It counts as a client's call, because it may take seconds, and claims need the engine's own connections.
+    pub fn vacuum(&self) -> Result<()> {
+        self.call(Caller::Client, Access::Write, |conn| conn.backend.vacuum(conn))
+    }
 }
 
 fn history_time(conn: &mut Conn<'_>) -> QueryResult<Option<Duration>> {

@@ -14,7 +14,7 @@ use crate::store::conn::backend::{EMPTY_WRITE, Purpose};
 use crate::store::handle::Store;
 use crate::store::ops::enqueue;
 use crate::store::ops::fence::{self, Fence};
-use crate::store::sql::driver::{AsConnection, DatabaseConnection, Driver, DriverRef};
+use crate::store::sql::driver::{AsConnection, DatabaseConnection, DriverRef};
 use crate::store::sql::fault::Fault;
 
 /// How long a transaction may idle if its handler has no timeout. Without any limit, a frozen process would hold its
@@ -22,18 +22,27 @@ use crate::store::sql::fault::Fault;
 const IDLE_LIMIT: Duration = Duration::from_secs(3600);
 
 /// An open transaction. It commits if the code that it was given to returns `Ok`.
-pub(crate) struct Transaction<'a>(&'a mut dyn Driver);
+pub(crate) struct Transaction<'a>(Conn<'a>);
 
 impl Transaction<'_> {
     /// The connection, whose type [`Store::check_kind`] must have accepted.
     pub fn connection<C: DatabaseConnection>(&mut self) -> &mut C {
-        (self.0 as &mut dyn Any).downcast_mut().expect("the kind was checked")
+        (self.0.driver as &mut dyn Any).downcast_mut().expect("the kind was checked")
+    }
+
+    /// The savepoint is never released, which would cost a round trip. A later one hides it.
+    pub fn set_savepoint(&mut self) -> QueryResult<()> {
+        self.0.run_script("SAVEPOINT fusee_job")
+    }
+
+    pub fn roll_back_to_savepoint(&mut self) -> QueryResult<()> {
+        self.0.run_script("ROLLBACK TO SAVEPOINT fusee_job")
     }
 }
 
 impl AsConnection for Transaction<'_> {
     fn driver(&mut self) -> DriverRef<'_> {
-        DriverRef(self.0)
+        DriverRef(self.0.driver)
     }
 }
 
@@ -80,7 +89,7 @@ impl Store {
             loan.conn(scope).begin(Purpose::Application, idle_limit)?;
             Ok(loan)
         })?;
-        let result = work(&mut Transaction(loan.conn(&self.connections.scope).driver));
+        let result = work(&mut Transaction(loan.conn(&self.connections.scope)));
         let finish = result.as_ref().ok().map(|value| Vec::from_iter(finish(value)));
         let ending = self.connections.limited(&turn.checkout, limit, move |scope| {
             let conn = &mut loan.conn(scope);
@@ -160,6 +169,10 @@ fn commit(conn: &mut Conn<'_>, writes: &[(LockToken, Write)], longest_wait: Dura
     let fence = fence::finish_in_transaction(conn, writes, longest_wait)?;
     if matches!(fence, Fence::Passed) {
         conn.commit()?;
+        // If the application's code has left a nested transaction open, that commit has only ended the nested one.
+        if conn.driver.is_unfinished() {
+            return Err(diesel::result::Error::AlreadyInTransaction);
+        }
     }
     Ok(fence)
 }

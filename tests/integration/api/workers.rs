@@ -252,10 +252,15 @@ fn large_payloads_are_spread_over_several_fetches(db: &Db) {
     );
     let mut request = fetch_request("w", 10, MINUTE, MINUTE);
     request["topics"][0]["variables"] = json!(["n"]);
-    assert_eq!(
-        [0; 3].map(|_| numbers(app.try_fetch(request.clone()).1.as_array().unwrap())),
-        [&[0, 1][..], &[2, 3], &[4]]
-    );
+    // The jobs that did not fit are given back in the background, so a later fetch may find only some of them.
+    let mut fetched = Vec::new();
+    while fetched.len() < 5 {
+        let more = numbers(app.try_fetch(request.clone()).1.as_array().unwrap());
+        assert!((1..=2).contains(&more.len()), "{more:?} after {fetched:?}");
+        fetched.extend(more);
+    }
+    fetched[2..].sort();
+    assert_eq!(fetched, [0, 1, 2, 3, 4]);
 }
 
 fn waiting_fetches_hold_no_thread_and_have_a_limit(db: &Db) {

@@ -102,13 +102,13 @@ fn a_frozen_transaction_does_not_hold_its_rows_for_ever(db: &Db) {
 
 fn transfers_take_effect_once_under_kills_freezes_and_database_crashes(db: &Db) {
     let db = &db.on_own_server();
-    let arguments = "--json load-test chaos --jobs 1000 --instances 3 --faults 5";
+    let arguments = "--json load-test chaos --jobs 2000 --instances 3 --faults 8";
     let mut chaos = Process::spawn(db, "chaos", fusee(db, &[]).args(arguments.split(' ')));
     if db.flavor.servers() {
         let prefix = wait_for("the scratch tables", || {
             Some(chaos.log().split_once("prefix ")?.1.split_once(' ')?.0.to_owned())
         });
-        for effects in [100, 400] {
+        for effects in [200, 800] {
             let reached = format!("SELECT 1 FROM {prefix}effects LIMIT 1");
             wait_until("the effects table", || db.connect().batch_execute(&reached).is_ok());
             wait_until("some effects", || {
@@ -122,7 +122,7 @@ fn transfers_take_effect_once_under_kills_freezes_and_database_crashes(db: &Db) 
     assert!(chaos.await_exit().success(), "{report}");
     let count = |field: &str| report[field].as_u64().unwrap();
     assert!(
-        count("handled") >= 1000 && count("kills") + count("freezes") >= 5 && count("rolled_back") > 0,
+        count("handled") >= 2000 && count("kills") + count("freezes") >= 8 && count("rolled_back") > 0,
         "{report}"
     );
 }

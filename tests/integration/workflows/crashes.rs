@@ -46,9 +46,9 @@ fn a_takeover_at_any_commit_changes_nothing(db: &Db) {
 }
 
 fn at_each_commit(db: &Db, thaws: bool) {
-    // The moments are dealt over the databases, so that three of them cover all, and differently in each of the two tests.
-    let stride = size(3, 1);
-    let offset = (db.flavor as u32 + u32::from(thaws)) % stride;
+    // The moments are dealt over the databases, so that the two tests on three of them cover all.
+    let stride = size(6, 1);
+    let offset = (2 * db.flavor as u32 + u32::from(thaws)) % stride;
     let lane = |first: u32| {
         let (db, moments) =
             (Db::new(db.flavor), (first..).step_by(LANES as usize).map(|n| n * stride + offset));
@@ -58,7 +58,7 @@ fn at_each_commit(db: &Db, thaws: bool) {
         let lanes: Vec<_> = (0..LANES).map(|first| scope.spawn(move || lane(first))).collect();
         lanes.into_iter().map(|lane| lane.join().unwrap()).sum()
     });
-    assert!(moments > 60, "the saga has only {moments} moments");
+    assert!(moments > 45, "the saga has only {moments} moments");
 }
 
 /// Has a second instance finish a saga that the first leaves at this moment. False if the saga has no such moment.

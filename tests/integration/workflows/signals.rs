@@ -140,7 +140,8 @@ fn the_loser_of_a_race_consumes_nothing_and_keeps_nothing_open(db: &Db) {
     db.await_parked(id, "go");
     db.await_jobs_left(1);
     let waiting = JobFilter { state: Some(JobState::Waiting), ..JobFilter::default() };
-    assert_eq!(db.client().jobs().find(&waiting, None, 9).unwrap().len(), 1);
+    // The end of a cancelled child can wake it once more, for a moment.
+    wait_until("the workflow to wait", || db.client().jobs().find(&waiting, None, 9).unwrap().len() == 1);
     assert_eq!(db.steps(id).iter().filter(|(_, state)| *state == StepState::Withdrawn).count(), 12);
     db.signal(id, "go", ());
     assert_eq!(db.value::<Vec<u32>>(id), [1, 2, 3, 4]);

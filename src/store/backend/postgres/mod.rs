@@ -4,6 +4,7 @@ mod conninfo;
 mod functions;
 mod listener;
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use diesel::result::Error as DieselError;
@@ -30,6 +31,8 @@ const OLDEST_VERSION: i64 = 13;
 /// The most that fit, at the table's fill factor.
 const ROWS_PER_PAGE: i64 = 30;
 const SAMPLED_PAGES: i64 = 400;
+/// How many dead rows make the engine vacuum the jobs table. A job leaves two.
+const VACUUMED_ROWS: RangeInclusive<i64> = 400_000..=10_000_000;
 /// Tells a session from every other that has had its process id.
 const SESSION_START: &str = "extract(epoch FROM backend_start)::text";
 
@@ -56,8 +59,8 @@ impl Syntax for PostgresBackend {
                  ELSE left(concat(new_error, errors), {Failure::LOG_LENGTH}
                     - strpos(reverse(left(concat(new_error, errors), {Failure::LOG_LENGTH})), chr(30))) END"
             }
-            // In a SQL_ASCII database `left` may cut a character, which the server would refuse to send as text.
             "latest_error" => "split_part(errors, chr(30), 2)",
+            // In a SQL_ASCII database `left` may cut a character, which the server would refuse to send as text.
             "shortened_body" => "{raw}left(body, 1000){/raw}",
             "from_changes" => {
                 "FROM (
@@ -261,6 +264,18 @@ impl Backend for PostgresBackend {
             let clause = format!("TABLESAMPLE SYSTEM ({}) REPEATABLE (0)", 100.0 / weight);
             (pages * ROWS_PER_PAGE > least_rows).then_some((clause, weight))
         }))
+    }
+
+    /// A vacuum reads every index whole. So a table with a large backlog is left to autovacuum, and so is one that has
+    /// grown too far for the vacuum to end within a call's time limit.
+    fn vacuum(&self, conn: &mut Conn<'_>) -> QueryResult<()> {
+        let counts =
+            "SELECT pg_stat_get_dead_tuples('{jobs}'::regclass), pg_stat_get_live_tuples('{jobs}'::regclass)";
+        let (dead, live) = conn.row(conn.sql(counts, []), |row| Ok((row.int(0)?, row.int(1)?)))?;
+        match VACUUMED_ROWS.contains(&dead) && live < *VACUUMED_ROWS.start() {
+            true => conn.run_script("VACUUM (SKIP_LOCKED) {jobs}"),
+            false => Ok(()),
+        }
     }
 
     /// Arrays pay only from the second job on.

@@ -73,7 +73,8 @@ pub trait Bank: Send + Sync {
     fn remove(&self) -> fusee::Result<()>;
     /// Records and enqueues transfers in one transaction, which it then commits or rolls back.
     fn order(&self, transfers: &[Transfer], commit: bool) -> fusee::Result<()>;
-    fn handlers(&self) -> Vec<Handler>;
+    /// The handlers of the chaos workload.
+    fn handlers(&self, shares_commits: bool) -> Vec<Handler>;
     /// A transactional handler that inserts a row for each job and then calls `after_insert`.
     fn probe_handler(&self, after_insert: AfterInsert) -> Handler;
     /// The same for batches, with one statement for each.
@@ -195,16 +196,17 @@ where
         if is_complete && !commit { Ok(()) } else { result }
     }
 
-    fn handlers(&self) -> Vec<Handler> {
+    fn handlers(&self, shares_commits: bool) -> Vec<Handler> {
         let (prefix, flow_prefix) = (self.prefix.clone(), self.prefix.clone());
+        let transferring = Handler::transactional(move |transfer: Transfer, connection: &mut C, _| {
+            let start = super::limited_tenant(transfer.n).map(|_| nanos());
+            RUNS.lock().spans.extend(start.map(|start| Span { n: transfer.n, start, end: start }));
+            let changes =
+                [(transfer.from, -i64::from(transfer.amount)), (transfer.to, transfer.amount.into())];
+            book(connection, &prefix, changes.into(), Some(transfer.n))
+        });
         let handlers = [
-            Handler::transactional(move |transfer: Transfer, connection: &mut C, _| {
-                let start = super::limited_tenant(transfer.n).map(|_| nanos());
-                RUNS.lock().spans.extend(start.map(|start| Span { n: transfer.n, start, end: start }));
-                let changes =
-                    [(transfer.from, -i64::from(transfer.amount)), (transfer.to, transfer.amount.into())];
-                book(connection, &prefix, changes.into(), Some(transfer.n))
-            }),
+            if shares_commits { transferring.share_commits() } else { transferring },
             Handler::workflow(move |SlowTransfer(transfer), flow| {
                 transfer_slowly::<C>(transfer, flow, flow_prefix.clone())
             }),

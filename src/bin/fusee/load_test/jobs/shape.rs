@@ -54,6 +54,9 @@ pub struct Shape {
     /// Have the handler take up to this many jobs in one call
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=10_000))]
     batch: Option<u16>,
+    /// Give each transactional job a commit of its own, which otherwise --tuned lets jobs share
+    #[arg(long)]
+    pub own_commits: bool,
     /// Have each run take this long
     #[arg(long, value_name = "DURATION", value_parser = fusee::parse_duration)]
     sleep: Option<Duration>,
@@ -157,7 +160,8 @@ impl Shape {
         };
         let handler = || match self.handler.unwrap_or(Kind::Blocking) {
             Kind::Blocking => Handler::blocking(move |probe, context| blocking(&probe, context)),
-            Kind::Transactional => bank.probe_handler(Box::new(blocking)),
+            Kind::Transactional if self.own_commits => bank.probe_handler(Box::new(blocking)),
+            Kind::Transactional => bank.probe_handler(Box::new(blocking)).share_commits(),
             Kind::Async => Handler::asynchronous(move |probe, context| async move {
                 pause(sleep).await;
                 record(&probe, &context)

@@ -66,13 +66,15 @@ impl<'a> Fleet<'a> {
             let _ = outbox.send((number, None));
         });
         let Bench { options, prefix, .. } = self.bench;
+        let mut shape = options.shape.clone();
+        shape.own_commits |= !options.tuned;
         let spec = InstanceSpec {
             has_blocked_jobs: self.bench.options.blocked > 0,
             has_sleepers: self.bench.options.sleeping > 0,
             sources: self.sources.clone(),
             workload: options.workload,
             prefix: prefix.clone(),
-            shape: options.shape.clone(),
+            shape,
             produce,
         };
         let mut member = Member { slot, process, latest: None, has_ended: false };

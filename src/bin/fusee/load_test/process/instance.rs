@@ -56,7 +56,7 @@ pub fn run() -> anyhow::Result<()> {
     let settings = spec.sources.load()?;
     let bank = bank::open(Client::connect(&settings)?, &spec.prefix);
     let mut handlers = match spec.workload {
-        Workload::Chaos => bank.handlers(),
+        Workload::Chaos => bank.handlers(!spec.shape.own_commits),
         workload if workload.is_of_workflows() => Vec::new(),
         workload => spec.shape.handlers(&*bank, matches!(workload, Workload::Serial | Workload::Join)),
     };
