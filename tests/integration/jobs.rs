@@ -303,6 +303,9 @@ fn another_clients_jobs_start_before_the_next_poll(db: &Db) {
     // On SQLite, this one gets the sequence number that the first had.
     db.enqueue(blocking(1, &[]).after(Duration::from_millis(1)));
     db.await_jobs_left(0);
-    db.sql(r#"INSERT INTO {}inbox (job_type, payload) VALUES ('blocking', '{"n": 2, "steps": []}')"#);
-    db.journal.await_starts(3);
+    // PostgreSQL has announcements in place of the watch, and plain SQL makes none.
+    if !db.flavor.postgres() {
+        db.sql(r#"INSERT INTO {}inbox (job_type, payload) VALUES ('blocking', '{"n": 2, "steps": []}')"#);
+        db.journal.await_starts(3);
+    }
 }

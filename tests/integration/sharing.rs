@@ -73,7 +73,7 @@ fn all_but(missing: &[i64]) -> Vec<i64> {
 fn no_job_suffers_for_a_neighbour(db: &Db) {
     let (handler, calls) = handler(db, |n, _, execute| match n {
         50 => Err("its own fault".into()),
-        70 => execute("SELECT nothing FROM nowhere", false),
+        70 => execute("SELECT 1 FROM nowhere", false),
         90 => execute("PANIC", false),
         110 => execute("PANIC", true),
         130 => Err(JobError::snooze(Duration::from_secs(3600))),
