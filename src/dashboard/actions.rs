@@ -99,7 +99,7 @@ fn ask_about_all(visit: &Visit, filter: JobFilter) -> Result<Response> {
     let ids = jobs.select(&filter, action, MOST_LISTED + 1)?;
     let (count, added) = match ids.len() > MOST_LISTED as usize {
         true => {
-            let count = jobs.preview(&as_of(filter, visit.now), action, MOST_COUNTED)?;
+            let count = jobs.preview(&as_of(filter, action, visit.now), action, MOST_COUNTED)?;
             (count, ("asked-at", visit.now.to_rfc3339()))
         }
         false => {
@@ -121,7 +121,7 @@ fn ask_about_all(visit: &Visit, filter: JobFilter) -> Result<Response> {
 fn apply_to_counted(visit: &Visit, filter: JobFilter, action: Action) -> Result<Response> {
     match visit.optional("asked-at")?.filter(|_| visit.has_field("asked-at")) {
         Some(asked_at) => {
-            done_at(&back(visit), visit.client().jobs().apply_all(&as_of(filter, asked_at), action)?)
+            done_at(&back(visit), visit.client().jobs().apply_all(&as_of(filter, action, asked_at), action)?)
         }
         None => {
             let ids: Vec<_> = visit.text("ids").split_whitespace().map(str::parse).collect::<Result<_>>()?;
@@ -131,8 +131,9 @@ fn apply_to_counted(visit: &Visit, filter: JobFilter, action: Action) -> Result<
 }
 
 /// Leaves out the jobs that were enqueued after this time, and those that have died, ended or come due since.
-fn as_of(filter: JobFilter, time: chrono::DateTime<chrono::Utc>) -> JobFilter {
-    let came_by_time = filter.state.is_some_and(|state| state.has_ended() || state == JobState::Ready);
+fn as_of(filter: JobFilter, action: Action, time: chrono::DateTime<chrono::Utc>) -> JobFilter {
+    let came_by_time =
+        filter.state == Some(JobState::Ready) || action.states().iter().all(|state| state.has_ended());
     let due_before = filter.due_before.into_iter().chain(came_by_time.then_some(time)).min();
     JobFilter { enqueued_before: Some(time), due_before, ..filter }
 }

@@ -33,12 +33,17 @@ pub(super) fn list(visit: &Visit) -> Result<Response> {
         Some(name) => vec![client.tenants().get(&name)?],
         None => client.tenants().list(MOST_READ)?,
     };
-    // The sort is stable, so the largest backlog comes first among equals.
+    let mut page = Tenants { visit, tenants: Vec::new(), has_more: false, ports: client.ports().list()? };
     match visit.text("by") {
         "wait" => tenants.sort_by_key(|it| (it.jobs.ready_since.is_none(), it.jobs.ready_since)),
-        _ => tenants.sort_by_key(|it| !it.settings.is_stopped),
+        "held" => tenants.retain(|it| {
+            it.settings.is_stopped
+                || !it.in_flight.is_empty() && page.limits(it).iter().any(Limit::is_reached)
+        }),
+        _ => {}
     }
-    render(Tenants { visit, has_more: cut_to(&mut tenants, PAGE), tenants, ports: client.ports().list()? })
+    page.has_more = cut_to(&mut tenants, PAGE);
+    render(Tenants { tenants, ..page })
 }
 
 pub(super) fn act(visit: &Visit) -> Result<Response> {
@@ -46,17 +51,37 @@ pub(super) fn act(visit: &Visit) -> Result<Response> {
     match visit.text("action") {
         "stop" => tenants.stop(name),
         "start" => tenants.start(name),
-        "limit" => {
-            let mut limits = TenantLimits::default();
-            (limits.max_sessions, limits.rate_limit) = (visit.optional("sessions")?, visit.optional("rate")?);
-            tenants.set_limits(name, &visit.required::<String>("port")?, limits)
-        }
+        "limit" => set_limits(visit, name),
         _ => Err(visit.unknown_action()),
     }?;
     visit.done(1)
 }
 
+/// An empty field takes back a limit only if the form showed that limit. Otherwise adding a rate would lift a cap unseen.
+fn set_limits(visit: &Visit, tenant: &str) -> Result<()> {
+    let (client, port) = (visit.client(), visit.required::<String>("port")?);
+    let (queue, own) =
+        (client.ports().get(&port)?.map(|it| it.destination), client.tenants().get(tenant)?.settings.limits);
+    let unseen = queue.and_then(|queue| own.get(&queue).copied()).filter(|_| !visit.has_field("shown"));
+    let mut limits = unseen.unwrap_or_default();
+    limits.max_sessions = visit.optional("sessions")?.or(limits.max_sessions);
+    limits.rate_limit = visit.optional("rate")?.or(limits.rate_limit);
+    client.tenants().set_limits(tenant, &port, limits)
+}
+
 impl Tenants<'_> {
+    /// A form for each port in which the tenant has limits of its own, and an empty one if there is another port.
+    fn forms(&self, tenant: &TenantInfo) -> Vec<(Option<&PortInfo>, TenantLimits)> {
+        let own = |port: &PortInfo| tenant.settings.limits.get(&port.destination).copied();
+        let mut forms: Vec<_> = self.ports.iter().filter_map(|port| Some((Some(port), own(port)?))).collect();
+        forms.extend((forms.len() < self.ports.len()).then(|| (None, TenantLimits::default())));
+        forms
+    }
+
+    fn has_unknown_waits(&self) -> bool {
+        self.tenants.iter().any(|it| it.jobs.ready > 0 && it.jobs.ready_since.is_none())
+    }
+
     /// The limits that were set for this tenant, and those under which it has jobs in flight.
     fn limits(&self, tenant: &TenantInfo) -> Vec<Limit<'_>> {
         let limit = |port| {

@@ -20,8 +20,9 @@ crate::tests! {
     postgres: [
         queued_jobs_share_a_transaction_only_if_their_handler_says_so,
         a_deferred_constraint_or_an_ignored_error_fails_only_its_own_job,
+        a_job_that_gives_up_over_a_neighbours_state_is_called_again,
     ],
-    sqlite: [only_a_transactional_handler_can_share_commits],
+    sqlite: [only_a_transactional_handler_can_share_commits, no_job_finishes_after_an_ignored_rollback],
 }
 
 const JOBS: i64 = 200;
@@ -145,6 +146,29 @@ fn a_deferred_constraint_or_an_ignored_error_fails_only_its_own_job(db: &Db) {
         .for_each(|n| assert_mentions(&db.await_dead(ids[n]).failures[0].message, &["commit failed"]));
     db.await_jobs_left(2);
     assert_eq!(db.effects(), all_but(&[80, 160]));
+}
+
+fn no_job_finishes_after_an_ignored_rollback(db: &Db) {
+    db.sql("CREATE TABLE {}names (n INTEGER UNIQUE); INSERT INTO {}names VALUES (1)");
+    let clash = db.expand("INSERT OR ROLLBACK INTO {}names VALUES (1)");
+    let (handler, _) =
+        handler(db, move |n, _, execute| if n == 80 { execute(&clash, false).or(Ok(())) } else { Ok(()) });
+    let ids = db.enqueue_many((0..JOBS).map(Item));
+    let _engine = start(db, handler.share_commits());
+    db.await_dead(ids[80]);
+    db.await_jobs_left(1);
+    assert_eq!(db.effects(), all_but(&[80]));
+}
+
+fn a_job_that_gives_up_over_a_neighbours_state_is_called_again(db: &Db) {
+    let (handler, _) = handler(db, |_, _, execute| {
+        let check = "SELECT 1 / (coalesce(current_setting('app.user', true), '') = '')::int; SET LOCAL \"app.user\" = 'ada'";
+        execute(check, false).map_err(|_| JobError::give_up("another user's transaction"))
+    });
+    db.enqueue_many((0..JOBS).map(Item));
+    let _engine = start(db, handler.share_commits());
+    db.await_jobs_left(0);
+    assert_eq!(db.effects(), all_but(&[]));
 }
 
 fn only_a_transactional_handler_can_share_commits(db: &Db) {

@@ -181,31 +181,18 @@ struct Conditions {
 }
 
 impl From<Conditions> for JobFilter {
-    fn from(
-        Conditions {
-            state,
-            job_type,
-            queue,
-            tenant,
-            business_key,
-            cause,
-            error_text,
-            member_of,
-            due_from,
-            due_before,
-        }: Conditions,
-    ) -> Self {
+    fn from(given: Conditions) -> Self {
         Self {
-            state,
-            job_type,
-            queue,
-            tenant,
-            business_key,
-            cause,
-            error_text,
-            member_of,
-            due_from,
-            due_before,
+            state: given.state,
+            job_type: given.job_type,
+            queue: given.queue,
+            tenant: given.tenant,
+            business_key: given.business_key,
+            cause: given.cause,
+            error_text: given.error_text,
+            member_of: given.member_of,
+            due_from: given.due_from,
+            due_before: given.due_before,
             ..Self::default()
         }
     }

@@ -81,7 +81,8 @@ if (parts().length > 0) {
   toggle.hidden = false;
   toggle.onclick = () => {
     toggle.setAttribute("aria-pressed", !isOn());
-    showState();
+    if (isOn()) refresh();
+    else showState();
   };
   showState();
   keepUp(SHORTEST_PAUSE_MS);

@@ -24,5 +24,5 @@ pub(super) use self::lease::{Lease, LeaseFlags, LeaseGuard, Leases, TimerLease};
 pub(super) use self::observers::{Observers, Outcome, Watcher};
 pub(super) use self::outbox::{Outbox, Report};
 pub(super) use self::own_commit::{OwnCommit, OwnWrite};
-pub(super) use self::pool::{Pool, Sizes, Worker};
+pub(super) use self::pool::{BlockingStep, Pool, Sizes, Worker};
 pub(super) use self::source::JobSource;

@@ -7,9 +7,7 @@
 use std::cell::RefCell;
 use std::time::Instant;
 
-use crate::executor::state::{
-    AsyncBatchFn, BatchResult, BlockingBatchFn, Inputs, QueuedJob, Runner, TransactionalFn,
-};
+use crate::executor::state::{AsyncBatchFn, BatchResult, BlockingBatchFn, Inputs, Runner, TransactionalFn};
 use crate::executor::worker::outcome;
 use crate::executor::worker::run::{Ending, Run};
 use crate::executor::worker::sharing::Company;
@@ -45,8 +43,8 @@ pub(super) fn call_in_transaction(runs: Vec<Run>, handler: &TransactionalFn) {
     }
 }
 
-/// Calls a job's handler in a transaction that queued jobs may join. It returns a job that the worker is to run next.
-pub(super) fn call_with_company(first: Run, handler: &TransactionalFn) -> Option<QueuedJob> {
+/// Calls a job's handler in a transaction that queued jobs may join.
+pub(super) fn call_with_company(first: Run, handler: &TransactionalFn) {
     let (payloads, company) = (Vec::from_iter(first.job.payload.clone()), RefCell::default());
     let mut group = vec![first];
     let ended = transact(&group, payloads, handler, Some(&company));
@@ -59,6 +57,10 @@ pub(super) fn call_with_company(first: Run, handler: &TransactionalFn) -> Option
         }
         _ if joined.len() == 0 && failed.is_none() => {
             calls.settle_transaction(std::mem::take(&mut group), ended)
+        }
+        // The commit may have gone through, and a second call could then trip over the job's own writes.
+        Some(Err(NotCommitted::Commit { cut_off: true, .. })) => {
+            calls.settle_transaction(group.drain(..).chain(joined).collect(), ended);
         }
         _ => {
             group.extend(joined);
@@ -73,7 +75,7 @@ pub(super) fn call_with_company(first: Run, handler: &TransactionalFn) -> Option
             call_in_transaction(vec![run], handler);
         }
     }
-    next
+    next.into_iter().for_each(|run_job| run_job());
 }
 
 fn start(group: &mut [Run]) -> Inputs {

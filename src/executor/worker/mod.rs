@@ -55,29 +55,20 @@ impl Drop for BatchPlace<'_> {
 }
 
 fn run_blocking(state: &Arc<ExecutorState>, job: QueuedJob) {
-    let mut next = Some(job);
-    while let Some(job) = next {
-        next = run_one(state, job);
-    }
-}
-
-/// It returns a job that it has taken from the queue and has not run.
-fn run_one(state: &Arc<ExecutorState>, job: QueuedJob) -> Option<QueuedJob> {
     let _place = BatchPlace::of(state, &job);
     match &state.handlers[job.lease.handler].runner {
         Runner::Blocking(handler) => {
-            let mut run = Run::new(state, job).prepare()?;
+            let Some(mut run) = Run::new(state, job).prepare() else { return };
             let (payload, attempt) = run.start();
             run.end_with(run.job.lease.span.get().in_scope(|| catch_panic(|| handler(payload, attempt))));
         }
         Runner::BlockingBatch(handler) => calls::call_blocking(prepare(runs_of(state, job)), handler),
         Runner::Transactional(handler) if sharing::may_share(state, &job) => {
-            return calls::call_with_company(Run::new(state, job).prepare()?, handler);
+            Run::new(state, job).prepare().into_iter().for_each(|run| calls::call_with_company(run, handler));
         }
         Runner::Transactional(handler) => calls::call_in_transaction(prepare(runs_of(state, job)), handler),
         _ => unreachable!("async handlers have a pool of their own"),
     }
-    None
 }
 
 fn runs_of(state: &Arc<ExecutorState>, job: QueuedJob) -> Vec<Run> {

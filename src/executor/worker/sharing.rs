@@ -8,9 +8,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::executor::policy::{Isolation, PoolKind, StartRule};
-use crate::executor::state::{BatchResult, ExecutorState, QueuedJob, Runner};
+use crate::executor::state::{BatchResult, BlockingStep, ExecutorState, QueuedJob, Runner};
 use crate::executor::worker::run::Run;
-use crate::job::{ErrorKind, JobError};
 use crate::model::Flags;
 use crate::store::Transaction;
 
@@ -31,10 +30,10 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 pub(super) struct Company {
     /// Those that finish if it commits, with their values.
     pub done: Vec<(Run, Option<Arc<str>>)>,
-    /// The one that has failed, and is to be called again alone.
+    /// The one that has not succeeded, and is to be called again alone.
     pub failed: Option<Run>,
-    /// A job that was taken from the queue and may not join. The worker runs it next.
-    pub next: Option<QueuedJob>,
+    /// Runs a job that may not join, and that no other worker could be given. It must wait until the transaction has ended.
+    pub next: Option<BlockingStep>,
 }
 
 /// Whether a job may share a commit now. Its start must need no statement, which would run beside the open transaction.
@@ -46,6 +45,15 @@ pub(super) fn may_share(state: &ExecutorState, job: &QueuedJob) -> bool {
         && matches!(job.start_rule, StartRule::MayStart { isolation: Isolation::Any, record: None })
         && job.payload.as_ref().is_some_and(|payload| payload.len() <= LARGEST_PAYLOAD)
         && state.shares_commits_from.has_passed(Instant::now())
+}
+
+/// Gives a job that has left the queue to the next free worker, unless the pool is closed. At the back of the queue it would
+/// lose its place, perhaps again and again.
+fn pass_on(state: &Arc<ExecutorState>, job: QueuedJob) -> Option<BlockingStep> {
+    let (owned, spawn) = (state.clone(), |worker| super::spawn(state, PoolKind::Threads, worker));
+    state.pools[PoolKind::Threads as usize]
+        .push_step(Box::new(move || super::run_blocking(&owned, job)), &spawn)
+        .err()
 }
 
 impl Company {
@@ -61,7 +69,7 @@ impl Company {
             // The timeout sets how long the server lets the transaction idle.
             let is_alike = state.handlers[job.lease.handler].timeout == first.handler().timeout;
             if !(is_alike && may_share(state, &job)) {
-                self.next = Some(job);
+                self.next = pass_on(state, job);
                 break;
             }
             let Some(run) = Run::new(state, job).prepare() else { continue };
@@ -85,20 +93,17 @@ impl Company {
     }
 
     /// Says whether the job's writes are to stay.
-    fn call(&mut self, mut run: Run, transaction: &mut Transaction<'_>) -> bool {
+    fn call(&mut self, run: Run, transaction: &mut Transaction<'_>) -> bool {
         let Runner::Transactional(handler) = &run.handler().runner else {
             unreachable!("only a transactional handler shares commits")
         };
         let input = (run.job.payload.clone().expect("it may share"), run.begin_attempt());
         let BatchResult { mut own, .. } = handler(vec![input], transaction);
         run.job.lease.flags.timeout_at.set(None);
-        let result = own.pop().flatten().expect("a handler for single jobs gives each an outcome");
-        let has_succeeded = result.is_ok();
-        match result {
-            Ok(value) => self.done.push((run, value)),
-            Err(JobError(ErrorKind::Fail(_))) => self.failed = Some(run),
-            Err(decision) => run.end_with(Err(decision)),
+        match own.pop().flatten() {
+            Some(Ok(value)) => self.done.push((run, value)),
+            _ => self.failed = Some(run),
         }
-        has_succeeded
+        self.failed.is_none()
     }
 }

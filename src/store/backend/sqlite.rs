@@ -153,7 +153,18 @@ impl Backend for SqliteBackend {
 
     fn begin(&self, purpose: Purpose, _: Duration) -> String {
         // A deferred transaction that later wants to write fails at once if another has written meanwhile.
-        if purpose == Purpose::Snapshot { "BEGIN" } else { "BEGIN IMMEDIATE" }.to_owned()
+        match purpose {
+            Purpose::Snapshot => "BEGIN",
+            Purpose::Engine => "BEGIN IMMEDIATE",
+            Purpose::Application => "BEGIN IMMEDIATE; SAVEPOINT lost_to_a_rollback",
+        }
+        .to_owned()
+    }
+
+    /// `INSERT OR ROLLBACK` and some errors end the transaction and take the savepoint with it. If the handler ignores
+    /// that, its job would otherwise finish without its writes.
+    fn before_commit(&self, _: Duration, is_callers: bool) -> Option<String> {
+        (!is_callers).then(|| "RELEASE SAVEPOINT lost_to_a_rollback".to_owned())
     }
 
     fn finish(
@@ -168,7 +179,7 @@ impl Backend for SqliteBackend {
 
     fn finish_in_transaction(&self, conn: &mut Conn<'_>, token: LockToken) -> Shortcut<bool> {
         let delete = owned::delete_plain(conn, "", token.version).push("id = ?", values![token.id]);
-        Some(conn.execute(delete).map(|deleted| deleted == 1))
+        Some(conn.before_commit().and_then(|()| conn.execute(delete)).map(|deleted| deleted == 1))
     }
 
     /// Binding a value costs as much as storing it, so what the jobs share is bound once.

@@ -71,6 +71,14 @@ fn a_question_about_too_many_jobs_to_list_spares_later_ones(db: &Db) {
         format!("scope=all&type=mail&action=cancel&confirmed=yes&asked-at={}", asked_at.replace('+', "%2B"));
     assert_eq!(site.post("jobs", &yes).location, "jobs?type=mail&changed=10050");
     assert_eq!(db.counts().ready, 250);
+
+    // These were there when the question was asked, but die only afterwards.
+    let asked_at = db.client().now().unwrap().to_rfc3339().replace('+', "%2B");
+    let fails = fusee::Handler::blocking(|Blank, _| Err("boom".into())).for_type("mail");
+    let engine = db.builder("a", &[(RETRY, "R1/PT1S"), (BATCH, "100")]).handler(fails).open().unwrap();
+    engine.wait_until_idle().unwrap();
+    let yes = format!("scope=all&action=delete&confirmed=yes&asked-at={asked_at}");
+    assert_eq!((site.post("jobs", &yes).status, db.counts().dead), (303, 250));
 }
 
 fn the_command_line_cancels_only_the_jobs_that_it_counted(db: &Db) {

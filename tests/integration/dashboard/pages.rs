@@ -130,6 +130,9 @@ fn a_tenant_at_its_limit_is_shown_and_steered(db: &Db) {
     assert_eq!(site.post("tenants", "tenant=acme&action=limit&port=mail&sessions=4&rate=").status, 303);
     db.journal.await_starts(5);
     assert_mentions(site.page("tenants?name=acme"), &["4 of 4 in flight"]);
+    assert!(!site.page("tenants?by=held").contains("tiny"));
+    site.post("tenants", "tenant=acme&action=limit&port=mail&sessions=&rate=1000/PT1S");
+    assert_mentions(site.page("tenants?by=held"), &["4 of 4 in flight", "at most 1000", "value=\"4\""]);
     site.post("tenants", "tenant=acme&action=stop");
     db.journal.open_gate();
     db.await_jobs_left(1);
