@@ -70,7 +70,7 @@ pub(super) fn on_many(visit: &Visit) -> Result<Response> {
     if visit.text("scope") == "all" {
         let filter = filter::read(visit)?;
         return if is_confirmed {
-            apply_to_counted(visit, filter, action)
+            apply_to_counted(visit, filter, action).inspect(|_| visit.dashboard.grouping.lock().outdate())
         } else {
             ask_about_all(visit, filter)
         };

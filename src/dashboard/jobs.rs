@@ -1,4 +1,4 @@
-//! The pages about jobs and dead letters.
+//! The pages about jobs.
 
 use std::time::Duration;
 
@@ -11,12 +11,12 @@ use super::visit::{PAGE, Visit, cut_to, render};
 use super::workflow::Timeline;
 use super::{filter, view};
 use crate::{
-    Bookmark, Count, DeadLetterGroup, Error, InboxGroup, JobDetail, JobFilter, JobId, JobInfo, JobState,
-    JobType, Reason, Result, StepState,
+    Bookmark, Count, Error, InboxGroup, JobDetail, JobFilter, JobId, JobInfo, JobState, JobType, Reason,
+    Result, StepState,
 };
 
 const MOST_COUNTED: u32 = 10_000;
-const MOST_GROUPS: u32 = 200;
+const MOST_RUNNING: u32 = 500;
 
 #[derive(Template)]
 #[template(path = "jobs.html")]
@@ -49,14 +49,6 @@ struct Gone<'a> {
     ending: Option<Ending>,
 }
 
-#[derive(Template)]
-#[template(path = "dead.html")]
-struct Dead<'a> {
-    visit: &'a Visit,
-    groups: Vec<DeadLetterGroup>,
-    has_more: bool,
-}
-
 /// How a job that keeps its result has ended.
 struct Ending {
     state: JobState,
@@ -66,11 +58,15 @@ struct Ending {
 
 pub(super) fn list(visit: &Visit) -> Result<Response> {
     let (filter, after, mut client) = (filter::read(visit)?, visit.optional("after")?, visit.client().jobs());
-    let mut jobs = client.find(&filter, after, PAGE + 1)?;
+    // Running jobs are slow to find and few, so one search both lists and counts them.
+    let is_counted_here = filter.state == Some(JobState::Running) && after.is_none();
+    let mut jobs = client.find(&filter, after, if is_counted_here { MOST_RUNNING } else { PAGE + 1 })?;
+    let found = jobs.len() as u64;
     let next = cut_to(&mut jobs, PAGE).then(|| jobs[jobs.len() - 1].bookmark);
     let count = match next.or(after) {
-        Some(_) => client.count(&filter, MOST_COUNTED)?,
-        None => Count::Exactly(jobs.len() as u64),
+        Some(_) if !is_counted_here => client.count(&filter, MOST_COUNTED)?,
+        _ if found == u64::from(MOST_RUNNING) => Count::AtLeast(found),
+        _ => Count::Exactly(found),
     };
     render(List { visit, jobs, count, next, inbox: inbox(visit, &filter)?, buttons: buttons(filter.state) })
 }
@@ -110,19 +106,4 @@ fn ending(visit: &Visit, id: JobId, job_type: &JobType) -> Result<Option<Ending>
         Err(error) => return Err(error),
     };
     Ok(Some(Ending { state, text: text.map(|text| visit.private(job_type, &text)) }))
-}
-
-pub(super) fn dead_letters(visit: &Visit) -> Result<Response> {
-    let mut groups = visit.client().jobs().largest_dead_letter_groups(MOST_GROUPS + 1)?;
-    render(Dead { visit, has_more: cut_to(&mut groups, MOST_GROUPS), groups })
-}
-
-impl Dead<'_> {
-    /// The field, with its value, by which a list or an action selects a group's cause.
-    fn selector(&self, group: &DeadLetterGroup) -> (&'static str, String) {
-        match self.visit.hides_errors() || group.cause.is_empty() {
-            true => ("group", self.visit.token_of(&group.cause)),
-            false => ("cause", group.cause.clone()),
-        }
-    }
 }

@@ -4,6 +4,7 @@ mod access;
 mod actions;
 mod chart;
 mod cluster;
+mod dead;
 mod filter;
 mod jobs;
 mod redaction;
@@ -20,6 +21,7 @@ use axum::extract::OriginalUri;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::Redirect;
 use axum::routing::{MethodRouter, get};
+use parking_lot::Mutex;
 
 pub use self::access::{Access, Permission};
 use self::redaction::Redaction;
@@ -43,14 +45,15 @@ pub struct Dashboard {
     hosts: Vec<String>,
     is_read_only: bool,
     redaction: Redaction,
+    grouping: Arc<Mutex<dead::Grouping>>,
     routes: Router<Arc<Self>>,
 }
 
 impl Dashboard {
     /// Creates a dashboard. `access` decides who may use it.
     pub fn new(client: Client, access: Access) -> Self {
-        let (hosts, redaction, routes) = Default::default();
-        Self { client, access, hosts, is_read_only: false, redaction, routes }
+        let (hosts, redaction, grouping, routes) = Default::default();
+        Self { client, access, hosts, is_read_only: false, redaction, grouping, routes }
     }
 
     /// Accepts requests for this host name too, on any port. By default only `localhost` and IP addresses are accepted,
@@ -97,7 +100,7 @@ impl Dashboard {
             .route("/overview", show(cluster::overview))
             .route("/jobs", show(jobs::list).merge(act(actions::on_many)))
             .route("/job", show(jobs::detail).merge(act(actions::on_one)))
-            .route("/dead", show(jobs::dead_letters).merge(act(actions::on_many)))
+            .route("/dead", show(dead::list).merge(act(actions::on_many)))
             .route("/tasks", show(timers::tasks).merge(act(timers::act_on_task)))
             .route("/timers", show(timers::timers).merge(act(timers::act_on_timer)))
             .route("/ports", show(cluster::ports).merge(act(cluster::act_on_port)))

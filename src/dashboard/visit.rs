@@ -29,7 +29,7 @@ pub(super) type Facts = Vec<(&'static str, String)>;
 type Page = fn(&Visit) -> Result<Response>;
 
 pub(super) struct Visit {
-    dashboard: Arc<Dashboard>,
+    pub dashboard: Arc<Dashboard>,
     pub page: String,
     query: Fields,
     pub form: Fields,

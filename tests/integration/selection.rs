@@ -9,19 +9,22 @@ use crate::support::Flavor;
 const MYSQL_STRIDE: usize = 4;
 
 /// The tests that take long for their size alone. Each runs on one of its databases.
-const LONG: [&str; 13] = [
+const LONG: [&str; 16] = [
     "a_backlog_of_the_largest_payloads_takes_bounded_memory",
     "a_claim_reads_little_although_the_statistics_say_the_table_is_empty",
     "a_dead_owners_timers_each_fire_on_one_adopter_and_the_others_at_home",
+    "a_history_past_a_limit_fails_the_workflow",
     "a_job_that_kills_its_process_dies_and_its_neighbours_finish",
     "a_join_starts_once_after_all_of_its_jobs",
     "a_large_table_is_estimated_and_its_short_lanes_are_exact",
     "a_long_input_takes_bounded_memory",
     "an_operator_revives_a_dead_letter_and_changes_a_schedule_in_a_browser",
+    "cancellation_against_completion",
     "each_load_test_accounts_for_its_jobs_and_removes_its_tables",
     "every_large_cause_of_dead_letters_shows_whatever_its_age",
     "large_counts_and_far_dates_neither_overflow_nor_shift",
     "programs_with_the_largest_payloads_stay_within_the_stated_memory",
+    "signal_against_timeout",
     "transfers_take_effect_once_under_kills_freezes_and_database_crashes",
 ];
 

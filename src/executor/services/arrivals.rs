@@ -9,7 +9,7 @@ use crate::job::JobId;
 use crate::model::WakeTopic;
 
 /// The time between two looks, for each second of the wait time. Shorter ones would cost an idle instance over 1% of a core.
-const EMBEDDED_GAP: Duration = Duration::from_millis(16);
+const EMBEDDED_GAP: Duration = Duration::from_millis(18);
 const SERVER_GAP: Duration = Duration::from_millis(80);
 /// A look can be slow while the server keeps many finished jobs for an open snapshot.
 const REST_PER_WORK: u32 = 10;

@@ -13,7 +13,7 @@ const PERIOD: Duration = Duration::from_secs(1);
 /// The server is asked only after this instance has finished this many jobs, so a quiet one makes no query.
 const JOBS_PER_LOOK: u64 = 20_000;
 /// Beside an open snapshot a vacuum frees nothing, and without a rest it would run all the time.
-const REST_PER_WORK: u32 = 4;
+const REST_PER_WORK: u32 = 2;
 
 pub(crate) struct Vacuum {
     pub state: Arc<ExecutorState>,

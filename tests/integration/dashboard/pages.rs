@@ -89,6 +89,11 @@ fn a_cut_list_says_so(db: &Db) {
     assert!(!site.page("jobs?state=ready").contains("Next page"));
     db.enqueue(blocking(0, &[]));
     assert_mentions(site.page("jobs?state=ready"), &["Next page", ">51 jobs<"]);
+
+    db.enqueue_many(std::iter::repeat_n(NewJob::from_json("mail", "0"), 10_000));
+    db.sql("UPDATE {}jobs SET state = 4, cause = 'no mailbox' WHERE job_type = 'mail'");
+    assert_mentions(site.page("dead"), &["being grouped"]);
+    wait_until("the groups", || ["10,000", "were taken"].iter().all(|text| site.page("dead").contains(text)));
 }
 
 fn work_that_nobody_takes_shows(db: &Db) {
