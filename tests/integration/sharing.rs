@@ -101,7 +101,12 @@ fn no_job_suffers_for_a_neighbour(db: &Db) {
     assert_eq!(db.effects(), all_but(&[50, 70, 90, 110, 130, 150]));
     assert_eq!(db.client().wait_for::<i64>(ids[143], None).unwrap(), 143);
     // A savepoint spares the neighbours a second call. Only a panic inside a nested transaction does not.
-    assert_eq!(Vec::from_iter(calls.lock().iter().copied().filter(|&n| n < 50)), Vec::from_iter(0..50));
+    // Jobs with keys start later, and so may be in any company.
+    let is_early = |n: &i64| *n < 50 && n % 7 != 3;
+    assert_eq!(
+        Vec::from_iter(calls.lock().iter().copied().filter(is_early)),
+        Vec::from_iter((0..50).filter(is_early))
+    );
 }
 
 fn a_job_that_is_cancelled_before_the_shared_commit_leaves_no_writes(db: &Db) {

@@ -121,8 +121,8 @@ impl<C: DatabaseConnection> SqlBank<C> {
         self.run_ddl_then(sql, &mut || {})
     }
 
-    /// Runs SQL that ends the enclosing transaction, as DDL does on MySQL, and then calls `then`. On MySQL the client
-    /// reports the transaction as lost. That error is expected, and is ignored if the SQL ran.
+    /// Runs SQL that ends the enclosing transaction, as DDL does on MySQL, and then calls `then`. Except on PostgreSQL,
+    /// the client reports such a transaction as lost. That error is expected, and is ignored if the SQL ran.
     fn run_ddl_then(&self, sql: &str, then: &mut dyn FnMut()) -> fusee::Result<()> {
         let mut has_run = false;
         let result = self.client.transaction(|connection: &mut C| {
@@ -131,11 +131,9 @@ impl<C: DatabaseConnection> SqlBank<C> {
                 then()
             })?)
         });
-        if has_run && matches!(C::KIND, DatabaseKind::Mysql | DatabaseKind::Mariadb) {
-            Ok(())
-        } else {
-            result
-        }
+        let is_ended =
+            sql.starts_with("COMMIT") || matches!(C::KIND, DatabaseKind::Mysql | DatabaseKind::Mariadb);
+        if has_run && is_ended { Ok(()) } else { result }
     }
 }
 
