@@ -118,12 +118,13 @@ struct Number {
 
 impl<C: DatabaseConnection> SqlBank<C> {
     fn run_ddl(&self, sql: &str) -> fusee::Result<()> {
-        self.run_ddl_then(sql, &mut || {})
+        let ddl_commits = matches!(C::KIND, DatabaseKind::Mysql | DatabaseKind::Mariadb);
+        self.run_then(sql, ddl_commits, &mut || {})
     }
 
-    /// Runs SQL that ends the enclosing transaction, as DDL does on MySQL, and then calls `then`. Except on PostgreSQL,
-    /// the client reports such a transaction as lost. That error is expected, and is ignored if the SQL ran.
-    fn run_ddl_then(&self, sql: &str, then: &mut dyn FnMut()) -> fusee::Result<()> {
+    /// Runs SQL in a transaction, and then calls `then`. If the SQL ends that transaction, the client may report it as
+    /// lost. That error is expected, and is ignored if the SQL ran.
+    fn run_then(&self, sql: &str, ends_transaction: bool, then: &mut dyn FnMut()) -> fusee::Result<()> {
         let mut has_run = false;
         let result = self.client.transaction(|connection: &mut C| {
             Ok(connection.batch_execute(sql).map(|()| {
@@ -131,9 +132,7 @@ impl<C: DatabaseConnection> SqlBank<C> {
                 then()
             })?)
         });
-        let is_ended =
-            sql.starts_with("COMMIT") || matches!(C::KIND, DatabaseKind::Mysql | DatabaseKind::Mariadb);
-        if has_run && is_ended { Ok(()) } else { result }
+        if has_run && ends_transaction { Ok(()) } else { result }
     }
 }
 
@@ -260,7 +259,7 @@ where
             DatabaseKind::Postgres => "BEGIN ISOLATION LEVEL REPEATABLE READ",
             _ => "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; START TRANSACTION",
         };
-        self.run_ddl_then(&format!("COMMIT; {begin}; SELECT COUNT(*) FROM {}orders", self.prefix), wait)
+        self.run_then(&format!("COMMIT; {begin}; SELECT COUNT(*) FROM {}orders", self.prefix), true, wait)
     }
 
     fn table_bytes(&self) -> fusee::Result<i64> {
