@@ -64,7 +64,7 @@ fn a_row_that_cannot_be_taken_shows_in_health_and_stops_no_other(db: &Db) {
     wait_until("the other rows", || engine.stats().finished == 8);
     wait_until("bad health", || engine.health().acquisition == Progress::Failing);
     assert_mentions(engine.health().last_error.unwrap().message, &["inbox", "seq 3"]);
-    db.sql(if db.flavor.sqlite() { "DROP TRIGGER {}refer" } else { "DROP TABLE {}refer" });
+    db.sql(if db.flavor.sqlite() { "DROP TRIGGER {}refer" } else { "DELETE FROM {}refer" });
     db.await_jobs_left(0);
     wait_until("health to recover", || engine.health().is_ok());
 }

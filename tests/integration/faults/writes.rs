@@ -36,7 +36,7 @@ fn an_outcome_that_cannot_be_saved_shows_in_health_and_stops_no_other(db: &Db) {
         engine.health().last_error.is_some_and(|error| error.message.contains(&stuck.to_string()))
     });
 
-    db.sql(if db.flavor.sqlite() { "DROP TRIGGER {}refer" } else { "DROP TABLE {}refer" });
+    db.sql(if db.flavor.sqlite() { "DROP TRIGGER {}refer" } else { "DELETE FROM {}refer" });
     db.await_jobs_left(0);
     wait_until("health to recover", || engine.health().is_ok());
 }
