@@ -14,7 +14,7 @@ use super::{Client, Engine, Handler, Hook, assembly, hook};
 use crate::blocking::off_the_runtime;
 use crate::config::{Config, HandlerConfig, Settings};
 use crate::error::{Error, Result};
-use crate::executor::Registered;
+use crate::executor::{Registered, Runner};
 use crate::job::{JobResult, JobType, ListenerPort, ScheduledTask, Subscription};
 use crate::store::{ApplicationPool, DatabaseConnection, Registration};
 use crate::timers::{AdoptionHook, MemoryTimers, Ownership, Replication};
@@ -225,9 +225,11 @@ fn register(
             "the handler for {job_type}: a batch has 1 to {LARGEST_BATCH} jobs, not {most}"
         )));
     }
-    if handler.shares_commits && (handler.database.is_none() || handler.batching.is_some()) {
+    let runner = (handler.bind)(client.clone());
+    let may_share = matches!(runner, Runner::Transactional(_) | Runner::Workflow(_));
+    if handler.shares_commits && (!may_share || handler.batching.is_some()) {
         return Err(Error::Invalid(format!(
-            "the handler for {job_type}: only a transactional handler for single jobs can share commits"
+            "the handler for {job_type}: only a workflow, or a transactional handler for single jobs, can share commits"
         )));
     }
     let other_spellings = in_any_case.get(&lower_case(&job_type)).into_iter().flatten().copied();
@@ -249,7 +251,7 @@ fn register(
         shares_commits: handler.shares_commits,
         database: handler.database,
         batching: handler.batching,
-        runner: (handler.bind)(client.clone()),
+        runner,
         job_type,
     })
 }

@@ -149,7 +149,8 @@ impl Handler {
     }
 
     /// Lets a [transactional](Handler::transactional) handler's short jobs share a transaction and its commit, each behind
-    /// a savepoint. That is several times faster under load, and each job's writes still take effect exactly once.
+    /// a savepoint. That is several times faster under load, and each job's writes still take effect exactly once. For a
+    /// [workflow](Handler::workflow), it does the same for the transactional steps of different runs.
     ///
     /// What belongs to a transaction is then shared too: its locks, its `SET LOCAL` and its `now()`. A job that fails in
     /// company is called again alone, in the same attempt.

@@ -32,6 +32,7 @@ pub use self::state::observers::Outcome;
 pub(crate) use self::state::observers::Watcher;
 pub(crate) use self::state::own_commit::{OwnCommit, OwnWrite};
 pub(crate) use self::state::source::{InMemory, JobSource};
+pub(crate) use self::state::transactional_step::{StepEnding, TransactionalStep};
 pub(crate) use self::supervisor::Executors;
 #[cfg(feature = "test-kit")]
 pub(crate) use self::supervisor::manual::ManualExecutors;

@@ -23,11 +23,12 @@ use crate::time::LONGEST_DELAY;
 
 /// A step's value as JSON.
 pub(super) type Value = JobResult<Arc<str>>;
+pub(super) type BlockingFn = dyn Fn(&Context) -> Value + Send + Sync;
 pub(super) type TransactionalFn = dyn Fn(&mut Transaction<'_>, &Context) -> Value + Send + Sync;
 
 pub(super) enum Body<'a> {
     Async(Box<dyn FnMut(Context) -> BoxFuture<'a, Value> + Send + 'a>),
-    Blocking(Arc<dyn Fn(&Context) -> Value + Send + Sync>),
+    Blocking(Arc<BlockingFn>),
     Transactional(Arc<TransactionalFn>),
 }
 
@@ -126,14 +127,8 @@ impl Plan<'_> {
             };
             match &mut self.body {
                 Body::Async(body) => trial.run_async(body).await,
-                Body::Blocking(body) => {
-                    let body = body.clone();
-                    trial.on_pool(move |trial| trial.run_blocking(&*body));
-                }
-                Body::Transactional(body) => {
-                    let body = body.clone();
-                    trial.on_pool(move |trial| trial.transact(&*body));
-                }
+                Body::Blocking(body) => trial.run_blocking(body.clone()),
+                Body::Transactional(body) => trial.transact(body.clone()),
             }
         }
     }

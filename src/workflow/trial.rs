@@ -11,16 +11,17 @@ use futures_util::future::{BoxFuture, poll_immediate};
 use super::call::{Shared, as_code_of};
 use super::driver::crashes_at;
 use super::history::{Exit, Verdict};
-use super::step::{Plan, TransactionalFn, Value};
+use super::step::{BlockingFn, Plan, TransactionalFn, Value};
 use super::wakeup::count_while_unpolled;
 use crate::config::Timeout;
 use crate::engine::Context;
 use crate::executor::{
-    Attempt, OwnCommit, OwnTransaction, OwnWrite, StepAttempt, StopReason, WorkflowRun, catch_panic,
-    catch_panic_async,
+    Attempt, OwnCommit, OwnTransaction, OwnWrite, StepAttempt, StepEnding, StopReason, TransactionalStep,
+    WorkflowRun, catch_panic, catch_panic_async,
 };
-use crate::job::{ErrorKind, Failure, JobError};
-use crate::model::{Entry, RunOutcome, StepKey, StepKind, Write};
+use crate::job::{ErrorKind, Failure, JobError, JobResult};
+use crate::model::{Checkpoint, Entry, RunOutcome, StepKey, StepKind, Write};
+use crate::store::Transaction;
 use crate::time::{LONGEST_DELAY, format_duration};
 use crate::trace::Span;
 
@@ -139,48 +140,26 @@ impl Trial {
         }
     }
 
-    pub fn on_pool(self, run: impl FnOnce(&Self) -> Verdict + Send + 'static) {
+    pub fn run_blocking(self, body: Arc<BlockingFn>) {
         self.shared.history.lock().runs_on_pool(&self.step);
         self.run.clone().on_pool(move || {
-            let verdict = self.span.in_scope(|| run(&self));
-            // The wake-up comes under the lock, or the driver could find nothing running and take the workflow for idle.
-            let mut history = self.shared.history.lock();
-            history.end_attempt(&self.step.key, verdict);
-            self.shared.wakeup.wake_by_ref();
+            let call = |(context, _)| self.verdict(catch_panic(|| body(&context)));
+            self.end_on_pool(
+                self.span.in_scope(|| self.begin(self.attempt()).map_or(Verdict::Undecided, call)),
+            );
         });
     }
 
-    pub fn run_blocking(&self, body: &(dyn Fn(&Context) -> Value + Send + Sync)) -> Verdict {
-        self.begin(self.attempt())
-            .map_or(Verdict::Undecided, |(context, _)| self.verdict(catch_panic(|| body(&context))))
+    pub fn transact(self, body: Arc<TransactionalFn>) {
+        self.shared.history.lock().runs_on_pool(&self.step);
+        self.run.clone().transact(Box::new(Transactional { trial: self, body, entry: None }));
     }
 
-    pub fn transact(&self, body: &TransactionalFn) -> Verdict {
-        let (history, mut entry) = (&self.shared.history, None);
-        let own = Some(OwnTransaction { is_foreign: false });
-        let result = self.run.transact(self.timeout, |transaction| {
-            let Some((context, _)) = self.begin(Attempt { transaction: own, ..self.attempt() }) else {
-                return Ok(None);
-            };
-            let value = catch_panic(|| body(transaction, &context))?;
-            if self.step.is_withdrawn() {
-                return Ok(None);
-            }
-            let checkpoint = history.lock().prepare_commit(&self.step.key, value);
-            let checkpoint = self.run.with_progress(checkpoint);
-            entry = Some(checkpoint.records[0].entry.clone());
-            Ok((!crashes_at(&self.shared, entry.iter(), false)).then_some(checkpoint))
-        });
-        match (result, entry) {
-            (Err(outcome), _) => self.leave(outcome),
-            (Ok(None), None) => Verdict::Undecided,
-            (Ok(Some(Ok(()))), Some(entry)) => self.committed(entry),
-            (Ok(Some(Err(error))), entry) => {
-                entry.iter().for_each(|entry| history.lock().release_place(entry));
-                self.verdict(Err(error))
-            }
-            (Ok(_), _) => self.leave(self.run.crashed()),
-        }
+    /// The wake-up comes under the lock, or the driver could find nothing running and take the workflow for idle.
+    fn end_on_pool(&self, verdict: Verdict) {
+        let mut history = self.shared.history.lock();
+        history.end_attempt(&self.step.key, verdict);
+        self.shared.wakeup.wake_by_ref();
     }
 
     fn verdict(&self, result: Value) -> Verdict {
@@ -217,6 +196,67 @@ impl Trial {
 
     fn end(&self, verdict: Verdict) {
         self.shared.history.lock().end_attempt(&self.step.key, verdict);
+    }
+}
+
+struct Transactional {
+    trial: Trial,
+    body: Arc<TransactionalFn>,
+    /// What the last call has prepared to write. It holds a place in the history.
+    entry: Option<Entry>,
+}
+
+impl Transactional {
+    fn release_place(&mut self) {
+        self.entry.take().inspect(|entry| self.trial.shared.history.lock().release_place(entry));
+    }
+}
+
+impl TransactionalStep for Transactional {
+    fn run(&self) -> &WorkflowRun {
+        &self.trial.run
+    }
+
+    fn timeout(&self) -> Timeout {
+        self.trial.timeout
+    }
+
+    fn call(&mut self, transaction: &mut Transaction<'_>) -> JobResult<Option<Checkpoint>> {
+        self.release_place();
+        let (trial, own) = (&self.trial, Some(OwnTransaction { is_foreign: false }));
+        let Some((context, _)) = trial.begin(Attempt { transaction: own, ..trial.attempt() }) else {
+            return Ok(None);
+        };
+        let value = trial.span.in_scope(|| catch_panic(|| (self.body)(transaction, &context)))?;
+        if trial.step.is_withdrawn() {
+            return Ok(None);
+        }
+        let checkpoint = trial.shared.history.lock().prepare_commit(&trial.step.key, value);
+        let entry = &checkpoint.records[0].entry;
+        if crashes_at(&trial.shared, [entry].into_iter(), false) {
+            trial.leave(trial.run.crashed());
+            return Ok(None);
+        }
+        self.entry = Some(entry.clone());
+        Ok(Some(trial.run.with_progress(checkpoint)))
+    }
+
+    fn end(mut self: Box<Self>, ending: StepEnding) {
+        let verdict = match ending {
+            StepEnding::Committed => {
+                self.trial.committed(self.entry.take().expect("its checkpoint is written"))
+            }
+            StepEnding::Withheld => {
+                self.release_place();
+                Verdict::Undecided
+            }
+            StepEnding::Failed(error) => {
+                self.release_place();
+                self.trial.span.in_scope(|| self.trial.verdict(Err(error)))
+            }
+            StepEnding::Leave(outcome) => self.trial.leave(outcome),
+        };
+        self.trial.end_on_pool(verdict);
     }
 }
 

@@ -16,7 +16,10 @@ use crate::support::*;
 
 crate::tests! {
     all: [no_job_suffers_for_a_neighbour],
-    servers: [a_job_that_is_cancelled_before_the_shared_commit_leaves_no_writes],
+    servers: [
+        a_job_that_is_cancelled_before_the_shared_commit_leaves_no_writes,
+        a_job_whose_row_is_held_holds_up_no_neighbour,
+    ],
     postgres: [
         queued_jobs_share_a_transaction_only_if_their_handler_says_so,
         a_deferred_constraint_or_an_ignored_error_fails_only_its_own_job,
@@ -120,6 +123,26 @@ fn a_job_that_is_cancelled_before_the_shared_commit_leaves_no_writes(db: &Db) {
     db.await_jobs_left(0);
     assert_eq!(db.effects(), all_but(&[100]));
     assert_eq!(calls.lock().iter().filter(|&&n| n == 100).count(), 1);
+}
+
+fn a_job_whose_row_is_held_holds_up_no_neighbour(db: &Db) {
+    let holder = Arc::new(Mutex::new(db.connect()));
+    holder.lock().begin();
+    let (client, holding) = (db.client().clone(), holder.clone());
+    let (handler, _) = handler(db, move |n, context, _| {
+        if n == 100 {
+            holding.lock().within(&client).jobs().cancel(context.id())?;
+        }
+        Ok(())
+    });
+    db.enqueue_many((0..JOBS).map(Item));
+    // With this timeout, a wait for the row would outlast the test.
+    let settings = [(CORE, "2"), (MAX, "2"), (BATCH, "100"), ("fusee.dataSource.timeout", "PT1H")];
+    let _engine = db.builder("a", &settings).handler(handler.share_commits()).open().unwrap();
+    wait_until("the other jobs", || db.effects() == all_but(&[100]));
+    holder.lock().end(true);
+    db.await_jobs_left(0);
+    assert_eq!(db.effects(), all_but(&[100]));
 }
 
 fn queued_jobs_share_a_transaction_only_if_their_handler_says_so(db: &Db) {

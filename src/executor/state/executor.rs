@@ -1,6 +1,6 @@
 //! What an executor's threads share, and how a job leaves the workers.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -15,7 +15,7 @@ use crate::executor::policy::{
 use crate::executor::signal::{AsyncRuntime, AtomicInstant, Latch, SourceSignal, Threads, Wakeups};
 use crate::executor::state::{
     Gathering, JobSource, Lease, Leases, Observers, Outbox, Pool, Registered, ServiceHealth, Sizes,
-    StopSignal, Watcher,
+    StopSignal, TransactionalStep, Watcher,
 };
 use crate::job::{QueueName, Tally};
 use crate::model::{Lane, Load, RunOutcome};
@@ -92,6 +92,9 @@ pub(crate) struct ExecutorState {
     pub gathering: Gathering,
     /// Until then, sharing commits is paused.
     pub shares_commits_from: AtomicInstant,
+    /// The steps that may share a commit and wait for a worker. The job pool has a turn queued for each, which does nothing
+    /// if it finds that they have all joined transactions.
+    pub sharing_steps: Mutex<VecDeque<Box<dyn TransactionalStep>>>,
     pub quarantine: Quarantine,
     pub outbox: Outbox,
     /// Many workflows can wake at once, and must not each take a thread to wait for a connection.
@@ -165,6 +168,7 @@ impl ExecutorState {
             unconfirmed: Default::default(),
             pools: [threads, async_tasks].map(|sizes| Pool::new(sizes, places)),
             gathering: Gathering::default(),
+            sharing_steps: Mutex::default(),
             shares_commits_from: AtomicInstant::new(Instant::now()),
             quarantine: Quarantine::default(),
             outbox: Outbox::default(),

@@ -11,6 +11,7 @@ pub(super) mod outbox;
 pub(super) mod own_commit;
 pub(super) mod pool;
 pub(super) mod source;
+pub(super) mod transactional_step;
 
 pub(super) use self::attempt::{Attempt, OwnTransaction, StopReason, StopSignal};
 pub(super) use self::executor::{ASYNC_SOURCE, Counters, ExecutorSpec, ExecutorState, QueuedJob};
@@ -26,3 +27,4 @@ pub(super) use self::outbox::{Outbox, Report};
 pub(super) use self::own_commit::{OwnCommit, OwnWrite};
 pub(super) use self::pool::{BlockingStep, Pool, Sizes, Worker};
 pub(super) use self::source::JobSource;
+pub(super) use self::transactional_step::{StepEnding, TransactionalStep};

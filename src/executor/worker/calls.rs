@@ -10,6 +10,7 @@ use std::time::Instant;
 use crate::executor::state::{AsyncBatchFn, BatchResult, BlockingBatchFn, Inputs, Runner, TransactionalFn};
 use crate::executor::worker::outcome;
 use crate::executor::worker::run::{Ending, Run};
+use crate::executor::worker::shared_jobs::{self, SharedJobs};
 use crate::executor::worker::sharing::Company;
 use crate::job::{ErrorKind, JobError};
 use crate::model::RunOutcome;
@@ -45,10 +46,11 @@ pub(super) fn call_in_transaction(runs: Vec<Run>, handler: &TransactionalFn) {
 
 /// Calls a job's handler in a transaction that queued jobs may join.
 pub(super) fn call_with_company(first: Run, handler: &TransactionalFn) {
-    let (payloads, company) = (Vec::from_iter(first.job.payload.clone()), RefCell::default());
+    let payloads = Vec::from_iter(first.job.payload.clone());
+    let shared = RefCell::new(SharedJobs { company: Company::new(), next: None });
     let mut group = vec![first];
-    let ended = transact(&group, payloads, handler, Some(&company));
-    let Company { done, failed, next } = company.into_inner();
+    let ended = transact(&group, payloads, handler, Some(&shared));
+    let SharedJobs { company: Company { done, failed }, next } = shared.into_inner();
     let (joined, mut calls) = (done.into_iter().map(|(run, _)| run), Calls(Vec::new()));
     match ended {
         Some(Ok(committed)) => {
@@ -70,12 +72,17 @@ pub(super) fn call_with_company(first: Run, handler: &TransactionalFn) {
         }
     }
     for run in calls.0.into_iter().flatten().chain(group).chain(failed) {
-        let state = run.state.clone();
-        if let Runner::Transactional(handler) = &state.handlers[run.job.lease.handler].runner {
-            call_in_transaction(vec![run], handler);
-        }
+        // On this thread, one job that waits for a row would hold up all those after it.
+        shared_jobs::pass_on(&run.state.clone(), || call_alone(run)).into_iter().for_each(|call| call());
     }
     next.into_iter().for_each(|run_job| run_job());
+}
+
+fn call_alone(run: Run) {
+    let state = run.state.clone();
+    if let Runner::Transactional(handler) = &state.handlers[run.job.lease.handler].runner {
+        call_in_transaction(vec![run], handler);
+    }
 }
 
 fn start(group: &mut [Run]) -> Inputs {
@@ -101,7 +108,7 @@ fn transact(
     group: &[Run],
     payloads: Vec<String>,
     handler: &TransactionalFn,
-    company: Option<&RefCell<Company>>,
+    shared: Option<&RefCell<SharedJobs>>,
 ) -> Ended {
     let (first, mut payloads) = (&group[0], Some(payloads));
     let any_may_start = || group.iter().any(Run::may_start);
@@ -120,7 +127,7 @@ fn transact(
             if result.has_failure() {
                 return Err(Some(result));
             }
-            company
+            shared
                 .is_none_or(|it| it.borrow_mut().gather(first, began, transaction))
                 .then_some(result)
                 .ok_or(None)
@@ -133,8 +140,10 @@ fn transact(
             let mut writes = Vec::from_iter(
                 with_row.map(|(run, own)| write(run, own.clone().and_then(Result::ok).flatten())),
             );
-            if let Some(company) = company {
-                writes.extend(company.borrow().done.iter().map(|(run, value)| write(run, value.clone())));
+            if let Some(shared) = shared {
+                writes.extend(
+                    shared.borrow().company.done.iter().map(|(run, value)| write(run, value.clone())),
+                );
             }
             writes
         };

@@ -6,7 +6,9 @@ pub(super) mod inline_claim;
 pub(super) mod outcome;
 pub(crate) mod program;
 pub(super) mod run;
+mod shared_jobs;
 mod sharing;
+mod transactional_step;
 mod workflow;
 
 use std::sync::Arc;
@@ -63,7 +65,7 @@ fn run_blocking(state: &Arc<ExecutorState>, job: QueuedJob) {
             run.end_with(run.job.lease.span.get().in_scope(|| catch_panic(|| handler(payload, attempt))));
         }
         Runner::BlockingBatch(handler) => calls::call_blocking(prepare(runs_of(state, job)), handler),
-        Runner::Transactional(handler) if sharing::may_share(state, &job) => {
+        Runner::Transactional(handler) if shared_jobs::may_share(state, &job) => {
             Run::new(state, job).prepare().into_iter().for_each(|run| calls::call_with_company(run, handler));
         }
         Runner::Transactional(handler) => calls::call_in_transaction(prepare(runs_of(state, job)), handler),

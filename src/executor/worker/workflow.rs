@@ -9,9 +9,9 @@ use crate::error::Result;
 use crate::executor::policy::PoolKind;
 use crate::executor::state::{Attempt, Lease, OwnCommit, Registered, WorkflowRun};
 use crate::executor::worker::outcome;
-use crate::job::{JobResult, RetryPolicy};
+use crate::job::RetryPolicy;
 use crate::model::{Checkpoint, Ordinal, RunOutcome, WakeHints, Write};
-use crate::store::{NotCommitted, Store, Transaction};
+use crate::store::Store;
 
 impl WorkflowRun {
     pub fn lease(&self) -> &Arc<Lease> {
@@ -96,45 +96,6 @@ impl WorkflowRun {
         let spawn = |worker| super::spawn(&self.state, PoolKind::Threads, worker);
         if let Err(step) = self.state.pools[PoolKind::Threads as usize].push_step(Box::new(step), &spawn) {
             tokio::task::spawn_blocking(step);
-        }
-    }
-
-    /// Runs a step in the transaction that writes its checkpoint. `work` returns `None` if the step must not commit.
-    ///
-    /// The result is `None` for such a step, and an outcome if the workflow must give up its lock.
-    pub fn transact(
-        &self,
-        timeout: Timeout,
-        work: impl FnOnce(&mut Transaction<'_>) -> JobResult<Option<Checkpoint>>,
-    ) -> Result<Option<JobResult>, RunOutcome> {
-        let (lease, mut work) = (self.lease(), Some(work));
-        let ended = self.state.persist(
-            || self.may_go_on(),
-            || {
-                let work = |transaction: &mut Transaction<'_>| {
-                    let work = work.take().expect("a transaction that began is not repeated");
-                    work(transaction).map_err(Some)?.map(Arc::new).ok_or(None)
-                };
-                let finish =
-                    |checkpoint: &Arc<Checkpoint>| Some((lease.token, Write::Checkpoint(checkpoint.clone())));
-                self.state.store.transaction(timeout, &|| !self.may_go_on(), work, finish)
-            },
-        );
-        match ended.flatten() {
-            Some(Ok(committed)) => {
-                self.state.wakeups.follow_up(committed.wake_hints);
-                Ok(Some(Ok(())))
-            }
-            None | Some(Err(NotCommitted::Work { error: None, .. })) => Ok(None),
-            Some(Err(NotCommitted::LockLost(_) | NotCommitted::RowHeld(_))) => Err(lease.release()),
-            // The commit may have gone through, which only a replay can tell.
-            Some(Err(
-                NotCommitted::Work { cut_off: true, .. } | NotCommitted::Commit { cut_off: true, .. },
-            )) => Err(self.crashed()),
-            Some(Err(NotCommitted::Work { error: Some(error), .. })) => Ok(Some(Err(error))),
-            Some(Err(NotCommitted::Commit { error, .. })) => {
-                Ok(Some(Err(format!("the commit failed: {error}").into())))
-            }
         }
     }
 

@@ -65,18 +65,28 @@ fn fast_path(backend: &dyn Backend, conn: &mut Conn<'_>, writes: &[(LockToken, W
             Some(backend.checkpoint(conn, &[only], true)?.map(|missed| missed.is_empty()))
         }
         _ if writes.iter().all(|(token, write)| token.seems_plain && may_go_fast(conn, write)) => {
-            Some(finish_all(backend, conn, &Vec::from_iter(writes.iter().map(|&(token, _)| token))))
+            let tokens = Vec::from_iter(writes.iter().map(|&(token, _)| token));
+            let request = SuccessorRequest::default();
+            Some(all_or_none(conn, |conn| backend.finish(conn, &tokens, &request, &mut Default::default())))
+        }
+        _ if writes.iter().all(|(_, write)| write.is_simple()) => {
+            Some(all_or_none(conn, |conn| backend.checkpoint(conn, &Vec::from_iter(writes), false)))
         }
         _ => None,
     }
 }
 
+/// Takes back what a fast path has written, unless it has missed nothing.
+///
 /// If a failure has taken the whole transaction with it, the savepoint is gone too, and going back to it fails. So the
 /// jobs never finish without the handler's writes.
-fn finish_all(backend: &dyn Backend, conn: &mut Conn<'_>, tokens: &[LockToken]) -> QueryResult<bool> {
+fn all_or_none(
+    conn: &mut Conn<'_>,
+    path: impl FnOnce(&mut Conn<'_>) -> Shortcut<Vec<usize>>,
+) -> QueryResult<bool> {
     conn.before_commit()?;
     conn.run_script("SAVEPOINT fusee_batch")?;
-    match backend.finish(conn, tokens, &SuccessorRequest::default(), &mut Default::default()) {
+    match path(conn) {
         Some(Ok(missed)) if missed.is_empty() => Ok(true),
         Some(Err(error)) if !Fault::of(&error).is_about_a_row() => Err(error),
         _ => conn.run_script("ROLLBACK TO SAVEPOINT fusee_batch").map(|()| false),

@@ -20,29 +20,40 @@ use crate::store::sql::fault::Fault;
 /// How long a transaction may idle if its handler has no timeout. Without any limit, a frozen process would hold its
 /// rows for ever.
 const IDLE_LIMIT: Duration = Duration::from_secs(3600);
+/// How long a shared transaction waits for a job's row that another holds. Waiting longer would hold up its other jobs.
+const SHARED_WAIT: Duration = Duration::from_millis(5);
 
 /// An open transaction. It commits if the code that it was given to returns `Ok`.
-pub(crate) struct Transaction<'a>(Conn<'a>);
+pub(crate) struct Transaction<'a> {
+    conn: Conn<'a>,
+    is_shared: bool,
+}
 
 impl Transaction<'_> {
     /// The connection, whose type [`Store::check_kind`] must have accepted.
     pub fn connection<C: DatabaseConnection>(&mut self) -> &mut C {
-        (self.0.driver as &mut dyn Any).downcast_mut().expect("the kind was checked")
+        (self.conn.driver as &mut dyn Any).downcast_mut().expect("the kind was checked")
     }
 
-    /// The savepoint is never released, which would cost a round trip. A later one hides it.
+    /// Lets another job or step join. The savepoint is never released, which would cost a round trip. A later one hides it.
     pub fn set_savepoint(&mut self) -> QueryResult<()> {
-        self.0.run_script("SAVEPOINT fusee_job")
+        const SAVEPOINT: &str = "SAVEPOINT fusee_job";
+        self.is_shared = true;
+        // diesel makes three round trips of a script on MariaDB, and one of a prepared statement.
+        match self.conn.scope.server.is_mariadb {
+            true => self.conn.execute(self.conn.sql(SAVEPOINT, [])).map(drop),
+            false => self.conn.run_script(SAVEPOINT),
+        }
     }
 
     pub fn roll_back_to_savepoint(&mut self) -> QueryResult<()> {
-        self.0.run_script("ROLLBACK TO SAVEPOINT fusee_job")
+        self.conn.run_script("ROLLBACK TO SAVEPOINT fusee_job")
     }
 }
 
 impl AsConnection for Transaction<'_> {
     fn driver(&mut self) -> DriverRef<'_> {
-        DriverRef(self.0.driver)
+        DriverRef(self.conn.driver)
     }
 }
 
@@ -89,12 +100,14 @@ impl Store {
             loan.conn(scope).begin(Purpose::Application, idle_limit)?;
             Ok(loan)
         })?;
-        let result = work(&mut Transaction(loan.conn(&self.connections.scope)));
+        let mut transaction = Transaction { conn: loan.conn(&self.connections.scope), is_shared: false };
+        let result = work(&mut transaction);
+        let longest_wait = if transaction.is_shared { SHARED_WAIT } else { limit / 2 };
         let finish = result.as_ref().ok().map(|value| Vec::from_iter(finish(value)));
         let ending = self.connections.limited(&turn.checkout, limit, move |scope| {
             let conn = &mut loan.conn(scope);
             let commit_result =
-                finish.map_or(Ok(Fence::Lost(Vec::new())), |finish| commit(conn, &finish, limit / 2));
+                finish.map_or(Ok(Fence::Lost(Vec::new())), |finish| commit(conn, &finish, longest_wait));
             let is_fit = tidy_up(conn, matches!(commit_result, Ok(Fence::Passed))).is_ok();
             let wake_hints = conn.wake_hints;
             if is_fit {

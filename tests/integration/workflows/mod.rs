@@ -7,6 +7,7 @@ mod crashes;
 mod deploys;
 mod races;
 mod results;
+mod sharing;
 mod signals;
 mod steps;
 
@@ -22,7 +23,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::support::{Db, QUICK_POLLS, Setting, wait_until};
 
-pub const TESTS: [&[crate::Test]; 9] = [
+pub const TESTS: [&[crate::Test]; 10] = [
     children::TESTS,
     command::TESTS,
     compensation::TESTS,
@@ -30,6 +31,7 @@ pub const TESTS: [&[crate::Test]; 9] = [
     deploys::TESTS,
     races::TESTS,
     results::TESTS,
+    sharing::TESTS,
     signals::TESTS,
     steps::TESTS,
 ];

@@ -202,11 +202,12 @@ where
                 [(transfer.from, -i64::from(transfer.amount)), (transfer.to, transfer.amount.into())];
             book(connection, &prefix, changes.into(), Some(transfer.n))
         });
+        let share = |handler: Handler| if shares_commits { handler.share_commits() } else { handler };
         let handlers = [
-            if shares_commits { transferring.share_commits() } else { transferring },
-            Handler::workflow(move |SlowTransfer(transfer), flow| {
+            share(transferring),
+            share(Handler::workflow(move |SlowTransfer(transfer), flow| {
                 transfer_slowly::<C>(transfer, flow, flow_prefix.clone())
-            }),
+            })),
             Handler::blocking_with_result(|Quote(amount), _| Ok(amount)),
         ];
         handlers.map(|handler| handler.retry(RetryPolicy::forever(Duration::from_millis(50)))).into()

@@ -54,7 +54,7 @@ pub struct Shape {
     /// Have the handler take up to this many jobs in one call
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=10_000))]
     batch: Option<u16>,
-    /// Give each transactional job a commit of its own, which otherwise --tuned lets jobs share
+    /// Give each transactional job or step a commit of its own, which otherwise --tuned lets them share
     #[arg(long)]
     pub own_commits: bool,
     /// Have each run take this long

@@ -61,7 +61,11 @@ pub fn run() -> anyhow::Result<()> {
         workload => spec.shape.handlers(&*bank, matches!(workload, Workload::Serial | Workload::Join)),
     };
     if spec.workload.is_of_workflows() || spec.has_sleepers {
-        handlers.extend(flows::handlers(bank.clone(), spec.shape.handler.unwrap_or(Kind::Async)));
+        handlers.extend(flows::handlers(
+            bank.clone(),
+            spec.shape.handler.unwrap_or(Kind::Async),
+            !spec.shape.own_commits,
+        ));
     }
     drop(bank);
     let mut builder = handlers.into_iter().fold(Engine::builder(&settings), EngineBuilder::handler);
