@@ -183,8 +183,8 @@ impl Backend for SqliteBackend {
     }
 
     /// Binding a value costs as much as storing it, so what the jobs share is bound once.
-    fn insert(&self, conn: &mut Conn<'_>, jobs: &[ValidJob]) -> Shortcut<()> {
-        let first = &jobs[0];
+    fn insert(&self, conn: &mut Conn<'_>, jobs: &[&ValidJob]) -> Shortcut<()> {
+        let first = jobs[0];
         if !jobs.iter().all(|job| job.is_plain_like(first)) {
             return None;
         }

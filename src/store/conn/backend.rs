@@ -220,7 +220,7 @@ pub(crate) trait Backend: Syntax {
     // Fast paths. Each does what the portable code does, and returns `None` to leave the work to that.
 
     /// Inserts a run of jobs that is small enough for one message to the server.
-    fn insert(&self, _conn: &mut Conn<'_>, _jobs: &[ValidJob]) -> Shortcut<()> {
+    fn insert(&self, _conn: &mut Conn<'_>, _jobs: &[&ValidJob]) -> Shortcut<()> {
         None
     }
 

@@ -1,5 +1,7 @@
 //! Writes new jobs.
 
+use std::cmp::Reverse;
+
 use diesel::QueryResult;
 
 use crate::job::{Due, ValidJob};
@@ -15,7 +17,7 @@ const STATEMENT_BYTES: usize = 6 << 20;
 const ROW_BYTES: usize = 1200;
 
 /// Splits jobs into runs that one statement each can insert.
-fn runs<'a>(backend: &dyn Backend, mut jobs: &'a [ValidJob]) -> Vec<&'a [ValidJob]> {
+fn runs<'a, 'j>(backend: &dyn Backend, mut jobs: &'a [&'j ValidJob]) -> Vec<&'a [&'j ValidJob]> {
     let mut runs = Vec::new();
     while !jobs.is_empty() {
         let mut bytes = 0;
@@ -39,12 +41,17 @@ fn runs<'a>(backend: &dyn Backend, mut jobs: &'a [ValidJob]) -> Vec<&'a [ValidJo
 
 /// Whether storing these jobs takes one statement, and so is atomic by itself.
 pub(crate) fn is_one_statement(backend: &dyn Backend, jobs: &[ValidJob]) -> bool {
-    jobs.iter().all(|job| job.links.is_none()) && runs(backend, jobs).len() <= 1
+    jobs.iter().all(|job| job.links.is_none()) && runs(backend, &Vec::from_iter(jobs)).len() <= 1
 }
 
 /// Inserts the jobs' own rows, and nothing that goes with them.
+///
+/// Jobs of one priority are claimed together, so they are stored together. If priorities shared pages, each page would be
+/// written again for each of them.
 pub(crate) fn rows(conn: &mut Conn<'_>, jobs: &[ValidJob]) -> QueryResult<()> {
-    runs(conn.backend, jobs).into_iter().try_for_each(|run| {
+    let mut jobs = Vec::from_iter(jobs);
+    jobs.sort_by_key(|job| Reverse(job.priority));
+    runs(conn.backend, &jobs).into_iter().try_for_each(|run| {
         conn.fast_path(|backend, conn| backend.insert(conn, run)).unwrap_or_else(|| with_values(conn, run))
     })
 }
@@ -53,14 +60,14 @@ pub(crate) fn exclusive_key(job: &ValidJob) -> Option<&str> {
     job.links.as_ref()?.exclusive.as_ref().map(|key| key.as_str())
 }
 
-pub(crate) fn links_as_json(jobs: &[ValidJob]) -> Vec<Option<String>> {
+pub(crate) fn links_as_json(jobs: &[&ValidJob]) -> Vec<Option<String>> {
     jobs.iter().map(|job| job.links.as_ref().map(|links| links.to_json())).collect()
 }
 
-fn with_values(conn: &mut Conn<'_>, jobs: &[ValidJob]) -> QueryResult<()> {
+fn with_values(conn: &mut Conn<'_>, jobs: &[&ValidJob]) -> QueryResult<()> {
     let links = links_as_json(jobs);
     // Binding a value costs about as much as storing it, so the columns that few jobs use are left out if none does.
-    let is_plain = jobs.iter().all(ValidJob::is_plain);
+    let is_plain = jobs.iter().all(|job| job.is_plain());
     let mut sql = conn.sql("INSERT INTO {jobs} (id, state, queue, job_type, priority, due_at, payload", []);
     sql = sql.push(
         if is_plain {

@@ -18,7 +18,7 @@ use crate::store::sql::{Row, Sql, values};
 /// It follows the columns that every database returns for a claimed job.
 const ADDRESS_COLUMN: usize = 13;
 
-pub(super) fn insert(conn: &mut Conn<'_>, jobs: &[ValidJob]) -> QueryResult<()> {
+pub(super) fn insert(conn: &mut Conn<'_>, jobs: &[&ValidJob]) -> QueryResult<()> {
     let links = insert::links_as_json(jobs);
     conn.execute(push_insert(call(conn), jobs, &links)).map(drop)
 }
@@ -128,6 +128,7 @@ pub(super) fn insert_and_claim(
     jobs: &[ValidJob],
     request: &ClaimRequest,
 ) -> QueryResult<Claim> {
+    let jobs = &Vec::from_iter(jobs);
     let links = insert::links_as_json(jobs);
     // The claim takes the insert's count, and so comes after it.
     let select = conn.sql("SELECT claimed.* FROM ", []).reusable(conn.scope.has_sessions);
@@ -218,7 +219,7 @@ fn call<'s>(conn: &Conn<'s>) -> Sql<'s> {
     conn.sql("SELECT * FROM ", []).reusable(conn.scope.has_sessions)
 }
 
-fn push_insert<'a>(sql: Sql<'a>, jobs: &'a [ValidJob], links: &'a [Option<String>]) -> Sql<'a> {
+fn push_insert<'a>(sql: Sql<'a>, jobs: &'a [&ValidJob], links: &'a [Option<String>]) -> Sql<'a> {
     let due = |job: &ValidJob| insert::due_time(job.due);
     sql.push(
         "{insert_jobs}(?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
@@ -234,10 +235,10 @@ fn push_insert<'a>(sql: Sql<'a>, jobs: &'a [ValidJob], links: &'a [Option<String
             ints(jobs, |job| initial_flags(job).bits()).once_if_alike(),
             sparse_texts(jobs, |job| job.retry.as_deref()),
             sparse_texts(jobs, |job| job.series.as_deref()),
-            sparse_texts(jobs, insert::exclusive_key),
+            sparse_texts(jobs, |job| insert::exclusive_key(job)),
             sparse_texts(links, Option::as_deref),
             sparse_texts(jobs, |job| job.metadata.as_deref()),
-            sparse_texts(jobs, ValidJob::tenant),
+            sparse_texts(jobs, |job| job.tenant()),
         ],
     )
 }

@@ -279,7 +279,7 @@ impl Backend for PostgresBackend {
     }
 
     /// Arrays pay only from the second job on.
-    fn insert(&self, conn: &mut Conn<'_>, jobs: &[ValidJob]) -> Shortcut<()> {
+    fn insert(&self, conn: &mut Conn<'_>, jobs: &[&ValidJob]) -> Shortcut<()> {
         (jobs.len() > 1).then(|| functions::insert(conn, jobs))
     }
 
