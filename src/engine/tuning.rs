@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use super::Client;
 use crate::config::Settings;
+use crate::model::JOBS_PER_SHARED_CLAIM;
 
 /// Sizes that keep every thread busy.
 #[derive(Clone, Debug, Serialize)]
@@ -77,8 +78,8 @@ impl Advice {
 }
 
 fn ceiling(batch: u64, threads: u64, commit: Duration) -> String {
-    let (rate, break_even) =
-        (batch as f64 / commit.as_secs_f64(), commit.mul_f64(threads as f64 / batch as f64));
+    let jobs = batch.max(JOBS_PER_SHARED_CLAIM as u64) as f64;
+    let (rate, break_even) = (jobs / commit.as_secs_f64(), commit.mul_f64(threads as f64 / jobs));
     format!(
         ": at {commit:.1?} a commit, an instance starts at most {rate:.0} a second, \
          which binds for jobs under {break_even:.0?}"

@@ -70,6 +70,10 @@ pub(crate) struct PollPage {
 /// Claims of at least this many jobs run one at a time on a server. PostgreSQL's `claim` function has the same number.
 pub(crate) const LARGE_CLAIM: usize = 100;
 
+/// Under a backlog, claims that are smaller than this share a commit, up to this many jobs in all. With a commit each,
+/// the default batch size would limit an instance to two jobs for each sync of the disk.
+pub(crate) const JOBS_PER_SHARED_CLAIM: usize = 64;
+
 /// Up to `limit` jobs of one lane, from a position on.
 #[derive(Clone, Debug)]
 pub(crate) struct Slice {
@@ -90,6 +94,8 @@ pub(crate) struct ClaimRequest {
     /// For a lane that has tenants, whose turn it is.
     pub rotation: Rotation,
     pub most: usize,
+    /// The most jobs that one query locks. It does not bind a lane that has tenants.
+    pub per_query: usize,
     pub lock_time: Duration,
     /// Locks that ended by this time are taken over. The default takes none.
     pub expired_by: DbTime,
@@ -111,6 +117,8 @@ pub(crate) struct Claim {
     pub jobs: Vec<ClaimedJob>,
     /// Candidates whose version changed between reading and locking.
     pub conflicts: usize,
+    /// How many queries it has made beyond the first.
+    pub further_queries: usize,
     /// Set if the claim was limited, for example by its queue's port: either how many jobs it was allowed, or how
     /// long to wait before the next.
     pub allowance: Option<Result<usize, Duration>>,

@@ -154,6 +154,7 @@ impl Topics {
             slices: plan.slices.clone(),
             rotation: std::mem::take(&mut plan.rotation),
             most: plan.most,
+            per_query: plan.most,
             lock_time,
             expired_by: if takes_expired { self.clocks.0 } else { DbTime::default() },
             spare_own: false,

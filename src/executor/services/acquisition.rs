@@ -12,7 +12,9 @@ use crate::executor::services::{Next, Service};
 use crate::executor::signal::Latch;
 use crate::executor::state::{ExecutorState, JobSource, LeaseGuard};
 use crate::executor::worker::dispatch::ClaimedBatch;
-use crate::model::{ClaimRequest, JobKind, Lane, LockToken, PollRequest, Position, SuccessorRequest};
+use crate::model::{
+    ClaimRequest, JOBS_PER_SHARED_CLAIM, JobKind, Lane, LockToken, PollRequest, Position, SuccessorRequest,
+};
 use crate::time::DbTime;
 
 pub(crate) struct Acquisition {
@@ -29,6 +31,8 @@ pub(crate) struct Acquisition {
     /// When the tenants' cursors were last rewound. That costs a walk over their finished jobs, and the cheapest poll
     /// says nothing of how long it is, so it is done once each wait time.
     tenants_rewound_at: Instant,
+    /// How many jobs the last claim has locked.
+    last_claimed: usize,
     /// The room that the claim under way has reserved, which a panic must give back.
     reserved: Option<Reservation>,
 }
@@ -75,6 +79,7 @@ impl Acquisition {
             expired_by: DbTime::default(),
             spare_own: false,
             tenants_rewound_at: Instant::now(),
+            last_claimed: 0,
             reserved: None,
         }
     }
@@ -107,6 +112,7 @@ impl Acquisition {
         // Rests go by the real clock, so here each port is asked again.
         self.lanes.rests().for_each(|(queue, _)| self.source.signal.slot_freed(queue));
         self.lanes.rewind_tenants();
+        self.last_claimed = 0;
         self.poll()?;
         while self.state.load().queued == 0 && self.try_step()?.is_none() {}
         Ok(())
@@ -143,7 +149,10 @@ impl Acquisition {
         self.exchange_ranks();
         let pools = self.lanes.pools_with_work();
         let batch = self.state.budget.fitting(self.source.config.batch_size);
-        if let Some(room) = self.state.capacity.reserve(self.source_id, &pools, batch) {
+        // Batches share a commit only as a backlog shows, so that a few jobs still spread over the instances.
+        let batches = (2 * self.last_claimed).min(JOBS_PER_SHARED_CLAIM) / batch;
+        let wanted = self.state.budget.fitting(batch * batches.max(1));
+        if let Some(room) = self.state.capacity.reserve(self.source_id, &pools, wanted) {
             return self.claim(room, batch).map(|()| None);
         }
         let next_poll = self.schedule.next_poll(now, !pools.is_empty());
@@ -203,8 +212,10 @@ impl Acquisition {
         self.reserved = Some(room);
         let mut plan = self.lanes.plan(room.pool, room.jobs, state.store.lanes_per_claim());
         plan.most = state.budget.fitting(plan.most);
+        let per_query = batch.max(plan.targets[0].batch_size);
         if plan.slices[0].lane.has_tenants {
-            plan.most = plan.most.min(plan.rotation.largest_claim().max(plan.targets[0].batch_size));
+            plan.most =
+                plan.most.min(per_query).min(plan.rotation.largest_claim().max(plan.targets[0].batch_size));
             state.capacity.expect_tenants();
         }
         state.before_claim(&plan.slices[0].lane);
@@ -213,6 +224,7 @@ impl Acquisition {
             slices: plan.slices.clone(),
             rotation: std::mem::take(&mut plan.rotation),
             most: plan.most,
+            per_query,
             lock_time: self.source.config.lock_time,
             expired_by: self.expired_by,
             spare_own: self.spare_own,
@@ -222,12 +234,13 @@ impl Acquisition {
         let claim = self.attempt(|| self.source.claim(request));
         self.reserved = None;
         let locked = claim.as_ref().map_or(0, |claim| claim.jobs.len());
+        self.last_claimed = locked;
         state.capacity.take(Reservation { jobs: locked.saturating_sub(room.jobs), ..room });
         state.capacity.unreserve(Reservation { jobs: room.jobs.saturating_sub(locked), ..room });
         state.unconfirmed[self.source_id]
             .fetch_or(matches!(claim, Err(Error::Database(_) | Error::Timeout(_))), SeqCst);
         let mut claim = claim?;
-        state.counters.claims.fetch_add(1, Relaxed);
+        state.counters.claims.fetch_add(1 + claim.further_queries as u64, Relaxed);
         state.counters.conflicts.fetch_add(claim.conflicts as u64, Relaxed);
 
         let Some(needs_poll) = self.lanes.take_in(&mut plan, &mut claim) else { return Ok(()) };

@@ -103,6 +103,7 @@ impl JobPool for ExecutorState {
             slices: vec![slice],
             rotation: Default::default(),
             most,
+            per_query: most,
             lock_time: state.sources[ASYNC_SOURCE].config.lock_time,
             expired_by: DbTime::default(),
             spare_own: false,

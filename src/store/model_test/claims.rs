@@ -88,6 +88,7 @@ impl Game {
             slices: slices.clone(),
             rotation,
             most,
+            per_query: if self.one_in(3) { self.random.usize(1..=most) } else { most },
             lock_time,
             expired_by,
             spare_own,

@@ -4,7 +4,7 @@ use diesel::QueryResult;
 
 use crate::error::Result;
 use crate::job::{InstanceId, Series};
-use crate::model::{Claim, ClaimRequest, ClaimedJob, JobKind, Lane, LockToken, Pick, Position, State};
+use crate::model::{Claim, ClaimRequest, ClaimedJob, JobKind, Lane, LockToken, Pick, Position, Slice, State};
 use crate::store::conn::Conn;
 use crate::store::handle::Store;
 use crate::store::ops::turns;
@@ -39,8 +39,31 @@ impl Store {
 
 /// Claims from lanes that have no tenants.
 pub(super) fn claim_in_order(conn: &mut Conn<'_>, request: &ClaimRequest) -> QueryResult<Claim> {
+    if request.most > request.per_query {
+        return conn.transaction(|conn| claim_in_parts(conn, request));
+    }
     conn.fast_path(|backend, conn| backend.claim(conn, request))
         .unwrap_or_else(|| conn.transaction(|conn| lock_jobs(conn, request)))
+}
+
+/// Makes as many small claims as the request needs, each from where the last one ended.
+fn claim_in_parts(conn: &mut Conn<'_>, request: &ClaimRequest) -> QueryResult<Claim> {
+    let (mut whole, mut queries) = (Claim::default(), 0_usize);
+    let mut part = ClaimRequest { slices: Vec::new(), ..request.clone() };
+    for (index, slice) in request.slices.iter().enumerate() {
+        let (mut from, mut wanted) = (slice.from, slice.limit.min(request.most - whole.jobs.len()));
+        while wanted > 0 {
+            part.most = wanted.min(request.per_query);
+            part.slices = vec![Slice { from, limit: part.most, ..slice.clone() }];
+            let Claim { jobs, conflicts, .. } = claim_in_order(conn, &part)?;
+            wanted = if jobs.len() < part.most { 0 } else { wanted - part.most };
+            from = jobs.iter().map(|job| job.position().next()).fold(from, Position::max);
+            whole.jobs.extend(jobs.into_iter().map(|job| ClaimedJob { slice: index, ..job }));
+            whole.conflicts += conflicts;
+            queries += 1;
+        }
+    }
+    Ok(Claim { further_queries: queries.saturating_sub(1), ..whole })
 }
 
 /// Reads candidates and locks them on the versions read. It runs in a transaction.
