@@ -144,6 +144,7 @@ pub(crate) struct Leases {
     all: Mutex<Vec<Arc<Lease>>>,
     /// The unsettled leases, and the threads that may still add some.
     open: AtomicUsize,
+    unsettled: AtomicUsize,
     /// Opens when `open` reaches zero.
     pub drained: Latch,
 }
@@ -172,7 +173,7 @@ impl Leases {
     }
 
     pub fn count(&self) -> usize {
-        self.all.lock().iter().filter(|lease| !lease.flags.settled.load(SeqCst)).count()
+        self.unsettled.load(SeqCst)
     }
 
     pub fn any_has_lapsed(&self) -> bool {
@@ -185,6 +186,7 @@ impl Leases {
 
     pub fn settle(&self, lease: &Lease) {
         lease.flags.settled.store(true, SeqCst);
+        self.unsettled.fetch_sub(1, SeqCst);
         self.close_one();
     }
 
@@ -198,6 +200,7 @@ impl Leases {
 impl LeaseGuard {
     pub fn add(&self, leases: impl ExactSizeIterator<Item = Arc<Lease>>) {
         let open = self.0.open.fetch_add(leases.len(), SeqCst);
+        self.0.unsettled.fetch_add(leases.len(), SeqCst);
         let mut all = self.0.all.lock();
         if all.len() > 2 * open {
             all.retain(|lease| !lease.flags.settled.load(SeqCst));

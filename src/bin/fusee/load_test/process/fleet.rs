@@ -75,6 +75,7 @@ impl<'a> Fleet<'a> {
             workload: options.workload,
             prefix: prefix.clone(),
             shape,
+            instances: options.instances,
             produce,
         };
         let mut member = Member { slot, process, latest: None, has_ended: false };

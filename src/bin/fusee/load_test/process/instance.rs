@@ -17,6 +17,7 @@ use crate::load_test::jobs::shape::{Kind, RUNS, Runs, Shape, clock, tenant_name,
 use crate::load_test::jobs::{STOPPED_QUEUE, bank, flows, transfer_ports};
 use crate::load_test::options::Workload;
 
+/// For every four instances of the test. More frequent reports from many instances would take a tenth of a small machine.
 const REPORT_INTERVAL: Duration = Duration::from_millis(5);
 /// The producer waits this long, so that the instances are idle before anything is timed.
 const SETTLING_TIME: Duration = Duration::from_millis(1500);
@@ -31,6 +32,7 @@ pub struct InstanceSpec {
     pub workload: Workload,
     pub prefix: String,
     pub shape: Shape,
+    pub instances: u16,
     /// How many jobs this instance is to enqueue itself.
     pub produce: u64,
     pub has_blocked_jobs: bool,
@@ -83,6 +85,7 @@ pub fn run() -> anyhow::Result<()> {
 
     let cpu_before = cpu_seconds();
     engine.start()?;
+    let report_interval = REPORT_INTERVAL * u32::from(spec.instances.div_ceil(4));
     let (failure, end) = crossbeam_channel::bounded(2);
     let (client, input_ended) = (engine.client().clone(), failure.clone());
     std::thread::spawn(move || {
@@ -98,7 +101,7 @@ pub fn run() -> anyhow::Result<()> {
     };
     let mut last_reported = 0;
     loop {
-        match end.recv_timeout(REPORT_INTERVAL) {
+        match end.recv_timeout(report_interval) {
             Err(RecvTimeoutError::Timeout) => {}
             ending => break ending??,
         }
