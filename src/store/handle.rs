@@ -62,6 +62,11 @@ impl Store {
         self.backend.is_embedded()
     }
 
+    /// How many transactions of the application's can be open at once.
+    pub fn most_transactions(&self) -> usize {
+        self.connections.most_transactions()
+    }
+
     /// What counts as the time for timers in memory.
     pub fn local_time(&self) -> DbTime {
         self.connections.scope.clock.now()

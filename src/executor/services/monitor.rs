@@ -112,7 +112,7 @@ fn release_stuck(state: &ExecutorState, expected_starts: &mut [u64; 2]) {
             state.capacity.forget_run_times(pool);
             state.release_queued(pool);
         }
-        expected_starts[pool as usize] = started + state.pools[pool as usize].queued() as u64;
+        expected_starts[pool as usize] = started + state.queued(pool) as u64;
     }
 }
 

@@ -1,6 +1,6 @@
 //! What an executor's threads share, and how a job leaves the workers.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -14,8 +14,8 @@ use crate::executor::policy::{
 };
 use crate::executor::signal::{AsyncRuntime, AtomicInstant, Latch, SourceSignal, Threads, Wakeups};
 use crate::executor::state::{
-    Gathering, JobSource, Lease, Leases, Observers, Outbox, Pool, Registered, ServiceHealth, Sizes,
-    StopSignal, TransactionalStep, Watcher,
+    Gathering, JobSource, Lease, Leases, Observers, Outbox, Pool, Registered, ServiceHealth, SharingQueue,
+    Sizes, StopSignal, TransactionalStep, Watcher,
 };
 use crate::job::{QueueName, Tally};
 use crate::model::{Lane, Load, RunOutcome};
@@ -92,9 +92,9 @@ pub(crate) struct ExecutorState {
     pub gathering: Gathering,
     /// Until then, sharing commits is paused.
     pub shares_commits_from: AtomicInstant,
-    /// The steps that may share a commit and wait for a worker. The job pool has a turn queued for each, which does nothing
-    /// if it finds that they have all joined transactions.
-    pub sharing_steps: Mutex<VecDeque<Box<dyn TransactionalStep>>>,
+    /// These have left the job pool's queue, and still count as queued.
+    pub sharing_jobs: SharingQueue<QueuedJob>,
+    pub sharing_steps: SharingQueue<Box<dyn TransactionalStep>>,
     pub quarantine: Quarantine,
     pub outbox: Outbox,
     /// Many workflows can wake at once, and must not each take a thread to wait for a connection.
@@ -168,7 +168,8 @@ impl ExecutorState {
             unconfirmed: Default::default(),
             pools: [threads, async_tasks].map(|sizes| Pool::new(sizes, places)),
             gathering: Gathering::default(),
-            sharing_steps: Mutex::default(),
+            sharing_jobs: SharingQueue::new(store.most_transactions()),
+            sharing_steps: SharingQueue::new(store.most_transactions()),
             shares_commits_from: AtomicInstant::new(Instant::now()),
             quarantine: Quarantine::default(),
             outbox: Outbox::default(),
@@ -205,9 +206,14 @@ impl ExecutorState {
         let ExecutorConfig { max_threads, max_async_handlers, queue_size, .. } = self.config;
         let (threads, queued) = (
             self.pools[PoolKind::Threads as usize].workers(),
-            self.pools.iter().map(|pool| pool.queued()).sum(),
+            PoolKind::ALL.into_iter().map(|pool| self.queued(pool)).sum(),
         );
         Load { threads, max_threads, max_async_handlers, queued, queue_size, held: self.leases.count() }
+    }
+
+    pub fn queued(&self, pool: PoolKind) -> usize {
+        self.pools[pool as usize].queued()
+            + if pool == PoolKind::Threads { self.sharing_jobs.len() } else { 0 }
     }
 
     pub fn heartbeat(&self) -> crate::Result<()> {
@@ -302,7 +308,8 @@ impl ExecutorState {
     }
 
     pub fn release_queued(&self, pool: PoolKind) {
-        for first in self.pools[pool as usize].take_queued() {
+        let sharing = (pool == PoolKind::Threads).then(|| self.sharing_jobs.take_all());
+        for first in sharing.into_iter().flatten().chain(self.pools[pool as usize].take_queued()) {
             if !first.has_place {
                 self.capacity.free_place(pool);
             }

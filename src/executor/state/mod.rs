@@ -10,6 +10,7 @@ pub(super) mod observers;
 pub(super) mod outbox;
 pub(super) mod own_commit;
 pub(super) mod pool;
+pub(super) mod sharing_queue;
 pub(super) mod source;
 pub(super) mod transactional_step;
 
@@ -26,5 +27,6 @@ pub(super) use self::observers::{Observers, Outcome, Watcher};
 pub(super) use self::outbox::{Outbox, Report};
 pub(super) use self::own_commit::{OwnCommit, OwnWrite};
 pub(super) use self::pool::{BlockingStep, Pool, Sizes, Worker};
+pub(super) use self::sharing_queue::SharingQueue;
 pub(super) use self::source::JobSource;
 pub(super) use self::transactional_step::{StepEnding, TransactionalStep};

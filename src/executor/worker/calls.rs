@@ -7,7 +7,7 @@
 use std::cell::RefCell;
 use std::time::Instant;
 
-use crate::executor::state::{AsyncBatchFn, BatchResult, BlockingBatchFn, Inputs, Runner, TransactionalFn};
+use crate::executor::state::{AsyncBatchFn, BatchResult, BlockingBatchFn, Inputs, TransactionalFn};
 use crate::executor::worker::outcome;
 use crate::executor::worker::run::{Ending, Run};
 use crate::executor::worker::shared_jobs::{self, SharedJobs};
@@ -45,7 +45,9 @@ pub(super) fn call_in_transaction(runs: Vec<Run>, handler: &TransactionalFn) {
 }
 
 /// Calls a job's handler in a transaction that queued jobs may join.
-pub(super) fn call_with_company(first: Run, handler: &TransactionalFn) {
+pub(super) fn call_with_company(first: Run) {
+    let (state, index) = (first.state.clone(), first.job.lease.handler);
+    let handler = shared_jobs::handler(&state, index);
     let payloads = Vec::from_iter(first.job.payload.clone());
     let shared = RefCell::new(SharedJobs { company: Company::new(), next: None });
     let mut group = vec![first];
@@ -73,16 +75,14 @@ pub(super) fn call_with_company(first: Run, handler: &TransactionalFn) {
     }
     for run in calls.0.into_iter().flatten().chain(group).chain(failed) {
         // On this thread, one job that waits for a row would hold up all those after it.
-        shared_jobs::pass_on(&run.state.clone(), || call_alone(run)).into_iter().for_each(|call| call());
+        shared_jobs::pass_on(&state, || call_alone(run)).into_iter().for_each(|call| call());
     }
     next.into_iter().for_each(|run_job| run_job());
 }
 
 fn call_alone(run: Run) {
-    let state = run.state.clone();
-    if let Runner::Transactional(handler) = &state.handlers[run.job.lease.handler].runner {
-        call_in_transaction(vec![run], handler);
-    }
+    let (state, index) = (run.state.clone(), run.job.lease.handler);
+    call_in_transaction(vec![run], shared_jobs::handler(&state, index));
 }
 
 fn start(group: &mut [Run]) -> Inputs {

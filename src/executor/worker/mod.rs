@@ -65,8 +65,11 @@ fn run_blocking(state: &Arc<ExecutorState>, job: QueuedJob) {
             run.end_with(run.job.lease.span.get().in_scope(|| catch_panic(|| handler(payload, attempt))));
         }
         Runner::BlockingBatch(handler) => calls::call_blocking(prepare(runs_of(state, job)), handler),
-        Runner::Transactional(handler) if shared_jobs::may_share(state, &job) => {
-            Run::new(state, job).prepare().into_iter().for_each(|run| calls::call_with_company(run, handler));
+        Runner::Transactional(_) if shared_jobs::may_share(state, &job) => {
+            state.sharing_jobs.push(job);
+            state.sharing_jobs.take_turn(|job| {
+                Run::new(state, job).prepare().into_iter().for_each(calls::call_with_company)
+            });
         }
         Runner::Transactional(handler) => calls::call_in_transaction(prepare(runs_of(state, job)), handler),
         _ => unreachable!("async handlers have a pool of their own"),

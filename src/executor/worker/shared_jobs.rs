@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use crate::executor::policy::{Isolation, PoolKind, StartRule};
-use crate::executor::state::{BatchResult, BlockingStep, ExecutorState, QueuedJob, Runner};
+use crate::executor::state::{BatchResult, BlockingStep, ExecutorState, QueuedJob, Runner, TransactionalFn};
 use crate::executor::worker::run::Run;
 use crate::executor::worker::sharing::{self, Company};
 use crate::model::Flags;
@@ -17,6 +17,7 @@ const LARGEST_PAYLOAD: usize = 64 << 10;
 pub(super) fn may_share(state: &ExecutorState, job: &QueuedJob) -> bool {
     let lease = &job.lease;
     sharing::is_allowed(state, lease)
+        && !state.stopping.is_open()
         && lease.timer.is_none()
         && !lease.stored_flags.contains(Flags::RECORDS_START)
         && matches!(job.start_rule, StartRule::MayStart { isolation: Isolation::Any, record: None })
@@ -44,11 +45,14 @@ impl SharedJobs {
     pub fn gather(&mut self, first: &Run, began: Instant, transaction: &mut Transaction<'_>) -> bool {
         let state = &first.state;
         first.job.lease.flags.timeout_at.set(None);
+        // The timeout sets how long the server lets the transaction idle.
+        let fits = |job: &QueuedJob| {
+            state.handlers[job.lease.handler].timeout == first.handler().timeout && may_share(state, job)
+        };
         let next_run = |_: &[_]| loop {
-            let job = state.pools[PoolKind::Threads as usize].take_one()?;
-            // The timeout sets how long the server lets the transaction idle.
-            let is_alike = state.handlers[job.lease.handler].timeout == first.handler().timeout;
-            if !(is_alike && may_share(state, &job)) {
+            let waiting = state.sharing_jobs.take_if(fits).ok()?;
+            let job = waiting.or_else(|| state.pools[PoolKind::Threads as usize].take_one())?;
+            if !fits(&job) {
                 let owned = state.clone();
                 self.next = pass_on(state, move || super::run_blocking(&owned, job));
                 return None;
@@ -61,10 +65,16 @@ impl SharedJobs {
     }
 }
 
+/// The handler with this index, which shares commits.
+pub(super) fn handler(state: &ExecutorState, index: usize) -> &TransactionalFn {
+    match &state.handlers[index].runner {
+        Runner::Transactional(handler) => handler,
+        _ => unreachable!("no other handler of this pool shares commits"),
+    }
+}
+
 fn call(run: &mut Run, transaction: &mut Transaction<'_>) -> Option<Option<Arc<str>>> {
-    let Runner::Transactional(handler) = &run.handler().runner else {
-        unreachable!("no other handler of this pool shares commits")
-    };
+    let handler = handler(&run.state, run.job.lease.handler);
     let input = (run.job.payload.clone().expect("it may share"), run.begin_attempt());
     let BatchResult { mut own, .. } = handler(vec![input], transaction);
     run.job.lease.flags.timeout_at.set(None);

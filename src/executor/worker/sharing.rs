@@ -10,7 +10,7 @@ use crate::executor::state::{ExecutorState, Lease};
 use crate::store::Transaction;
 
 /// A transaction takes no further member once it has run for this long.
-const OPEN_FOR: Duration = Duration::from_millis(5);
+const OPEN_FOR: Duration = Duration::from_millis(8);
 /// PostgreSQL keeps 64 savepoints of a transaction in shared memory. More would slow down every other session.
 const MOST_JOINED: usize = 60;
 /// A transaction that lasts longer has held up members that were done, perhaps in a deadlock that sharing has caused.

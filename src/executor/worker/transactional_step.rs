@@ -24,11 +24,8 @@ impl WorkflowRun {
         if !(may_share && sharing::is_allowed(&state, lease)) {
             return self.on_pool(|| call(step, false));
         }
-        state.sharing_steps.lock().push_back(step);
-        self.on_pool(move || {
-            let first = state.sharing_steps.lock().pop_front();
-            first.into_iter().for_each(|step| call(step, true));
-        });
+        state.sharing_steps.push(step);
+        self.on_pool(move || state.sharing_steps.take_turn(|step| call(step, true)));
     }
 }
 
@@ -92,12 +89,13 @@ fn next_to_join(
     joined: &[(Step, Arc<Checkpoint>)],
 ) -> Option<Step> {
     let workflow_of = |step: &dyn TransactionalStep| step.run().lease().token.id;
-    state.sharing_steps.lock().pop_front_if(|next| {
+    let fits = |next: &Step| {
         let mut members = joined.iter().map(|(step, _)| &**step).chain([first]);
         next.timeout() == first.timeout()
             && members.all(|member| workflow_of(member) != workflow_of(&**next))
             && sharing::is_allowed(state, next.run().lease())
-    })
+    };
+    state.sharing_steps.take_if(fits).ok()?
 }
 
 /// The ending of a step that was alone in its transaction.

@@ -84,8 +84,11 @@ fn all_or_none(
     conn: &mut Conn<'_>,
     path: impl FnOnce(&mut Conn<'_>) -> Shortcut<Vec<usize>>,
 ) -> QueryResult<bool> {
-    conn.before_commit()?;
-    conn.run_script("SAVEPOINT fusee_batch")?;
+    let before_commit = conn.backend.before_commit(conn.scope.lock_time, conn.is_callers);
+    conn.run_script(&format!(
+        "{}SAVEPOINT fusee_batch",
+        before_commit.map_or_default(|script| script + "; ")
+    ))?;
     match path(conn) {
         Some(Ok(missed)) if missed.is_empty() => Ok(true),
         Some(Err(error)) if !Fault::of(&error).is_about_a_row() => Err(error),

@@ -30,7 +30,7 @@ pub(super) struct Limits {
     engine: usize,
     /// Clients and transactions together.
     others: usize,
-    transactions: usize,
+    pub transactions: usize,
 }
 
 impl Limits {

@@ -125,6 +125,10 @@ impl Connections {
         })
     }
 
+    pub fn most_transactions(&self) -> usize {
+        self.writer.as_ref().unwrap_or(&self.limiter).limits.transactions
+    }
+
     /// Waits for a turn at a transaction of the application's. `None` if `give_up` said so first.
     pub fn transaction_permit(&self, give_up: &dyn Fn() -> bool) -> Result<Option<TransactionPermit>> {
         let checkout = self.check_out(Caller::Transaction, Access::Write, give_up)?;
