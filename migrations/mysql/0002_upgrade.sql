@@ -16,6 +16,16 @@ CREATE TABLE IF NOT EXISTS {settings} (
     number BIGINT NOT NULL
 ) ENGINE = InnoDB CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
 
+-- The stretch of a lane that large claims have gone through. src/store/rules/trails.rs has the rules.
+CREATE TABLE IF NOT EXISTS {trails} (
+    slot         BIGINT PRIMARY KEY,
+    lane         BIGINT NOT NULL,
+    start_due_at BIGINT NOT NULL,
+    start_seq    BIGINT NOT NULL,
+    end_due_at   BIGINT NOT NULL,
+    end_seq      BIGINT NOT NULL
+) ENGINE = InnoDB;
+
 -- The jobs that were cancelled or deleted as dead letters, for 30 days. A join on a job that is not here and has no
 -- row takes it for finished.
 CREATE TABLE IF NOT EXISTS {losses} (

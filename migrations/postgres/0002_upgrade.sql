@@ -183,6 +183,27 @@ BEGIN
     END LOOP;
 END $$;
 
+-- Large claims take turns. One that has waited for a second waits again if others have had their turns meanwhile, because
+-- claims that go ahead side by side slow each other down until none gets a turn in time. Otherwise it goes ahead, because
+-- the holder of the turn may be sending its rows to a frozen process.
+CREATE OR REPLACE FUNCTION {take_turn}(wanted_state bigint) RETURNS boolean
+LANGUAGE plpgsql SET lock_timeout = '1s'
+AS $$
+DECLARE
+    last_turn bigint;
+BEGIN
+    FOR try IN 1 .. 3 LOOP
+        last_turn := (SELECT max(left_at) FROM {trails} WHERE state = wanted_state);
+        BEGIN
+            PERFORM pg_advisory_xact_lock('{jobs}'::regclass::oid::integer, wanted_state::integer);
+            RETURN true;
+        EXCEPTION WHEN lock_not_available THEN
+            EXIT WHEN last_turn IS NOT DISTINCT FROM (SELECT max(left_at) FROM {trails} WHERE state = wanted_state);
+        END;
+    END LOOP;
+    RETURN false;
+END $$;
+
 -- Reads the first free jobs of a lane's tenants, stretch by stretch, and locks nothing. `Scan` in
 -- src/model/rotation/mod.rs has the rules. A tenant's name comes with its first job alone.
 --

@@ -4,6 +4,16 @@ CREATE TABLE {settings} (
     number INTEGER NOT NULL
 ) STRICT, WITHOUT ROWID;
 
+-- The stretch of a lane that large claims have gone through. src/store/rules/trails.rs has the rules.
+CREATE TABLE {trails} (
+    slot         INTEGER PRIMARY KEY,
+    lane         INTEGER NOT NULL,
+    start_due_at INTEGER NOT NULL,
+    start_seq    INTEGER NOT NULL,
+    end_due_at   INTEGER NOT NULL,
+    end_seq      INTEGER NOT NULL
+) STRICT;
+
 -- The jobs that were cancelled or deleted as dead letters, for 30 days. A join on a job that is not here and has no
 -- row takes it for finished.
 CREATE TABLE {losses} (

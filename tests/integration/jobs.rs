@@ -282,9 +282,7 @@ fn jobs_that_large_claims_have_passed_keep_their_place(db: &Db) {
     let engines = ["a", "b"].map(|name| db.builder(name, &[(BATCH, "200"), (MAX, "200")]).open().unwrap());
     db.await_jobs_left(300);
     drop(engines);
-    if db.flavor.postgres() {
-        assert_eq!(db.numbers("SELECT count(*) AS n FROM {}trails"), [1]);
-    }
+    assert_eq!(db.numbers("SELECT count(*) AS n FROM {}trails"), [1]);
     db.client().jobs().apply_all(&passed, fusee::Action::Resume).unwrap();
     db.enqueue_many(many(blocking, 1500..1800, &[]));
     db.enqueue_many((0..1000).flat_map(|_| ["one", "two"].map(|queue| NewJob::new(&Blank).queue(queue))));

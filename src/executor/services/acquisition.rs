@@ -7,14 +7,12 @@ use std::time::{Duration, Instant};
 
 use crate::error::{Error, Result};
 use crate::executor::policy::lanes;
-use crate::executor::policy::{Lanes, PollSchedule, Reservation, SourceId, Target};
+use crate::executor::policy::{ClaimSize, Lanes, PollSchedule, Reservation, SourceId, Target};
 use crate::executor::services::{Next, Service};
 use crate::executor::signal::Latch;
 use crate::executor::state::{ExecutorState, JobSource, LeaseGuard};
 use crate::executor::worker::dispatch::ClaimedBatch;
-use crate::model::{
-    ClaimRequest, JOBS_PER_SHARED_CLAIM, JobKind, Lane, LockToken, PollRequest, Position, SuccessorRequest,
-};
+use crate::model::{ClaimRequest, JobKind, Lane, LockToken, PollRequest, Position, SuccessorRequest};
 use crate::time::DbTime;
 
 pub(crate) struct Acquisition {
@@ -31,8 +29,7 @@ pub(crate) struct Acquisition {
     /// When the tenants' cursors were last rewound. That costs a walk over their finished jobs, and the cheapest poll
     /// says nothing of how long it is, so it is done once each wait time.
     tenants_rewound_at: Instant,
-    /// How many jobs the last claim has locked.
-    last_claimed: usize,
+    size: ClaimSize,
     /// The room that the claim under way has reserved, which a panic must give back.
     reserved: Option<Reservation>,
 }
@@ -79,7 +76,7 @@ impl Acquisition {
             expired_by: DbTime::default(),
             spare_own: false,
             tenants_rewound_at: Instant::now(),
-            last_claimed: 0,
+            size: ClaimSize::new(),
             reserved: None,
         }
     }
@@ -112,7 +109,7 @@ impl Acquisition {
         // Rests go by the real clock, so here each port is asked again.
         self.lanes.rests().for_each(|(queue, _)| self.source.signal.slot_freed(queue));
         self.lanes.rewind_tenants();
-        self.last_claimed = 0;
+        self.size = ClaimSize::new();
         self.poll()?;
         while self.state.load().queued == 0 && self.try_step()?.is_none() {}
         Ok(())
@@ -149,9 +146,7 @@ impl Acquisition {
         self.exchange_ranks();
         let pools = self.lanes.pools_with_work();
         let batch = self.state.budget.fitting(self.source.config.batch_size);
-        // Batches share a commit only as a backlog shows, so that a few jobs still spread over the instances.
-        let batches = (2 * self.last_claimed).min(JOBS_PER_SHARED_CLAIM) / batch;
-        let wanted = self.state.budget.fitting(batch * batches.max(1));
+        let wanted = self.state.budget.fitting(self.size.next(batch));
         if let Some(room) = self.state.capacity.reserve(self.source_id, &pools, wanted) {
             return self.claim(room, batch).map(|()| None);
         }
@@ -234,7 +229,7 @@ impl Acquisition {
         let claim = self.attempt(|| self.source.claim(request));
         self.reserved = None;
         let locked = claim.as_ref().map_or(0, |claim| claim.jobs.len());
-        self.last_claimed = locked;
+        self.size.record(locked, asked_at.elapsed());
         state.capacity.take(Reservation { jobs: locked.saturating_sub(room.jobs), ..room });
         state.capacity.unreserve(Reservation { jobs: room.jobs.saturating_sub(locked), ..room });
         state.unconfirmed[self.source_id]

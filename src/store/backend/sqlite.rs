@@ -17,12 +17,13 @@ use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use crate::config::DatabaseUrl;
 use crate::error::{Error, Result};
 use crate::job::ValidJob;
-use crate::model::{LockToken, SuccessorRequest, Successors, initial_state};
+use crate::model::{Claim, ClaimRequest, LockToken, SuccessorRequest, Successors, initial_state};
 use crate::store::conn::backend::{Backend, Purpose, ServerTraits, Shortcut};
 use crate::store::conn::endpoint::Endpoint;
 use crate::store::conn::{Conn, Scope};
-use crate::store::ops::owned;
+use crate::store::ops::{acquire, owned};
 use crate::store::rows::insert;
+use crate::store::rules::trails;
 use crate::store::sql::driver::Driver;
 use crate::store::sql::fault::Fault;
 use crate::store::sql::syntax::{Fragment, Syntax, usual_fragment};
@@ -165,6 +166,10 @@ impl Backend for SqliteBackend {
     /// that, its job would otherwise finish without its writes.
     fn before_commit(&self, _: Duration, is_callers: bool) -> Option<String> {
         (!is_callers).then(|| "RELEASE SAVEPOINT lost_to_a_rollback".to_owned())
+    }
+
+    fn claim(&self, conn: &mut Conn<'_>, request: &ClaimRequest) -> Shortcut<Claim> {
+        request.is_large().then(|| conn.transaction(|conn| trails::follow(conn, request, acquire::lock_jobs)))
     }
 
     fn finish(

@@ -7,5 +7,6 @@ pub(super) mod joins;
 pub(super) mod ports;
 pub(super) mod promotion;
 pub(super) mod tenants;
+pub(super) mod trails;
 pub(super) mod unique;
 pub(super) mod workflows;

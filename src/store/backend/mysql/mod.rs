@@ -22,6 +22,7 @@ use crate::store::conn::endpoint::Endpoint;
 use crate::store::conn::{Conn, Scope};
 use crate::store::ops::{acquire, owned};
 use crate::store::rows::read;
+use crate::store::rules::trails;
 use crate::store::sql::driver::Driver;
 use crate::store::sql::fault::Fault;
 use crate::store::sql::syntax::{Fragment, Syntax, usual_fragment};
@@ -279,22 +280,30 @@ impl Backend for MysqlBackend {
         ))
     }
 
-    /// Large claims take turns. Side by side, each would try the lock of every row that the others are taking. One that
-    /// has waited for a second goes ahead, because the one before it may be frozen, but as a small claim.
     fn claim(&self, conn: &mut Conn<'_>, request: &ClaimRequest) -> Shortcut<Claim> {
-        if request.most < LARGE_CLAIM || request.slices[0].lane.has_port {
-            return None;
+        request.is_large().then(|| conn.transaction(|conn| claim_in_turn(conn, request)))
+    }
+}
+
+/// Large claims take turns. Side by side, each would try the lock of every row that the others are taking.
+///
+/// One that has waited for a second in vain takes nothing if others have had their turns meanwhile, and is made again.
+/// Otherwise the holder of the turn may be frozen, so it goes ahead as a small claim.
+fn claim_in_turn(conn: &mut Conn<'_>, request: &ClaimRequest) -> QueryResult<Claim> {
+    let kind = || values![State::from(request.kind)];
+    match conn.rows(conn.sql("SELECT 1 FROM {locks} WHERE id = 10 + ? FOR UPDATE", kind()), |_| Ok(())) {
+        Ok(_) => {
+            conn.execute(conn.sql("UPDATE {locks} SET touched_at = {now} WHERE id = 10 + ?", kind()))?;
+            trails::follow(conn, request, acquire::lock_jobs)
         }
-        Some(conn.transaction(|conn| {
-            let turn = "SELECT touched_at FROM {locks} WHERE id = 10 + ? FOR UPDATE";
-            match conn.rows(conn.sql(turn, values![State::from(request.kind)]), |_| Ok(())) {
-                Err(error) if Fault::of(&error) == Fault::LockTimeout => {
-                    let small = ClaimRequest { most: LARGE_CLAIM - 1, ..request.clone() };
-                    Ok(Claim { allowance: Some(Ok(small.most)), ..acquire::lock_jobs(conn, &small)? })
-                }
-                turn => turn.and_then(|_| acquire::lock_jobs(conn, request)),
-            }
-        }))
+        Err(error) if Fault::of(&error) == Fault::LockTimeout => {
+            let last_turn =
+                conn.sql("SELECT touched_at > {now} - 1000000 FROM {locks} WHERE id = 10 + ?", kind());
+            let most = if conn.row(last_turn, |row| row.int(0))? == 1 { 0 } else { LARGE_CLAIM - 1 };
+            let claim = acquire::lock_jobs(conn, &ClaimRequest { most, ..request.clone() })?;
+            Ok(Claim { allowance: Some(Ok(most)), ..claim })
+        }
+        Err(error) => Err(error),
     }
 }
 
