@@ -125,7 +125,7 @@ impl<'a> Conn<'a> {
         start: impl Fn(&Self) -> Sql<'v>,
     ) -> QueryResult<usize> {
         let chunks = tokens.chunks(self.backend.keys_per_statement());
-        chunks.map(|chunk| self.execute(self.backend.push_keys(start(self), chunk))).sum()
+        chunks.map(|chunk| self.execute(self.backend.push_keys_to_write(start(self), chunk))).sum()
     }
 
     /// Runs a statement on these jobs' rows in a table with a `job_id` column. Its text ends with a condition.

@@ -76,6 +76,11 @@ pub(crate) trait Syntax: Sync {
     /// Appends a condition that picks these tokens' rows through an index.
     fn push_keys<'a>(&self, sql: Sql<'a>, tokens: &[LockToken]) -> Sql<'a>;
 
+    /// As [`Syntax::push_keys`], for a statement that skips no locked row.
+    fn push_keys_to_write<'a>(&self, sql: Sql<'a>, tokens: &[LockToken]) -> Sql<'a> {
+        self.push_keys(sql, tokens)
+    }
+
     /// Appends a test of whether the column `job_id` holds one of these ids.
     fn push_job_ids<'a>(&self, sql: Sql<'a>, jobs: &[JobId]) -> Sql<'a> {
         sql.push_list("job_id", jobs.iter().map(|&id| id.into()))

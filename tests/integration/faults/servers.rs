@@ -5,6 +5,7 @@
 use fusee::{Action, JobFilter};
 use rustix::process::{Resource, Rlimit, prlimit};
 
+use crate::support::connection::AnyConnection;
 use crate::support::process::{Process, fusee, instance_command};
 use crate::support::script::*;
 use crate::support::*;
@@ -17,6 +18,7 @@ crate::tests! {
     ],
     servers: [the_engine_repeats_a_transaction_that_loses_a_deadlock],
     mysql_like: [a_callers_old_snapshot_is_not_rolled_back],
+    mariadb: [many_tuned_instances_cannot_exhaust_the_memory_for_locks],
     sqlite: [a_full_disk_is_named_and_logged_once],
 }
 
@@ -65,8 +67,16 @@ fn until_idle_serves_any_number_of_queue_names_and_patterns(db: &Db) {
 
 fn the_engine_repeats_a_transaction_that_loses_a_deadlock(db: &Db) {
     let db = &db.on_own_server();
+    let mut admin = db.server().admin();
+    let set_patience = |admin: &mut dyn AnyConnection, time: &str| {
+        if db.flavor.postgres() {
+            admin.run(&format!("ALTER ROLE app SET deadlock_timeout = '{time}'"));
+        }
+    };
+    set_patience(&mut *admin, "1h");
+    let mut outsider = db.connect();
+    set_patience(&mut *admin, "3s");
     db.enqueue_many([Blank, Blank]);
-    let (mut outsider, mut admin) = (db.connect(), db.server().admin());
     // The victim is the lighter transaction on MySQL, and on PostgreSQL the first to look for a deadlock.
     let rows = Vec::from_iter((0..100).map(|n| format!("({n})"))).join(",");
     outsider.run(&db.expand(&format!("BEGIN; INSERT INTO {{}}effects VALUES {rows}")));
@@ -124,4 +134,36 @@ fn a_full_disk_is_named_and_logged_once(db: &Db) {
     limit(None);
     db.await_jobs_left(0);
     wait_until("the recovery in the log", || instance.log().contains("saving outcomes works again"));
+}
+
+/// MariaDB keeps row locks in its buffer pool, and aborts if they fill that. A claim takes some for each row that it skips, so
+/// the worst case is a long run of rows that another transaction holds.
+fn many_tuned_instances_cannot_exhaust_the_memory_for_locks(db: &Db) {
+    let db = &db.on_own_server();
+    let (jobs, mut admin, mut holder) = (size(40_000, 400_000), db.server().admin(), db.connect());
+    (0..jobs / 1000).for_each(|_| _ = db.enqueue_many((0..1000).map(|_| Blank)));
+    holder.begin();
+    holder.numbers(
+        &db.expand(&format!("SELECT seq AS n FROM {{}}jobs ORDER BY seq LIMIT {} FOR UPDATE", jobs * 3 / 4)),
+    );
+    let tuned = [(BATCH, "4000"), (QUEUE, "8000"), (CORE, "1"), ("fusee.dataSource.maxConnections", "6")];
+    let engines = Vec::from_iter((0..32).map(|n| db.builder(&n.to_string(), &tuned).open().unwrap()));
+    let mut pages = |kind| {
+        admin.numbers(&format!(
+            "SELECT CAST(variable_value AS SIGNED) AS n FROM information_schema.global_status
+             WHERE variable_name = 'Innodb_buffer_pool_pages_{kind}'"
+        ))[0]
+    };
+    let (pool, mut peak) = (pages("total"), 0);
+    let mut measure = || peak = peak.max(pages("misc"));
+    wait_until("each instance to skip held rows", || {
+        measure();
+        engines.iter().all(|engine| engine.stats().claims > 0)
+    });
+    holder.end(false);
+    wait_until("the jobs to finish", || {
+        measure();
+        engines.iter().map(|engine| engine.stats().finished).sum::<u64>() == jobs
+    });
+    assert!(peak < pool / 2, "locks took {peak} of {pool} pages");
 }

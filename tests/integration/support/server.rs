@@ -57,6 +57,10 @@ impl Flavor {
         self == Self::Postgres
     }
 
+    pub fn mariadb(self) -> bool {
+        self == Self::Mariadb
+    }
+
     pub fn mysql_like(self) -> bool {
         matches!(self, Self::Mariadb | Self::Mysql)
     }

@@ -29,7 +29,12 @@ use crate::store::sql::syntax::{Fragment, Syntax, usual_fragment};
 use crate::store::sql::{Codec, Sql, Value, list, values};
 
 /// Each row that a claim skips takes memory in the server until the commit, and MariaDB aborts if that fills its buffers.
+/// So only the claim that has the turn may skip many, however many instances there are.
 const MOST_MISSED: usize = 10_000;
+const MOST_MISSED_OUT_OF_TURN: usize = 500;
+
+/// The shortest lists of keys, which the default batch size makes, are bound so that their statements are cached.
+const MOST_BOUND: usize = 4;
 
 /// Makes a `DELETE` fail instead of waiting for a row. Only MariaDB has this, so only it has fast paths to finish jobs.
 const NO_WAIT: &str = "SET STATEMENT innodb_lock_wait_timeout = 0 FOR ";
@@ -90,7 +95,11 @@ impl Syntax for MysqlBackend {
     }
 
     fn push_keys<'a>(&self, sql: Sql<'a>, tokens: &[LockToken]) -> Sql<'a> {
-        push_seqs(sql, tokens.iter().map(|token| token.seq))
+        push_seqs(sql, tokens.iter().map(|token| token.seq).collect())
+    }
+
+    fn push_keys_to_write<'a>(&self, sql: Sql<'a>, tokens: &[LockToken]) -> Sql<'a> {
+        push_ranges(sql, tokens.iter().map(|token| token.seq).collect())
     }
 
     fn push_lanes_up_to<'a>(
@@ -291,7 +300,7 @@ impl Backend for MysqlBackend {
 /// Otherwise the holder of the turn may be frozen, so it goes ahead as a small claim.
 fn claim_in_turn(conn: &mut Conn<'_>, request: &ClaimRequest) -> QueryResult<Claim> {
     let kind = || values![State::from(request.kind)];
-    match conn.rows(conn.sql("SELECT 1 FROM {locks} WHERE id = 10 + ? FOR UPDATE", kind()), |_| Ok(())) {
+    match take_turn(conn, request, " FOR UPDATE") {
         Ok(_) => {
             conn.execute(conn.sql("UPDATE {locks} SET touched_at = {now} WHERE id = 10 + ?", kind()))?;
             trails::follow(conn, request, acquire::lock_jobs)
@@ -307,12 +316,24 @@ fn claim_in_turn(conn: &mut Conn<'_>, request: &ClaimRequest) -> QueryResult<Cla
     }
 }
 
+/// Holds the turn for this kind of job until the transaction ends. False if `locking` has skipped it.
+fn take_turn(conn: &mut Conn<'_>, request: &ClaimRequest, locking: &str) -> QueryResult<bool> {
+    let turn = conn.sql("SELECT 1 FROM {locks} WHERE id = 10 + ?", values![State::from(request.kind)]);
+    Ok(conn.optional_row(turn.push(locking, []), |_| Ok(()))?.is_some())
+}
+
 /// A locking read through the lane index would keep the index entries of the rows that it skips, and deadlock
 /// with their owners. So it reads without locks, and then locks by primary key alone.
 fn pick(conn: &mut Conn<'_>, pick: &Pick<'_>) -> QueryResult<Vec<ClaimedJob>> {
     let (mut jobs, mut from) = (Vec::new(), pick.slice.from);
-    let mut missed = 0;
+    let (mut missed, mut has_turn) = (0, false);
     while jobs.len() < pick.limit && missed < MOST_MISSED {
+        if missed > MOST_MISSED_OUT_OF_TURN && !has_turn {
+            has_turn = take_turn(conn, pick.request, " {skip_locked}")?;
+            if !has_turn {
+                break;
+            }
+        }
         let wanted = (pick.limit - jobs.len()).min(conn.backend.keys_per_statement());
         // The index alone is several times quicker to read, and will do until it shows jobs that are not to be had.
         // From then on it takes long strides, or a small claim would fall behind the large ones for ever.
@@ -336,7 +357,7 @@ fn pick(conn: &mut Conn<'_>, pick: &Pick<'_>) -> QueryResult<Vec<ClaimedJob>> {
         let Some(&last) = seen.last() else { break };
         let select =
             pick.among_free_jobs(pick.columns(conn.sql("SELECT ", [])), "{by_key}", conn.scope.instance);
-        let sql = push_seqs(select, seen.iter().map(|position| position.seq))
+        let sql = push_seqs(select, seen.iter().map(|position| position.seq).collect())
             .push(" ORDER BY seq LIMIT ? {skip_locked}", values![wanted]);
         let locked = conn.rows(sql, acquire::read_claimed)?;
         if locked.len() < wanted {
@@ -351,18 +372,26 @@ fn pick(conn: &mut Conn<'_>, pick: &Pick<'_>) -> QueryResult<Vec<ClaimedJob>> {
     Ok(jobs)
 }
 
-fn push_seqs<'a>(sql: Sql<'a>, seqs: impl Iterator<Item = i64>) -> Sql<'a> {
-    let mut seqs: Vec<_> = seqs.collect();
-    // The shortest lists, which the default batch size makes, are bound so that their statements are cached.
-    if seqs.len() <= 4 {
-        return sql
-            .push(&format!("seq IN (?{})", ", ?".repeat(seqs.len() - 1)), seqs.into_iter().map(Value::Int));
+fn push_seqs<'a>(sql: Sql<'a>, seqs: Vec<i64>) -> Sql<'a> {
+    match seqs.len() {
+        ..=MOST_BOUND => {
+            sql.push(&format!("seq IN (?{})", ", ?".repeat(seqs.len() - 1)), seqs.into_iter().map(Value::Int))
+        }
+        _ => sql.push_varying(&format!("seq IN ({})", list(seqs)), []),
+    }
+}
+
+/// As [`push_seqs`], with ranges, which are far quicker than a list. They must not be used with `SKIP LOCKED`, which goes on
+/// past a range's end for as long as it finds locked rows.
+fn push_ranges<'a>(sql: Sql<'a>, mut seqs: Vec<i64>) -> Sql<'a> {
+    if seqs.len() <= MOST_BOUND {
+        return push_seqs(sql, seqs);
     }
     seqs.sort_unstable();
     let (mut ranges, mut singles) = (String::new(), Vec::new());
     for run in seqs.chunk_by(|a, b| a + 1 == *b) {
         match run {
-            // A range is read far quicker than a list, but it locks the row after its end. So that row is ours too.
+            // A range locks the row after its end. So that row is ours too.
             [first, _, .., before_last, last] => {
                 ranges += &format!("seq BETWEEN {first} AND {before_last} OR ");
                 singles.push(*last);
