@@ -117,14 +117,16 @@ impl ResultWatcher {
 
     /// Tells the callers whose jobs have ended, and returns how long to sleep. An outage only makes them wait longer.
     fn look(&self) -> Option<Duration> {
-        let (began, ids) =
-            (Instant::now(), Vec::from_iter(self.waiters.lock().all.values().map(|(id, _)| *id)));
+        let began = Instant::now();
+        // A caller that comes after the query may have revived its job since, and must not be told of the old ending.
+        let (keys, ids): (Vec<_>, Vec<_>) =
+            self.waiters.lock().all.iter().map(|(key, (id, _))| (key, *id)).unzip();
         let is_crowded = ids.len() >= MANY;
         let found = if ids.is_empty() { Vec::new() } else { self.store.results(ids).unwrap_or_default() };
         let endings: HashMap<_, _> = found.into_iter().collect();
         let mut waiters = self.waiters.lock();
-        let ended: Vec<_> =
-            waiters.all.iter().filter(|(_, (id, _))| endings.contains_key(id)).map(|(key, _)| key).collect();
+        let mut ended = keys;
+        ended.retain(|&key| waiters.all.get(key).is_some_and(|(id, _)| endings.contains_key(id)));
         ended
             .into_iter()
             .filter_map(|key| waiters.all.remove(key))

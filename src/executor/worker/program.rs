@@ -2,7 +2,9 @@
 //! output as the result if someone waits for that.
 
 use std::collections::VecDeque;
+use std::fs::File;
 use std::io::{self, Read, Write};
+use std::os::fd::OwnedFd;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus, Stdio};
@@ -12,6 +14,7 @@ use std::time::Duration;
 use chrono::SecondsFormat;
 use crossbeam_channel::{Receiver, RecvTimeoutError};
 use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, Signal, kill_process_group};
 
 use crate::executor::state::{Attempt, Returned, StopReason};
@@ -203,14 +206,16 @@ fn in_background<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -
 
 /// The end of what a program writes to one of its outputs.
 struct Tail {
+    pipe: Arc<File>,
     bytes: Arc<Mutex<VecDeque<u8>>>,
     closed: Receiver<()>,
 }
 
 impl Tail {
-    fn of(mut output: impl Read + Send + 'static, most: usize) -> io::Result<Self> {
+    fn of(output: impl Into<OwnedFd>, most: usize) -> io::Result<Self> {
         let bytes = Arc::<Mutex<VecDeque<_>>>::default();
-        let (tail, mut buffer) = (bytes.clone(), [0; 8192]);
+        let pipe = Arc::new(File::from(output.into()));
+        let (mut output, tail, mut buffer) = (pipe.clone(), bytes.clone(), [0; 8192]);
         let closed = in_background(move || {
             while let Ok(length @ 1..) = output.read(&mut buffer) {
                 let mut tail = tail.lock();
@@ -219,11 +224,18 @@ impl Tail {
                 tail.drain(..excess);
             }
         })?;
-        Ok(Self { bytes, closed })
+        Ok(Self { pipe, bytes, closed })
     }
 
     fn into_text(self) -> String {
-        let _ = self.closed.recv_timeout(OUTPUT_WAIT);
+        // Once no process can write any more, the reader is waited for however late it is, or a result would be cut short.
+        let mut hang_up = [PollFd::new(&self.pipe, PollFlags::IN)];
+        if self.closed.recv_timeout(OUTPUT_WAIT).is_err()
+            && rustix::event::poll(&mut hang_up, Some(&Timespec::default())).is_ok()
+            && hang_up[0].revents().contains(PollFlags::HUP)
+        {
+            let _ = self.closed.recv();
+        }
         String::from_utf8_lossy(self.bytes.lock().make_contiguous()).into_owned()
     }
 }

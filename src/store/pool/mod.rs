@@ -169,6 +169,9 @@ impl Connections {
         if matches!(result, Err(Error::Timeout(_))) {
             self.source.distrust_idle();
             self.canceller.cancel(checkout, &self.scope);
+        } else if matches!(&result, Err(Error::Database(error)) if Fault::of(error) == Fault::ConnectionLost)
+        {
+            self.source.distrust_idle();
         }
         result
     }

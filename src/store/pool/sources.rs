@@ -30,8 +30,8 @@ pub(crate) trait Source: Send + Sync {
         work(&mut loan.conn(scope)).map(|()| loan.give_back())
     }
 
-    /// Has every idle connection tested before its next use. One connection has gone silent, so the others may have
-    /// too.
+    /// Has every idle connection replaced before its next use. One connection has gone silent or broken, so the others
+    /// may have too.
     fn distrust_idle(&self) {}
 }
 
