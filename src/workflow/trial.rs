@@ -206,12 +206,6 @@ struct Transactional {
     entry: Option<Entry>,
 }
 
-impl Transactional {
-    fn release_place(&mut self) {
-        self.entry.take().inspect(|entry| self.trial.shared.history.lock().release_place(entry));
-    }
-}
-
 impl TransactionalStep for Transactional {
     fn run(&self) -> &WorkflowRun {
         &self.trial.run
@@ -222,7 +216,6 @@ impl TransactionalStep for Transactional {
     }
 
     fn call(&mut self, transaction: &mut Transaction<'_>) -> JobResult<Option<Checkpoint>> {
-        self.release_place();
         let (trial, own) = (&self.trial, Some(OwnTransaction { is_foreign: false }));
         let Some((context, _)) = trial.begin(Attempt { transaction: own, ..trial.attempt() }) else {
             return Ok(None);
@@ -241,17 +234,24 @@ impl TransactionalStep for Transactional {
         Ok(Some(trial.run.with_progress(checkpoint)))
     }
 
+    /// Endings that the step's place has held back may now be delivered, and one of them may withdraw the step.
+    fn reset(&mut self) {
+        self.trial.step.time_out_at(None);
+        if let Some(entry) = self.entry.take() {
+            let mut history = self.trial.shared.history.lock();
+            history.release_place(&entry);
+            self.trial.shared.wakeup.wake_by_ref();
+        }
+    }
+
     fn end(mut self: Box<Self>, ending: StepEnding) {
         let verdict = match ending {
             StepEnding::Committed => {
                 self.trial.committed(self.entry.take().expect("its checkpoint is written"))
             }
-            StepEnding::Withheld => {
-                self.release_place();
-                Verdict::Undecided
-            }
+            StepEnding::Withheld => Verdict::Undecided,
             StepEnding::Failed(error) => {
-                self.release_place();
+                self.entry.as_ref().inspect(|entry| self.trial.shared.history.lock().release_place(entry));
                 self.trial.span.in_scope(|| self.trial.verdict(Err(error)))
             }
             StepEnding::Leave(outcome) => self.trial.leave(outcome),

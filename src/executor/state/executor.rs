@@ -15,7 +15,7 @@ use crate::executor::policy::{
 use crate::executor::signal::{AsyncRuntime, AtomicInstant, Latch, SourceSignal, Threads, Wakeups};
 use crate::executor::state::{
     Gathering, JobSource, Lease, Leases, Observers, Outbox, Pool, Registered, ServiceHealth, SharingQueue,
-    Sizes, StopSignal, TransactionalStep, Watcher,
+    Sizes, StepEnding, StopSignal, TransactionalStep, Watcher,
 };
 use crate::job::{QueueName, Tally};
 use crate::model::{Lane, Load, RunOutcome};
@@ -320,8 +320,9 @@ impl ExecutorState {
         }
     }
 
-    /// Gives back every job that has not reached a worker, as shutdown does.
+    /// Gives back every job and step that has not reached a worker, as shutdown does.
     pub fn release_unstarted(&self) {
+        self.sharing_steps.take_all().into_iter().for_each(|step| step.end(StepEnding::Withheld));
         for job in self.gathering.take(None).into_iter().flatten() {
             self.conclude(&job, Some(job.lease.release()), None);
         }

@@ -12,9 +12,11 @@ pub(crate) trait TransactionalStep: Send {
 
     fn timeout(&self) -> Timeout;
 
-    /// Runs the step's code, and returns its checkpoint unless it must not commit. It may be called again once its writes
-    /// have been rolled back.
+    /// Runs the step's code, and returns its checkpoint unless it must not commit.
     fn call(&mut self, transaction: &mut Transaction<'_>) -> JobResult<Option<Checkpoint>>;
+
+    /// Forgets a call whose writes have been rolled back, so that it can be called again.
+    fn reset(&mut self);
 
     fn end(self: Box<Self>, ending: StepEnding);
 }

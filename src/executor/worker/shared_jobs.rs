@@ -17,7 +17,6 @@ const LARGEST_PAYLOAD: usize = 64 << 10;
 pub(super) fn may_share(state: &ExecutorState, job: &QueuedJob) -> bool {
     let lease = &job.lease;
     sharing::is_allowed(state, lease)
-        && !state.stopping.is_open()
         && lease.timer.is_none()
         && !lease.stored_flags.contains(Flags::RECORDS_START)
         && matches!(job.start_rule, StartRule::MayStart { isolation: Isolation::Any, record: None })

@@ -19,9 +19,11 @@ const SLOW: Duration = Duration::from_millis(100);
 const PAUSE_PER_DELAY: u32 = 10;
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
-/// Whether this job's handler shares commits, and sharing is not paused.
+/// Whether this job's handler shares commits, and sharing is neither paused nor ended by a shutdown.
 pub(super) fn is_allowed(state: &ExecutorState, lease: &Lease) -> bool {
-    state.handlers[lease.handler].shares_commits && state.shares_commits_from.has_passed(Instant::now())
+    state.handlers[lease.handler].shares_commits
+        && !state.stopping.is_open()
+        && state.shares_commits_from.has_passed(Instant::now())
 }
 
 /// The jobs or steps that have joined another's transaction.

@@ -25,6 +25,10 @@ impl WorkflowRun {
             return self.on_pool(|| call(step, false));
         }
         state.sharing_steps.push(step);
+        // Shutdown may have emptied the queue just before this push.
+        if state.stopping.is_open() {
+            return state.release_unstarted();
+        }
         self.on_pool(move || state.sharing_steps.take_turn(|step| call(step, true)));
     }
 }
@@ -36,7 +40,10 @@ fn call(mut first: Step, takes_company: bool) {
     if company.is_empty() {
         return first.end(ending(&run, ended));
     }
-    let call_alone = |step: Step| step.run().clone().on_pool(|| call(step, false));
+    let call_alone = |mut step: Step| {
+        step.reset();
+        step.run().clone().on_pool(|| call(step, false));
+    };
     for step in [first].into_iter().chain(company.done.into_iter().map(|(step, _)| step)) {
         match &ended {
             Some(Ok(_)) => step.end(StepEnding::Committed),

@@ -94,8 +94,13 @@ impl WorkflowRun {
     /// Runs a blocking step on the job pool. That has no workers in the test kit and during shutdown.
     pub fn on_pool(&self, step: impl FnOnce() + Send + 'static) {
         let spawn = |worker| super::spawn(&self.state, PoolKind::Threads, worker);
-        if let Err(step) = self.state.pools[PoolKind::Threads as usize].push_step(Box::new(step), &spawn) {
-            tokio::task::spawn_blocking(step);
+        let Err(step) = self.state.pools[PoolKind::Threads as usize].push_step(Box::new(step), &spawn) else {
+            return;
+        };
+        match tokio::runtime::Handle::try_current() {
+            Ok(runtime) => drop(runtime.spawn_blocking(step)),
+            // The caller is one of the pool's last workers.
+            Err(_) => step(),
         }
     }
 

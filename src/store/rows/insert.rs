@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use diesel::QueryResult;
 
 use crate::job::{Due, ValidJob};
-use crate::model::{initial_flags, initial_state};
+use crate::model::{LARGE_CLAIM, initial_flags, initial_state};
 use crate::store::conn::Conn;
 use crate::store::conn::backend::Backend;
 use crate::store::sql::values;
@@ -47,10 +47,12 @@ pub(crate) fn is_one_statement(backend: &dyn Backend, jobs: &[ValidJob]) -> bool
 /// Inserts the jobs' own rows, and nothing that goes with them.
 ///
 /// Jobs of one priority are claimed together, so they are stored together. If priorities shared pages, each page would be
-/// written again for each of them.
+/// written again for each of them. Jobs with keys keep their order, which must hold even if their priorities are changed.
 pub(crate) fn rows(conn: &mut Conn<'_>, jobs: &[ValidJob]) -> QueryResult<()> {
     let mut jobs = Vec::from_iter(jobs);
-    jobs.sort_by_key(|job| Reverse(job.priority));
+    if jobs.len() >= LARGE_CLAIM && jobs.iter().all(|job| exclusive_key(job).is_none()) {
+        jobs.sort_by_key(|job| Reverse(job.priority));
+    }
     runs(conn.backend, &jobs).into_iter().try_for_each(|run| {
         conn.fast_path(|backend, conn| backend.insert(conn, run)).unwrap_or_else(|| with_values(conn, run))
     })

@@ -1,16 +1,17 @@
 //! Transactional steps that share a commit.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use diesel::connection::SimpleConnection;
-use fusee::{Context, Engine, Handler, JobId, JobResult, NewJob, RetryPolicy, Workflow};
+use fusee::{Context, Engine, Handler, JobError, JobId, JobResult, NewJob, RetryPolicy, Workflow};
 
-use super::Flow;
+use super::{Flow, Log};
 use crate::support::connection::with_connection_type;
 use crate::support::*;
 
 crate::tests! {
-    all: [no_step_suffers_for_a_neighbour],
+    all: [no_step_suffers_for_a_neighbour, a_shutdown_in_the_midst_of_shared_steps_strands_none],
     servers: [a_workflow_that_is_cancelled_before_the_shared_commit_leaves_no_writes],
     postgres: [
         steps_share_a_transaction_only_if_their_handler_says_so_and_never_with_their_own_workflow,
@@ -50,7 +51,13 @@ fn handler(
 /// With one worker for all of the workflows, each step finds company.
 fn start(db: &Db, handler: Handler) -> (Engine, Vec<JobId>) {
     let ids = db.enqueue_many((0..FLOWS as u32).map(|n| NewJob::new(Flow(n)).keep_result()));
-    let settings = [(CORE, "1"), (MAX, "1"), (BATCH, "100"), ("fusee.maxAsyncHandlers", "100")];
+    let settings = [
+        (CORE, "1"),
+        (MAX, "1"),
+        (BATCH, "100"),
+        ("fusee.maxAsyncHandlers", "100"),
+        (SHUTDOWN_WAIT, "PT30S"),
+    ];
     (db.builder_with(&settings, handler).open().unwrap(), ids)
 }
 
@@ -75,6 +82,26 @@ fn no_step_suffers_for_a_neighbour(db: &Db) {
         }
     }
     assert_eq!(db.effects(), all_but(&[31, 62, 90, 91, 92]));
+}
+
+fn a_shutdown_in_the_midst_of_shared_steps_strands_none(db: &Db) {
+    let log = Log::new();
+    // The step fails at its first call, which comes in company unless it is the first of its transaction.
+    let more = move |n, _: &Context| {
+        if n == 60 && log.count("began") == 0 {
+            log.add("began");
+            log.await_line("stopping");
+            return Err(JobError::snooze(Duration::ZERO));
+        }
+        Ok("SELECT 1".to_owned())
+    };
+    let (engine, _) = start(db, handler(db, more).share_commits());
+    log.await_line("began");
+    log.add("stopping");
+    assert!(engine.shutdown().is_clean());
+    let _engine = db.builder_with(&[], handler(db, more).share_commits()).open().unwrap();
+    db.await_jobs_left(0);
+    assert_eq!(db.effects(), all_but(&[]));
 }
 
 fn a_workflow_that_is_cancelled_before_the_shared_commit_leaves_no_writes(db: &Db) {

@@ -2,6 +2,7 @@
 
 pub(super) mod expected;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use self::expected::{SideTables, open_children};
@@ -135,17 +136,24 @@ impl Game {
         }
     }
 
-    fn step_in_transaction(&mut self, Claimed { owner, token, .. }: Claimed) {
-        let yields_to_cancellation = self.random.bool();
-        let write =
-            Write::Checkpoint(Checkpoint { yields_to_cancellation, ..self.plain_checkpoint(token) }.into());
-        let ended =
-            self.stores[owner].transaction(None, &|| false, |_| Ok::<_, ()>(()), |()| Some((token, write)));
-        let may_commit = self.is_current(owner, token)
-            && !(yields_to_cancellation && self.expected.jobs[&token.id].is_cancelled);
+    /// One step, or several that share the transaction. It commits only if it can record all of them.
+    fn step_in_transaction(&mut self, first @ Claimed { owner, .. }: Claimed) {
+        let others: Vec<_> = (0..self.pick([0, 9])).filter_map(|_| self.some_claim()).collect();
+        let members = others.into_iter().filter(|it| it.owner == owner && self.may_be_workflow(it));
+        let tokens = BTreeMap::from_iter(members.chain([first]).map(|it| (it.token.id, it.token)));
+        let (mut writes, mut may_commit) = (Vec::new(), true);
+        for &token in tokens.values() {
+            let yields_to_cancellation = self.random.bool();
+            let checkpoint = Checkpoint { yields_to_cancellation, ..self.plain_checkpoint(token) };
+            writes.push((token, Write::Checkpoint(checkpoint.into())));
+            may_commit &= self.is_current(owner, token)
+                && !(yields_to_cancellation && self.expected.jobs[&token.id].is_cancelled);
+        }
+        let ended = self.stores[owner].transaction(None, &|| false, |_| Ok::<_, ()>(()), |()| writes);
         assert_eq!(ended.unwrap().unwrap().is_ok(), may_commit);
         if may_commit {
-            self.expected.append(token.id, None);
+            tokens.keys().for_each(|&id| self.expected.append(id, None));
+            self.note(if tokens.len() > 1 { "shared step" } else { "step" });
         }
     }
 
