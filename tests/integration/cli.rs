@@ -103,7 +103,7 @@ fn each_load_test_accounts_for_its_jobs_and_removes_its_tables(db: &Db) {
     let on_sqlite = [("timers", 50), ("http-latency", 5)].into_iter().filter(|_| db.flavor.sqlite());
     let is_built = |(workload, _): &(&str, u64)| cfg!(feature = "sqlx") || *workload != "enqueue-sqlx";
     for (workload, jobs) in timed.into_iter().chain(on_sqlite).filter(is_built) {
-        let report = json_of(fusee(db, &SHORT_LOCKS).arg("load-test").args(workload.split(' ')).args([
+        let report = json_of(fusee(db, &STEADY_LOCKS).arg("load-test").args(workload.split(' ')).args([
             "--tuned",
             if workload.starts_with("http") { "--instances=1" } else { "--instances=2" },
             &format!("--jobs={jobs}"),
@@ -165,7 +165,7 @@ fn a_failing_program_leaves_the_end_of_its_errors(db: &Db) {
 
 fn a_program_and_its_children_end_at_the_timeout_and_with_the_engine(db: &Db) {
     let command = (COMMAND, r#"timeout 600 sh -c 'trap "" TERM; sleep 600 & echo $$ $! > ids; wait'"#);
-    for timeout in ["PT1S", "off"] {
+    for timeout in ["PT3S", "off"] {
         let id = enqueue(db, &["--retry", "R1/PT0S"]);
         let engine = Process::spawn(
             db,
@@ -175,7 +175,7 @@ fn a_program_and_its_children_end_at_the_timeout_and_with_the_engine(db: &Db) {
         let ids = wait_for("the program", || Some(read(db, "ids")).filter(|ids| ids.ends_with('\n')));
         match timeout {
             "off" => engine.signal(Signal::KILL),
-            _ => assert_mentions(&db.await_dead(id).failures[0].message, &["timed out after PT1S"]),
+            _ => assert_mentions(&db.await_dead(id).failures[0].message, &["timed out after PT3S"]),
         }
         let is_gone = |id: &str| {
             std::fs::read_to_string(format!("/proc/{id}/stat")).ok().is_none_or(|stat| stat.contains(") Z"))
@@ -194,8 +194,12 @@ fn sigterm_lets_the_running_job_finish(db: &Db) {
         fusee(db, &[(COMMAND, command), (MAX, "1"), (SHUTDOWN_WAIT, "PT60S")]).arg("run"),
     );
     wait_until("the program", || read(db, "starts") == "x\n");
+    let threads = engine.status("Threads");
     engine.signal(Signal::TERM);
-    wait_until("the shutdown", || engine.log().contains("shutting down"));
+    // The line is logged just before the shutdown, which ends the acquisition threads.
+    wait_until("the shutdown", || {
+        engine.log().contains("shutting down") && engine.status("Threads") < threads
+    });
     db.journal.open_gate();
     assert!(engine.await_exit().success());
     assert_eq!((db.counts().total(), db.job(waiting).state), (1, fusee::JobState::Ready));

@@ -25,7 +25,10 @@ crate::tests! {
 }
 
 fn replicating(db: &Db, name: &str) -> Engine {
-    db.builder(name, &QUICK_DEATHS).on_adoption(db.stage(name).adoption_hook()).open().unwrap()
+    db.builder(name, &[("fusee.instanceTimeout", "PT30S")])
+        .on_adoption(db.stage(name).adoption_hook())
+        .open()
+        .unwrap()
 }
 
 fn arm(engine: &Engine, session: &str, n: u32, schedule: &str) -> fusee::JobId {

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use chrono::Utc;
-use fusee::{Client, Engine, Error, Migration, Progress, Tables};
+use fusee::{Client, Engine, Error, JobState, Migration, Progress, Tables};
 
 use crate::support::connection::AnyConnection;
 use crate::support::journal::Mark;
@@ -37,7 +37,8 @@ fn by_default_fifty_run_at_once_and_the_pool_shrinks_back_to_ten(db: &Db) {
     engine.client().enqueue_many(many(blocking, 0..100, &[Step::Gate, Step::Sleep(1000)])).unwrap();
     db.journal.await_starts(50);
     db.journal.open_gate();
-    let last_end = db.journal.await_marks(Mark::Ended, 100).iter().map(|end| end.at).max().unwrap();
+    // The threads of the last ten jobs may be the ones that stay.
+    let last_end = db.journal.await_marks(Mark::Ended, 100)[89].at;
     assert_eq!((db.journal.most_at_once(), engine.stats().threads), (50, 50));
     wait_until("the pool to shrink", || engine.stats().threads == 10);
     assert!(Utc::now() >= last_end + Duration::from_secs(2));
@@ -113,21 +114,22 @@ fn the_wait_times_decide_when_unannounced_jobs_are_found(db: &Db) {
     // `found` is the state that the quick thread serves: 0 for async jobs, 1 for timers.
     for (quick, slow, found) in [(WAIT, TIMER_WAIT, 0), (TIMER_WAIT, WAIT, 1)] {
         let hidden = db.enqueue_many(
-            (0..6).map(|n| blocking(n, &[]).priority(n as i32).after(Duration::from_secs(7200))),
+            (0..41).map(|n| blocking(n, &[]).priority(n as i32).after(Duration::from_secs(7200))),
         );
         let engine = db.engine(&[(quick, "100"), (slow, "3600000")]);
         let reveal = |n: usize, state: u32| {
             db.sql(&format!("UPDATE {{}}jobs SET state = {state}, due_at = 1 WHERE priority = {n}"))
         };
-        // Four polls of the quick thread, by when the slow one has long gone to sleep.
-        for (n, &id) in hidden.iter().enumerate().take(5) {
-            if n == 4 {
-                reveal(5, 1 - found);
+        // An engine wakes its threads a few times as it starts, so the slow one may find its job in the first rounds.
+        let is_left_alone = |first: usize| {
+            reveal(first, 1 - found);
+            for (n, &id) in hidden.iter().enumerate().skip(first + 1).take(3) {
+                reveal(n, found);
+                wait_until("a poll", || db.state(id).is_none());
             }
-            reveal(n, found);
-            wait_until("a poll", || db.client().jobs().get(id).unwrap().is_none());
-        }
-        assert_eq!(db.counts().ready, 1, "{slow} had no effect");
+            db.state(hidden[first]) == Some(JobState::Ready)
+        };
+        assert!((0..40).step_by(4).any(is_left_alone), "{slow} had no effect");
         engine.shutdown();
         db.sql("DELETE FROM {}jobs");
     }

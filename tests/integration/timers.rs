@@ -374,7 +374,7 @@ fn a_dead_firing_in_a_schedulers_own_tables_can_be_revived(db: &Db) {
     let prefix = format!("{}own_", db.prefix);
     let engine =
         db.engine(&[("fusee.timerService.tablePrefix", &prefix), (RETRY, "R2/PT0S"), (TIMER_WAIT, "50")]);
-    let hourly = format!("R/{}/PT1H", (chrono::Utc::now() + Duration::from_secs(2)).format("%FT%TZ"));
+    let hourly = format!("R/{}/PT1H", (chrono::Utc::now() + Duration::from_secs(4)).format("%FT%TZ"));
     engine.client().timers().create(timer("blocking", 0, &[fail(2)], hourly.parse().unwrap())).unwrap();
     let dead = fusee::JobFilter { state: Some(fusee::JobState::Dead), ..Default::default() };
     wait_until("the dead letter", || {

@@ -108,6 +108,8 @@ pub fn serve_if_traced() {
     }
     println!("ready");
     std::io::stdin().lines().count();
+    // Each request has a child and two timers here, and the one in memory shows in no table.
+    wait_until("the timers in memory", || !is_front || engine.stats().finished >= 3 * u64::from(REQUESTS));
     engine.shutdown();
     let exported = exporter.get_finished_spans().unwrap().into_iter().map(|span| Exported {
         trace: span.span_context.trace_id().to_string(),

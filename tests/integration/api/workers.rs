@@ -315,7 +315,7 @@ fn shutdown_answers_waiting_fetches_and_still_takes_replies(db: &Db) {
     let (mut app, id) = (App::start(db, &[]), db.enqueue(resize(0)));
     app.next("w", MINUTE);
     let mut waiting = open_fetch(&app);
-    assert!(app.fetch("w", 1, MINUTE, 100).is_empty());
+    wait_until("the fetch to wait", || db.client().workers().unwrap().iter().any(|it| it.name == "gone"));
     assert!(app.engine.take().unwrap().shutdown().is_clean());
     let mut answer = [0; 12];
     waiting.read_exact(&mut answer).unwrap();

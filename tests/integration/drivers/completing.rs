@@ -145,7 +145,10 @@ fn keys_joins_children_and_timers_go_on_from_a_completed_job(db: &Db) {
             db.enqueue_many([1, 2, 3].map(|n| NewJob::new(Pay(n)).exclusive("key").unique(n.to_string())));
         let join = db.enqueue(NewJob::new(Pay(4)).after_all(keyed).tenant("acme").keep_result());
         let parent = db.enqueue(NewJob::from_json("parent", "5").keep_result());
-        db.client().timers().create(NewTimer::new(Pay(6), "R2/PT1S".parse::<Schedule>().unwrap())).unwrap();
+        db.client()
+            .timers()
+            .create(NewTimer::new(Pay(6), "R2/PT1S".parse::<Schedule>().unwrap()).missed(fusee::Missed::All))
+            .unwrap();
         assert_eq!([value_of(db, join).await, value_of(db, parent).await], [40, 50]);
         wait_until("the firings", || engine.stats().finished == 8);
         assert_eq!(db.effects(), [1, 2, 3, 4, 5, 6, 6]);
@@ -163,8 +166,8 @@ fn a_step_that_is_dropped_as_it_commits_is_found_by_a_replay(db: &Db) {
                 flow.step("timed out", hanging).timeout(Duration::from_secs(2)).retry(RetryPolicy::never());
             // Its ending is committed before the sleep's, so it must win in every replay too.
             let raced = flow.step("raced", hanging);
-            let sleep = async { flow.sleep("sleep", Duration::from_secs(1)).await.map(|()| 0) };
-            Ok(timed_out.await? + flow.race(raced.timeout(Duration::from_secs(3)), sleep).await?)
+            let sleep = async { flow.sleep("sleep", Duration::from_secs(2)).await.map(|()| 0) };
+            Ok(timed_out.await? + flow.race(raced.timeout(Duration::from_secs(4)), sleep).await?)
         });
         let _engine = open(db, [handler]).await;
         let value = value_of(db, db.enqueue(NewJob::new(Pay(1)).keep_result())).await;

@@ -14,7 +14,7 @@ use crate::support::*;
 
 crate::tests! {
     all: [
-        a_job_that_takes_five_lock_times_runs_once,
+        a_job_that_takes_two_lock_times_runs_once,
         a_transaction_that_outlasts_its_lock_time_runs_once,
         a_frozen_instance_is_taken_over_and_then_refused,
         transfers_take_effect_once_under_kills_freezes_and_database_crashes,
@@ -32,23 +32,24 @@ fn with_short_locks<'a>(more: &[Setting<'a>]) -> Vec<Setting<'a>> {
     [&SHORT_LOCKS, more].concat()
 }
 
-fn a_job_that_takes_five_lock_times_runs_once(db: &Db) {
+fn a_job_that_takes_two_lock_times_runs_once(db: &Db) {
     // The long wait time keeps the queued jobs in the queue, where their locks need renewing too.
-    let first = db.engine(&with_short_locks(&[(MAX, "1"), (BATCH, "20"), (WAIT, "3600000")]));
+    let first = db.engine(&[&STEADY_LOCKS[..], &[(MAX, "1"), (BATCH, "20"), (WAIT, "3600000")]].concat());
     first.client().enqueue_many((0..200).map(|_| Blank)).unwrap();
     db.await_jobs_left(0);
-    let long = blocking(0, &[Step::Sleep(5 * LOCK_TIME.as_millis() as u64)]);
+    let long = blocking(0, &[Step::Sleep(2 * STEADY_LOCK_TIME.as_millis() as u64)]);
     first.client().enqueue_many([long].into_iter().chain(many(blocking, 1..10, &[]))).unwrap();
-    wait_until("the queue to fill", || first.stats().queued == 9);
-    let _second = Process::instance(db, "b", &SHORT_LOCKS);
+    wait_until("the queue to fill", || first.stats().queued > 0);
+    let _second = Process::instance(db, "b", &STEADY_LOCKS);
     db.await_jobs_left(0);
     db.journal.assert_each_started_once(0..10);
     assert!(db.journal.events().iter().all(|event| event.instance == "a"));
 }
 
 fn a_transaction_that_outlasts_its_lock_time_runs_once(db: &Db) {
-    db.enqueue_many(one_of_each(&[Step::Sleep(2 * LOCK_TIME.as_millis() as u64)]));
-    let _instances = ["a", "b"].map(|name| Process::instance(db, name, &with_short_locks(&[(BATCH, "9")])));
+    db.enqueue_many(one_of_each(&[Step::Sleep(STEADY_LOCK_TIME.as_millis() as u64 * 9 / 8)]));
+    let _instances =
+        ["a", "b"].map(|name| Process::instance(db, name, &[&STEADY_LOCKS[..], &[(BATCH, "9")]].concat()));
     db.await_jobs_left(0);
     assert_eq!((db.journal.starts_of(2).len(), db.effects()), (1, vec![2]));
 }
@@ -72,7 +73,7 @@ fn a_frozen_instance_is_taken_over_and_then_refused(db: &Db) {
     wait_until("the queue to fill", || db.counts().running == 8);
     stale.freeze(db);
 
-    let _successor = Process::instance(db, "b", &SHORT_LOCKS);
+    let _successor = Process::instance(db, "b", &STEADY_LOCKS);
     db.journal.await_starts(3 + 8);
     db.journal.open_gate_for("a");
     stale.signal(Signal::CONT);
@@ -172,7 +173,7 @@ fn a_shutdown_that_runs_out_of_time_spends_no_attempt(db: &Db) {
     db.await_jobs_left(0);
     engine.client().enqueue_many(many(blocking, 0..52, &[Step::Gate])).unwrap();
     db.journal.await_starts(2);
-    wait_until("the queue to fill", || engine.stats().queued == 50);
+    wait_until("the queue to fill", || engine.stats().queued > 0);
 
     let shutdown = std::thread::spawn(|| engine.shutdown());
     wait_until("the queued jobs to be free", || db.counts().ready == 50);

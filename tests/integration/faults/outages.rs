@@ -69,8 +69,7 @@ fn held_outcomes_outlive_a_crash_ended_sessions_and_a_read_only_spell(db: &Db) {
     for (first, (cause, cure)) in (0..).step_by(10).zip(faults) {
         let jobs = (first..first + 3).zip(EACH_KIND).map(|(n, make)| make(n, &[Step::Gate]));
         let ends = db.journal.marked(Mark::Ended).len();
-        wait_until("an enqueue", || engine.client().status().is_ok());
-        engine.client().enqueue_many(jobs).unwrap();
+        db.enqueue_many(jobs);
         db.journal.await_starts(ends + 3);
         cause(db);
         if db.flavor.postgres() && first == 0 {
@@ -95,18 +94,18 @@ fn held_outcomes_outlive_a_crash_ended_sessions_and_a_read_only_spell(db: &Db) {
 fn an_outage_longer_than_the_lock_time_logs_little_and_reruns_nothing(db: &Db) {
     let db = &db.on_own_server();
     db.enqueue_many(many(blocking, 0..5, &[Step::StubbornGate]));
-    let settings = [(LOCK, "4000"), (WAIT, "50"), (TIMER_WAIT, "50")];
+    let settings = [(LOCK, "8000"), (WAIT, "50"), (TIMER_WAIT, "50")];
     let owner = Process::instance(db, "a", &settings);
     db.journal.await_starts(5);
     let _peer = Process::instance(db, "b", &settings);
     db.await_instances(2);
     let locked_until = || db.numbers("SELECT min(locked_until) AS n FROM {}jobs")[0];
     db.server().crash();
-    let expiry = chrono::Utc::now() + Duration::from_secs(4);
+    let expiry = chrono::Utc::now() + Duration::from_secs(8);
     wait_until("the locks to expire", || chrono::Utc::now() > expiry);
     db.server().start();
-    wait_until("two seconds of renewals", || {
-        locked_until() > (expiry + Duration::from_secs(6)).timestamp_micros()
+    wait_until("renewals past the peer's grace", || {
+        locked_until() > (expiry + Duration::from_secs(11)).timestamp_micros()
     });
     db.journal.open_gate();
     db.await_jobs_left(0);
@@ -168,11 +167,15 @@ fn a_claim_whose_answer_is_lost_is_taken_up_again(db: &Db) {
 fn a_job_that_was_locked_by_its_unconfirmed_enqueue_is_taken_up(db: &Db) {
     let proxy = Proxy::to(db);
     let engine = db.engine(&[(URL, &proxy.url), CALL_TIMEOUT, (LOCK, "3600000")]);
-    db.await_shortcut(&engine);
-    proxy.fall_silent_after(if db.flavor.postgres() { "faraway" } else { "\x03COMMIT" });
-    let error = engine.client().enqueue(blocking(0, &[]).queue("faraway")).unwrap_err();
-    let started = db.journal.await_starts(1)[0].id;
-    assert!(matches!(&error, fusee::Error::OutcomeUnknown { ids, .. } if *ids == [started]), "{error:?}");
+    // A poll can deny the enqueue its shortcut, and another service's commit can be the one that goes unanswered.
+    let error = wait_for("an enqueue whose commit goes unanswered", || {
+        db.await_jobs_left(0);
+        db.await_shortcut(&engine);
+        proxy.fall_silent_after(if db.flavor.postgres() { "faraway" } else { "\x03COMMIT" });
+        engine.client().enqueue(blocking(0, &[]).queue("faraway")).err()
+    });
+    let fusee::Error::OutcomeUnknown { ids, .. } = &error else { panic!("{error:?}") };
+    wait_until("its start", || db.journal.starts_of(0).iter().any(|start| *ids == [start.id]));
     db.await_jobs_left(0);
 }
 
@@ -241,17 +244,17 @@ fn a_write_lock_held_past_the_lock_time_reruns_nothing(db: &Db) {
     db.enqueue_many(
         brief.into_iter().chain([blocking(3, &[Step::StubbornGate]), asynchronous(4, &[Step::Gate])]),
     );
-    let _owner = Process::instance(db, "a", &SHORT_LOCKS);
+    let _owner = Process::instance(db, "a", &STEADY_LOCKS);
     db.journal.await_starts(5);
-    let _peer = Process::instance(db, "b", &SHORT_LOCKS);
+    let _peer = Process::instance(db, "b", &STEADY_LOCKS);
     db.await_instances(2);
     let mut hog = db.connect();
     hog.run("BEGIN IMMEDIATE");
-    let release_at = chrono::Utc::now() + 2 * LOCK_TIME;
-    wait_until("the locks to be long expired", || chrono::Utc::now() > release_at);
+    let release_at = chrono::Utc::now() + STEADY_LOCK_TIME * 9 / 8;
+    wait_until("the locks to expire", || chrono::Utc::now() > release_at);
     hog.run("COMMIT");
-    let renewed_past = (release_at + 2 * LOCK_TIME).timestamp_micros();
-    wait_until("a lock time of renewals", || {
+    let renewed_past = (release_at + STEADY_LOCK_TIME * 11 / 8).timestamp_micros();
+    wait_until("renewals past the peer's grace", || {
         db.numbers("SELECT min(locked_until) AS n FROM {}jobs")[0] > renewed_past
     });
     db.journal.open_gate();

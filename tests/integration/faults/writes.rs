@@ -43,7 +43,7 @@ fn an_outcome_that_cannot_be_saved_shows_in_health_and_stops_no_other(db: &Db) {
 
 fn a_write_lock_held_past_the_lock_time_revokes_no_lock_in_a_port(db: &Db) {
     let port = [("fusee.listenerPort.p.destination", "q"), ("fusee.listenerPort.p.maxSessions", "3")];
-    let settings = [&SHORT_LOCKS[..], &port].concat();
+    let settings = [&STEADY_LOCKS[..], &port].concat();
     let job = |n| blocking(n, &[Step::Gate]).queue("q");
     let member = db.enqueue(Blank);
     db.enqueue_many([job(0), job(1).exclusive("order"), job(2).after_all([member])]);
@@ -56,11 +56,11 @@ fn a_write_lock_held_past_the_lock_time_revokes_no_lock_in_a_port(db: &Db) {
     let mut hog = db.connect();
     for _ in 0..2 {
         hog.run("BEGIN IMMEDIATE");
-        let release_at = Utc::now() + LOCK_TIME * 3 / 2;
+        let release_at = Utc::now() + STEADY_LOCK_TIME * 9 / 8;
         wait_until("the locks to expire", || Utc::now() > release_at);
         hog.run("COMMIT");
-        let renewed_past = (release_at + 2 * LOCK_TIME).timestamp_micros();
-        wait_until("a lock time of renewals", || {
+        let renewed_past = (release_at + STEADY_LOCK_TIME * 11 / 8).timestamp_micros();
+        wait_until("renewals past the peers' grace", || {
             assert_eq!(db.journal.events().len(), 3, "a job was stopped or let in: {:?}", db.journal.order());
             db.numbers("SELECT min(locked_until) AS n FROM {}jobs WHERE locked_until > 0")[0] > renewed_past
         });

@@ -17,7 +17,7 @@ pub use self::db::{Db, settings};
 pub use self::server::Flavor;
 
 /// Far longer than anything should take. It only bounds a test that has already failed.
-const PATIENCE: Duration = Duration::from_secs(60);
+const PATIENCE: Duration = Duration::from_secs(90);
 
 /// The size of a long run: small enough for every commit, unless `FUSEE_TEST_FULL_SIZE` is set.
 pub fn size<T>(usual: T, full: T) -> T {
@@ -71,6 +71,10 @@ pub const SHUTDOWN_WAIT: &str = "fusee.shutdownWait";
 pub const LOCK_TIME: Duration = Duration::from_millis(1500);
 pub const SHORT_LOCKS: [Setting<'_>; 4] =
     [(LOCK, "1500"), (TIMER_LOCK, "1500"), (WAIT, "100"), (TIMER_WAIT, "100")];
+/// For tests in which no lock may lapse. On a busy machine, a renewal can be too late for a short one.
+pub const STEADY_LOCK_TIME: Duration = Duration::from_secs(5);
+pub const STEADY_LOCKS: [Setting<'_>; 4] =
+    [(LOCK, "5000"), (TIMER_LOCK, "5000"), (WAIT, "100"), (TIMER_WAIT, "100")];
 pub const QUICK_POLLS: [Setting<'_>; 2] = [(WAIT, "50"), (TIMER_WAIT, "50")];
 /// With these, a job that starts at all was announced.
 pub const NO_POLLING: [Setting<'_>; 2] = [(WAIT, "3600000"), (TIMER_WAIT, "3600000")];

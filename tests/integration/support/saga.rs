@@ -109,9 +109,9 @@ impl Stage {
     pub fn effect(&self, flow: &Workflow, name: &'static str, n: u32) -> Step<'static, ()> {
         let stage = self.clone();
         with_connection_type!(self.url, C => flow.transactional_step(name, move |connection: &mut C, context| {
-            connection.batch_execute(&format!("INSERT INTO {}effects VALUES ({n})", stage.prefix))?;
-            stage.ran(name, context)
-        }))
+                    stage.ran(name, context)?;
+        Ok(connection.batch_execute(&format!("INSERT INTO {}effects VALUES ({n})", stage.prefix))?)
+                }))
     }
 
     fn ran(&self, step: &str, context: &Context) -> JobResult {

@@ -73,7 +73,8 @@ fn a_rate_binds_each_tenant_and_leaves_nothing_behind(db: &Db) {
     db.enqueue_many(
         [many(asynchronous, 0..8, &[]), jobs_of("a", 100..108, &[]), jobs_of("b", 200..208, &[])].concat(),
     );
-    let starts = db.journal.await_starts(24);
+    let mut starts = db.journal.await_starts(24);
+    starts.sort_by_key(|start| start.at);
     for tenant in 0..3 {
         for (before, start) in (0..).zip(starts.iter().filter(|start| start.n / 100 == tenant)) {
             assert!((start.at - began).num_milliseconds() >= before * 100, "job {} started early", start.n);

@@ -53,7 +53,10 @@ fn every_way_in_which_a_child_ends_wakes_its_parent(db: &Db) {
         ([0, 1, 2, 3, 4].map(|n| child_of(db, parents[n], "child")), db.client().jobs());
     jobs.apply(children[0], Action::Cancel).unwrap();
     jobs.apply(children[1], Action::Terminate).unwrap();
-    db.sql("UPDATE {}jobs SET crashes = 5 WHERE job_type = 'blocking' AND state = 1");
+    // By its key, because a scan could deadlock with the engine.
+    for seq in db.numbers("SELECT seq AS n FROM {}jobs WHERE job_type = 'blocking' AND state = 1") {
+        db.sql(&format!("UPDATE {{}}jobs SET crashes = 5 WHERE seq = {seq}"));
+    }
     children[2..4].iter().for_each(|&child| jobs.apply(child, Action::RunNow).unwrap());
     // Its parent hears of its death even if the dead letter is deleted at once.
     db.await_dead(children[3]);

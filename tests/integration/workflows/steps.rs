@@ -11,7 +11,7 @@ use super::*;
 use crate::support::connection::with_connection_type;
 use crate::support::saga::Double;
 use crate::support::script::{Step as Script, blocking};
-use crate::support::{MAX, SHORT_LOCKS, SHUTDOWN_WAIT, assert_mentions};
+use crate::support::{MAX, SHUTDOWN_WAIT, STEADY_LOCKS, assert_mentions};
 
 crate::tests! {
     all: [
@@ -269,7 +269,7 @@ fn a_workflow_that_never_waits_keeps_its_lock(db: &Db) {
         while flow.step("look", |_| async { Ok(log.count("enough") == 0) }).await? {}
         Ok(())
     });
-    let _engine = db.builder_with(&SHORT_LOCKS, handler).open().unwrap();
+    let _engine = db.builder_with(&STEADY_LOCKS, handler).open().unwrap();
     let id = db.start(0);
     let mut lock_ends = BTreeSet::new();
     wait_until("some renewals", || {
