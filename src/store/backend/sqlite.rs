@@ -182,11 +182,6 @@ impl Backend for SqliteBackend {
         Some(owned::finish_unread(conn, tokens, ""))
     }
 
-    fn finish_in_transaction(&self, conn: &mut Conn<'_>, token: LockToken) -> Shortcut<bool> {
-        let delete = owned::delete_plain(conn, "", token.version).push("id = ?", values![token.id]);
-        Some(conn.before_commit().and_then(|()| conn.execute(delete)).map(|deleted| deleted == 1))
-    }
-
     /// Binding a value costs as much as storing it, so what the jobs share is bound once.
     fn insert(&self, conn: &mut Conn<'_>, jobs: &[&ValidJob]) -> Shortcut<()> {
         let first = jobs[0];
