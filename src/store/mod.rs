@@ -72,7 +72,7 @@ impl Store {
         };
         let mut connections = Connections::new(backend, config.clone(), pool, scope)?;
         let limit = connections.endpoint.contact_limit();
-        let server = connections.detect_pooler(backend).and_then(|()| {
+        let server = connections.explore(backend).and_then(|()| {
             connections.call(Caller::Client, Access::Read, limit, |conn| conn.backend.check_server(conn))
         });
         Arc::make_mut(&mut connections.scope).server = match server {

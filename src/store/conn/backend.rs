@@ -5,13 +5,14 @@ use std::time::Duration;
 use diesel::QueryResult;
 use diesel::result::Error as DieselError;
 
+use crate::config::url::Host;
 use crate::error::Result;
 use crate::job::{JobId, QueueName, ValidJob};
 use crate::model::{
     Candidate, Claim, ClaimRequest, ClaimedJob, Lane, LaneHeads, LockToken, Pick, PollPage, PollRequest,
     Scan, Shares, SuccessorRequest, Successors, Write,
 };
-use crate::store::conn::endpoint::Endpoint;
+use crate::store::conn::endpoint::{Endpoint, Primary};
 use crate::store::conn::{Conn, Scope};
 use crate::store::sql::Sql;
 use crate::store::sql::driver::Driver;
@@ -46,6 +47,16 @@ pub(crate) enum SessionMark {
     Id { id: i64, since: String },
     /// A comment that each of its statements starts with. Behind a pooler, the session changes between transactions.
     Comment(String),
+}
+
+/// What has come of trying to end a session.
+pub(crate) enum SessionEnd {
+    Gone,
+    /// It was still there, and has been told to end.
+    Ending,
+    /// It was left alone, because its commit waits for a standby. Ending it would show everyone a commit that a failover
+    /// can still undo.
+    AwaitsStandby,
 }
 
 /// The result of a backend's own way to do something, or `None` if it has none.
@@ -89,6 +100,11 @@ pub(crate) trait Backend: Syntax {
     /// Opens a connection. An embedded database's file is created only if the config allows tables to be.
     fn connect(&self, endpoint: &Endpoint) -> Result<Box<dyn Driver>>;
 
+    /// The primary at one of the URL's hosts, if there is one.
+    fn primary_at(&self, _endpoint: &Endpoint, _host: &Host) -> Option<Primary> {
+        None
+    }
+
     /// Readies a connection of the application's pool, and returns the SQL that undoes what the engine may set.
     fn borrow(&self, _conn: &mut Conn<'_>, _timeout: Duration) -> QueryResult<Option<String>> {
         Ok(None)
@@ -109,9 +125,9 @@ pub(crate) trait Backend: Syntax {
         Ok(None)
     }
 
-    /// Has the server end another session, and says whether that was still there.
-    fn end_session(&self, _conn: &mut Conn<'_>, _mark: &SessionMark) -> QueryResult<bool> {
-        Ok(false)
+    /// Has the server end another session.
+    fn end_session(&self, _conn: &mut Conn<'_>, _mark: &SessionMark) -> QueryResult<SessionEnd> {
+        Ok(SessionEnd::Gone)
     }
 
     /// False behind a pooler, where neither a named statement nor `LISTEN` stays with its connection.

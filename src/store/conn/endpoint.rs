@@ -1,7 +1,9 @@
 //! Where a data source's connections go.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
+
+use parking_lot::Mutex;
 
 use crate::config::url::{Host, ServerUrl};
 use crate::config::{DataSourceConfig, DatabaseUrl, without_passwords};
@@ -16,11 +18,27 @@ pub(crate) struct Endpoint {
     pub config: DataSourceConfig,
     /// The host that answered last is tried first. Otherwise every connection would wait for the silent ones again.
     first_host: AtomicUsize,
+    /// The newest primary that has been seen, if the URL has several hosts.
+    primary: Mutex<Option<Primary>>,
+    failovers: AtomicU64,
+}
+
+/// A server that takes writes. Each promotion of a standby gives its cluster a higher timeline.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Primary {
+    pub cluster: i64,
+    pub timeline: u32,
+}
+
+impl Primary {
+    fn has_replaced(self, other: Self) -> bool {
+        self.cluster == other.cluster && self.timeline > other.timeline
+    }
 }
 
 impl Endpoint {
     pub fn new(config: DataSourceConfig) -> Self {
-        Self { config, first_host: 0.into() }
+        Self { config, first_host: 0.into(), primary: None.into(), failovers: 0.into() }
     }
 
     /// Tries the URL's hosts in turn, until one gives a connection.
@@ -37,6 +55,45 @@ impl Endpoint {
             }
         }
         Err(self.error(causes.join("; ")))
+    }
+
+    /// Notes the primary that a connection has reached, or refuses it. One that has been replaced may still take writes,
+    /// which would all be lost.
+    pub fn admit(&self, found: Primary) -> Result<(), String> {
+        let mut primary = self.primary.lock();
+        match *primary {
+            Some(known) if known.has_replaced(found) => {
+                return Err(format!(
+                    "a server on timeline {} takes writes, but has been replaced by one on timeline {}",
+                    found.timeline, known.timeline
+                ));
+            }
+            Some(known) if known != found => {
+                log::warn!("{} has a new primary, on timeline {}", self.config.url, found.timeline);
+                self.failovers.fetch_add(1, Relaxed);
+            }
+            _ => {}
+        }
+        *primary = Some(found);
+        Ok(())
+    }
+
+    /// Moves to the host at this place, if the primary that was found there has replaced the known one.
+    pub fn follow(&self, place: usize, found: Primary) {
+        let known = *self.primary.lock();
+        if known.is_some_and(|known| found.has_replaced(known)) && self.admit(found).is_ok() {
+            self.first_host.store(place, Relaxed);
+        }
+    }
+
+    /// How often the primary has changed. A connection that was made at a lower count leads to a former one.
+    pub fn failovers(&self) -> u64 {
+        self.failovers.load(Relaxed)
+    }
+
+    /// The place in the URL of the host that answered last.
+    pub fn current_host(&self) -> usize {
+        self.first_host.load(Relaxed)
     }
 
     /// The time for one host's handshake.

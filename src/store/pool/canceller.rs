@@ -8,6 +8,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use crate::error::Result;
+use crate::store::conn::backend::SessionEnd;
 use crate::store::conn::{Conn, Scope};
 use crate::store::pool::checkout::Checkout;
 use crate::store::pool::deadline_thread::DeadlineThreads;
@@ -61,26 +62,36 @@ impl Canceller {
             return false;
         }
         let (source, scope, limit, ending) = (self.source.clone(), scope.clone(), self.limit, calls.clone());
-        let ended = DeadlineThreads::default().run(limit, move || {
+        let spared = DeadlineThreads::default().run(limit, move || {
+            let mut spared = Vec::new();
             source.with_spare_connection(&scope, limit, &mut |conn| {
-                ending.iter().try_for_each(|call| end_session(conn, call))
-            })
+                for call in &ending {
+                    spared.extend((!end_session(conn, call)?).then(|| call.clone()));
+                }
+                Ok(())
+            })?;
+            Ok(spared)
         });
-        if let Err(error) = ended {
-            log::debug!("calls that were given up cannot be cancelled yet: {error}");
-            self.abandoned.lock().get_or_insert_default().extend(calls);
+        let left = spared
+            .inspect_err(|error| log::debug!("calls that were given up cannot be cancelled yet: {error}"))
+            .unwrap_or(calls);
+        if !left.is_empty() {
+            self.abandoned.lock().get_or_insert_default().extend(left);
             std::thread::sleep(RETRY_INTERVAL);
         }
         true
     }
 }
 
+/// False if the session must be left alone for now.
+///
 /// A call with no mark is still connecting. The server has just answered a newer connection, so that one is lost.
-fn end_session(conn: &mut Conn<'_>, call: &Weak<Checkout>) -> Result<()> {
+fn end_session(conn: &mut Conn<'_>, call: &Weak<Checkout>) -> Result<bool> {
     while let Some(mark) = call.upgrade().and_then(|checkout| checkout.mark.lock().clone()) {
         match conn.backend.end_session(conn, &mark) {
-            Ok(true) => std::thread::sleep(POLL_INTERVAL),
-            Ok(false) => break,
+            Ok(SessionEnd::Ending) => std::thread::sleep(POLL_INTERVAL),
+            Ok(SessionEnd::Gone) => break,
+            Ok(SessionEnd::AwaitsStandby) => return Ok(false),
             Err(error) if Fault::of(&error) == Fault::Refused => {
                 log::warn!("the server refuses to end the session of a call that was given up: {error}");
                 break;
@@ -89,5 +100,5 @@ fn end_session(conn: &mut Conn<'_>, call: &Weak<Checkout>) -> Result<()> {
         }
     }
     call.upgrade().inspect(|checkout| checkout.release());
-    Ok(())
+    Ok(true)
 }

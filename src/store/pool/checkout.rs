@@ -3,7 +3,7 @@
 //! A call that is given up still has its session on the server. So its checkout lasts until the call has really ended or
 //! the server has ended that session. Otherwise each timeout would add a connection.
 
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
 use parking_lot::Mutex;
 
@@ -18,12 +18,20 @@ pub(crate) struct Checkout {
     permits: Mutex<Vec<Permit>>,
     /// How the server knows the call's session, once the call has a connection.
     pub(super) mark: Mutex<Option<SessionMark>>,
+    /// The endpoint's count of failovers when the call's connection was made.
+    pub(super) failovers: AtomicU64,
     is_abandoned: AtomicBool,
 }
 
 impl Checkout {
-    pub(super) fn new(permits: Vec<Permit>) -> Self {
-        Self { slot: None.into(), permits: permits.into(), mark: None.into(), is_abandoned: false.into() }
+    pub(super) fn new(permits: Vec<Permit>, failovers: u64) -> Self {
+        Self {
+            slot: None.into(),
+            permits: permits.into(),
+            mark: None.into(),
+            failovers: failovers.into(),
+            is_abandoned: false.into(),
+        }
     }
 
     /// The session is about to be ended, so its connection must not go back to a pool.

@@ -4,12 +4,14 @@
 //! interrupt it. So a call to a server runs on a thread of its own, which its caller can abandon.
 
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crossbeam_channel::{RecvTimeoutError, Sender};
 use parking_lot::Mutex;
 
 use crate::error::{Error, Result};
+
+const HOPE_CHECK: Duration = Duration::from_millis(200);
 
 type Call = Box<dyn FnOnce() + Send>;
 
@@ -29,21 +31,35 @@ impl DeadlineThreads {
         limit: Duration,
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
+        self.run_unless(limit, &|| false, work)
+    }
+
+    /// Also gives up before the limit, soon after `is_hopeless` says so.
+    pub fn run_unless<T: Send + 'static>(
+        &self,
+        limit: Duration,
+        is_hopeless: &dyn Fn() -> bool,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
         let idle = self.idle.lock().pop();
         let deadline_thread = idle.map_or_else(DeadlineThread::start, Ok)?;
 
         let (reply, answer) = crossbeam_channel::bounded(1);
 
         let _ = deadline_thread.calls.send(Box::new(move || drop(reply.send(work()))));
-        match answer.recv_timeout(limit) {
-            Ok(result) => {
-                self.idle.lock().push(deadline_thread);
-                result
-            }
-            // Dropping the deadline thread lets its thread end whenever the call does.
-            Err(RecvTimeoutError::Timeout) => Err(Error::Timeout(limit)),
-            Err(RecvTimeoutError::Disconnected) => {
-                Err(diesel::result::Error::BrokenTransactionManager.into())
+        let began = Instant::now();
+        loop {
+            match answer.recv_timeout(limit.saturating_sub(began.elapsed()).min(HOPE_CHECK)) {
+                Ok(result) => {
+                    self.idle.lock().push(deadline_thread);
+                    return result;
+                }
+                Err(RecvTimeoutError::Timeout) if began.elapsed() < limit && !is_hopeless() => {}
+                // Dropping the deadline thread lets its thread end whenever the call does.
+                Err(RecvTimeoutError::Timeout) => return Err(Error::Timeout(began.elapsed().min(limit))),
+                Err(RecvTimeoutError::Disconnected) => {
+                    return Err(diesel::result::Error::BrokenTransactionManager.into());
+                }
             }
         }
     }

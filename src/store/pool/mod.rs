@@ -3,17 +3,20 @@
 mod canceller;
 mod checkout;
 mod deadline_thread;
+mod failover_watch;
 mod limiter;
 mod sources;
 mod test_pool;
 
 use std::cell::Cell;
-use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use self::canceller::Canceller;
 use self::checkout::Checkout;
 use self::deadline_thread::DeadlineThreads;
+use self::failover_watch::FailoverWatch;
 pub(crate) use self::limiter::Caller;
 use self::limiter::{ConnectionLimiter, Limits};
 pub(crate) use self::sources::ApplicationPool;
@@ -63,6 +66,7 @@ pub(crate) struct Shared {
     writer: Option<Arc<ConnectionLimiter>>,
     deadline_threads: DeadlineThreads,
     canceller: Arc<Canceller>,
+    failover_watch: OnceLock<FailoverWatch>,
 }
 
 impl Connections {
@@ -94,6 +98,7 @@ impl Connections {
             writer: backend.is_embedded().then(|| ConnectionLimiter::new(Limits::ONE_AT_A_TIME)),
             deadline_threads: DeadlineThreads::default(),
             canceller: Canceller::new(source.clone(), endpoint.contact_limit()).into(),
+            failover_watch: OnceLock::new(),
             source,
             endpoint,
         };
@@ -165,7 +170,8 @@ impl Connections {
             return work(&self.scope);
         }
         let scope = self.scope.clone();
-        let result = self.deadline_threads.run(limit, move || work(&scope));
+        let has_lost_its_primary = || checkout.failovers.load(Relaxed) != self.endpoint.failovers();
+        let result = self.deadline_threads.run_unless(limit, &has_lost_its_primary, move || work(&scope));
         if matches!(result, Err(Error::Timeout(_))) {
             self.source.distrust_idle();
             self.canceller.cancel(checkout, &self.scope);
@@ -176,15 +182,16 @@ impl Connections {
         result
     }
 
-    /// Learns whether a pooler stands before the server. An application's pool is set up for its own statements, and
-    /// so for the engine's.
-    pub fn detect_pooler(&mut self, backend: &'static dyn Backend) -> Result<()> {
+    /// Learns whether a pooler stands before the server, and begins to watch for failovers. An application's pool is set up
+    /// for its own statements and hosts, and so for the engine's.
+    pub fn explore(&mut self, backend: &'static dyn Backend) -> Result<()> {
         if !self.is_applications && !backend.is_embedded() {
             let endpoint = self.endpoint.clone();
             let has_sessions = self
                 .deadline_threads
                 .run(endpoint.contact_limit(), move || backend.has_sessions(&endpoint))?;
             Arc::make_mut(&mut self.scope).has_sessions = has_sessions;
+            let _ = self.failover_watch.set(FailoverWatch::start(backend, &self.endpoint)?);
         }
         Ok(())
     }
@@ -233,7 +240,7 @@ impl Connections {
         }
         let permits: Option<_> =
             writer.into_iter().chain([&self.limiter]).map(|limiter| limiter.enter(caller, give_up)).collect();
-        Ok(permits.map(|permits| Checkout::new(permits).into()))
+        Ok(permits.map(|permits| Checkout::new(permits, self.endpoint.failovers()).into()))
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use diesel::r2d2::{ConnectionManager, Pool, PooledConnection};
@@ -26,7 +27,7 @@ pub(crate) trait Source: Send + Sync {
 
     /// Runs `work` on a connection for which no permit was taken.
     fn with_spare_connection(&self, scope: &Scope, timeout: Duration, work: Work<'_>) -> Result<()> {
-        let mut loan = self.lend(scope, timeout, &Checkout::new(Vec::new()).into())?;
+        let mut loan = self.lend(scope, timeout, &Checkout::new(Vec::new(), 0).into())?;
         work(&mut loan.conn(scope)).map(|()| loan.give_back())
     }
 
@@ -124,6 +125,8 @@ pub(super) struct OwnConnection {
     driver: Box<dyn Driver>,
     mark: Option<SessionMark>,
     used_at: Instant,
+    /// The endpoint's count of failovers when it was made.
+    failovers: u64,
 }
 
 impl r2d2::ManageConnection for Slots {
@@ -159,11 +162,13 @@ impl OwnPool {
 
     fn connect(&self, scope: &Scope) -> Result<OwnConnection> {
         let mut driver = self.backend.connect(&self.endpoint)?;
+        let failovers = self.endpoint.failovers();
         let mark = Conn::new(&mut *driver, scope).mark_on_server(scope.has_sessions);
         Ok(OwnConnection {
             mark: mark.map_err(|error| self.endpoint.error(error))?,
             driver,
             used_at: Instant::now(),
+            failovers,
         })
     }
 }
@@ -172,7 +177,9 @@ impl Source for OwnPool {
     fn lend(&self, scope: &Scope, timeout: Duration, checkout: &Arc<Checkout>) -> Result<Box<dyn Loan>> {
         let mut slot = self.slots.get_timeout(timeout).map_err(|_| Error::Busy(timeout))?;
         let distrusted_before = *self.distrusted_before.lock();
-        let idle = slot.take().filter(|idle| idle.used_at >= distrusted_before);
+        let idle = slot
+            .take()
+            .filter(|idle| idle.used_at >= distrusted_before && idle.failovers == self.endpoint.failovers());
         *checkout.slot.lock() = Some(slot);
         // The session is noted before the idle connection is tested. The test may be what stalls, and it could not be
         // cancelled otherwise.
@@ -184,6 +191,7 @@ impl Source for OwnPool {
             Some(connection) => connection,
             None => self.connect(scope).inspect(|new| checkout.mark.lock().clone_from(&new.mark))?,
         };
+        checkout.failovers.store(connection.failovers, Relaxed);
         Ok(Box::new(Own { connection, checkout: checkout.clone() }))
     }
 

@@ -134,13 +134,15 @@ fn silent_hosts_are_passed_over_and_not_waited_for_again(db: &Db) {
     let silent = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
     let hosts: String = silent.iter().map(|host| format!("{},", host.local_addr().unwrap())).collect();
     let engine = db.engine(&[(URL, &db.url.replace('@', &format!("@{hosts}")))]);
-    engine.client().enqueue_many(many(transactional, 0..5, &[Step::Gate])).unwrap();
-    db.journal.await_starts(5);
+    let opened = Instant::now();
+    engine.client().enqueue_many(many(transactional, 0..10, &[Step::Gate])).unwrap();
+    db.journal.await_starts(10);
     db.journal.open_gate();
     db.await_jobs_left(0);
     for host in silent {
         host.set_nonblocking(true).unwrap();
-        assert_eq!(host.incoming().map_while(Result::ok).count(), 1);
+        // After the first connection, only the watch for failovers tries a host, and waits 5 s each time.
+        assert!(host.incoming().map_while(Result::ok).count() as u64 <= 2 + opened.elapsed().as_secs() / 5);
     }
 }
 

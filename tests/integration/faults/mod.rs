@@ -6,6 +6,7 @@ mod connections;
 mod data;
 mod dead_letters;
 mod executor;
+mod failover;
 mod history;
 mod inbox;
 mod instances;
@@ -18,8 +19,9 @@ mod side_tables;
 mod transactions;
 mod writes;
 
-pub const TESTS: [&[crate::Test]; 17] = [
+pub const TESTS: [&[crate::Test]; 18] = [
     connections::TESTS,
+    failover::TESTS,
     servers::TESTS,
     inbox::TESTS,
     instances::TESTS,

@@ -166,6 +166,29 @@ impl Server {
         server.into()
     }
 
+    /// A standby of this PostgreSQL server, for which each commit waits from now on.
+    pub fn synchronous_standby(&self) -> Arc<Self> {
+        let standby =
+            Self { port: free_port(), daemon: Daemon::new(), options: self.options.clone(), ..*self };
+        let backup = format!("-h 127.0.0.1 -p {} -U root -D data -R -c fast --no-sync", self.port);
+        standby.daemon.run(&mut standby.command("pg_basebackup", &Vec::from_iter(backup.split(' '))));
+        standby.start();
+        let mut admin = self.admin();
+        admin.run("ALTER SYSTEM SET synchronous_standby_names = '*'");
+        admin.run("SELECT pg_reload_conf()");
+        while admin.numbers("SELECT count(*) AS n FROM pg_stat_replication WHERE sync_state = 'sync'") == [0]
+        {
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        standby.into()
+    }
+
+    /// Stops a PostgreSQL server in good order, as before a planned switchover.
+    pub fn shut_down(&self) {
+        self.daemon.run(&mut self.command("pg_ctl", &["stop", "-D", "data", "-m", "fast"]));
+        self.daemon.kill();
+    }
+
     /// A server that is never started. Copying its files is far quicker than making them again.
     fn initialize(flavor: Flavor) -> Self {
         let server = Self { flavor, port: 0, options: Vec::new(), daemon: Daemon::new() };

@@ -17,7 +17,9 @@ use crate::error::Result;
 use crate::model::{
     Claim, ClaimRequest, ClaimedJob, LARGE_CLAIM, LockToken, Pick, State, SuccessorRequest, Successors,
 };
-use crate::store::conn::backend::{Backend, EMPTY_WRITE, Purpose, ServerTraits, SessionMark, Shortcut};
+use crate::store::conn::backend::{
+    Backend, EMPTY_WRITE, Purpose, ServerTraits, SessionEnd, SessionMark, Shortcut,
+};
 use crate::store::conn::endpoint::Endpoint;
 use crate::store::conn::{Conn, Scope};
 use crate::store::ops::{acquire, owned};
@@ -157,7 +159,7 @@ impl Backend for MysqlBackend {
         server::mark_session(conn).map(Some)
     }
 
-    fn end_session(&self, conn: &mut Conn<'_>, mark: &SessionMark) -> QueryResult<bool> {
+    fn end_session(&self, conn: &mut Conn<'_>, mark: &SessionMark) -> QueryResult<SessionEnd> {
         server::end_session(conn, mark)
     }
 

@@ -8,7 +8,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use crate::config::DatabaseKind;
 use crate::config::url::{Host, ServerUrl, TlsMode};
 use crate::error::{Error, Result};
-use crate::store::conn::backend::{ServerTraits, SessionMark};
+use crate::store::conn::backend::{ServerTraits, SessionEnd, SessionMark};
 use crate::store::conn::{Conn, Scope};
 use crate::store::sql::Sql;
 use crate::store::sql::driver::Driver;
@@ -154,17 +154,17 @@ pub(super) fn mark_session(conn: &mut Conn<'_>) -> QueryResult<SessionMark> {
     conn.row(sql, |row| Ok(SessionMark::Id { id: row.int(0)?, since: row.text(1) }))
 }
 
-pub(super) fn end_session(conn: &mut Conn<'_>, mark: &SessionMark) -> QueryResult<bool> {
+pub(super) fn end_session(conn: &mut Conn<'_>, mark: &SessionMark) -> QueryResult<SessionEnd> {
     let this_run = conn.row(conn.sql("SELECT ", []).push(SERVER_RUN, []), |row| Ok(row.text(0)))?;
     match mark {
         SessionMark::Id { id, since } if *since == this_run => {
             match conn.run_script(&format!("KILL {id}")) {
                 // There is no such session any more.
-                Err(error) if Fault::of(&error) == Fault::Refused => Ok(false),
-                result => result.map(|()| true),
+                Err(error) if Fault::of(&error) == Fault::Refused => Ok(SessionEnd::Gone),
+                result => result.map(|()| SessionEnd::Ending),
             }
         }
-        _ => Ok(false),
+        _ => Ok(SessionEnd::Gone),
     }
 }
 

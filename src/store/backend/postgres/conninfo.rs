@@ -1,8 +1,11 @@
-//! Builds libpq's connection strings from a parsed URL.
+//! Connects to the primary among a URL's hosts, with libpq's connection strings.
+
+use diesel::sql_types::Text;
+use diesel::{Connection, PgConnection, RunQueryDsl};
 
 use crate::config::url::{Host, ServerUrl, TlsMode};
 use crate::error::Result;
-use crate::store::conn::endpoint::Endpoint;
+use crate::store::conn::endpoint::{Endpoint, Primary};
 
 /// libpq's own defaults wait for hours on a host that has gone silent.
 const DEFAULTS: [(&str, &str); 4] = [
@@ -12,9 +15,49 @@ const DEFAULTS: [(&str, &str); 4] = [
     ("fallback_application_name", "fusee"),
 ];
 
-/// Calls `open` with the connection string of each host in turn, until it succeeds.
-pub(super) fn connect<T, E: ToString>(endpoint: &Endpoint, open: impl Fn(&str) -> Result<T, E>) -> Result<T> {
-    endpoint.connect(|url, host| open(&conninfo(url, host, endpoint.connect_timeout().as_secs())))
+/// It names the cluster, and the timeline in hexadecimal. Any role may ask.
+const PRIMARY: &str = "SELECT system_identifier || ' ' || left(pg_walfile_name(pg_current_wal_lsn()), 8) FROM pg_control_system()";
+
+/// A connection of diesel's or a bare one.
+pub(super) trait Link: Sized {
+    fn open(conninfo: &str) -> Result<Self, String>;
+
+    /// The text that a query returns. `None` if the query fails.
+    fn ask(&mut self, query: &str) -> Option<String>;
+}
+
+impl Link for PgConnection {
+    fn open(conninfo: &str) -> Result<Self, String> {
+        Self::establish(conninfo).map_err(|error| error.to_string())
+    }
+
+    fn ask(&mut self, query: &str) -> Option<String> {
+        diesel::dsl::sql::<Text>(query).get_result(self).ok()
+    }
+}
+
+/// Tries each host in turn. Among several, it passes over a primary that has been replaced.
+pub(super) fn connect<L: Link>(endpoint: &Endpoint) -> Result<L> {
+    endpoint.connect(|url, host| {
+        let mut link = open(endpoint, url, host)?;
+        let primary = (url.hosts.len() > 1).then(|| primary_of(&mut link)).flatten();
+        primary.map_or(Ok(()), |found| endpoint.admit(found)).map(|()| link)
+    })
+}
+
+pub(super) fn primary_at(endpoint: &Endpoint, host: &Host) -> Option<Primary> {
+    primary_of(&mut open::<PgConnection>(endpoint, endpoint.server()?, host).ok()?)
+}
+
+fn open<L: Link>(endpoint: &Endpoint, url: &ServerUrl, host: &Host) -> Result<L, String> {
+    L::open(&conninfo(url, host, endpoint.connect_timeout().as_secs()))
+}
+
+/// `None` for a standby, and for a service that keeps its log in a way of its own.
+fn primary_of(link: &mut impl Link) -> Option<Primary> {
+    let answer = link.ask(PRIMARY)?;
+    let (cluster, timeline) = answer.split_once(' ')?;
+    Some(Primary { cluster: cluster.parse().ok()?, timeline: u32::from_str_radix(timeline, 16).ok()? })
 }
 
 fn conninfo(url: &ServerUrl, host: &Host, timeout_seconds: u64) -> String {

@@ -12,7 +12,7 @@ use diesel::{PgConnection, QueryResult};
 use pq_sys::{ConnStatusType, ExecStatusType, PGconn};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use super::conninfo;
+use super::conninfo::{self, Link};
 use crate::error::Result;
 use crate::store::conn::Conn;
 use crate::store::conn::backend::{Channel, Hear};
@@ -27,7 +27,7 @@ const BORROWED_POLL: Duration = Duration::from_millis(10);
 pub(super) struct Notifications;
 
 pub(super) fn is_direct(endpoint: &Endpoint) -> Result<bool> {
-    let connection = conninfo::connect(endpoint, Libpq::connect)?;
+    let connection: Libpq = conninfo::connect(endpoint)?;
     let pid = connection.run("SELECT pg_backend_pid()").map_err(|cause| endpoint.error(cause))?;
     Ok(pid == Some(connection.announced_pid().to_string()))
 }
@@ -39,10 +39,15 @@ impl Channel for Notifications {
     }
 
     fn listen(&self, endpoint: &Endpoint, hear: Hear<'_>) -> Result<()> {
-        let connection = conninfo::connect(endpoint, Libpq::connect)?;
+        let connection: Libpq = conninfo::connect(endpoint)?;
+        let failovers = endpoint.failovers();
         let mut listen = || {
             connection.run(&format!("LISTEN {}wake", endpoint.config.table_prefix))?;
-            while hear(connection.next_notification()?.as_deref()) {}
+            while hear(connection.next_notification()?.as_deref()) {
+                if endpoint.failovers() != failovers {
+                    return Err("the server is no longer the primary".to_owned());
+                }
+            }
             Ok(())
         };
         listen().map_err(|cause: String| endpoint.error(cause))
@@ -70,6 +75,16 @@ impl Channel for Notifications {
 
 /// Owns a connection that is used from one thread and freed on drop, which is what each call below relies on.
 struct Libpq(NonNull<PGconn>);
+
+impl Link for Libpq {
+    fn open(conninfo: &str) -> Result<Self, String> {
+        Self::connect(conninfo)
+    }
+
+    fn ask(&mut self, query: &str) -> Option<String> {
+        self.run(query).ok()?
+    }
+}
 
 #[expect(unsafe_code)]
 impl Libpq {

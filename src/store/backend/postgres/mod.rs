@@ -8,9 +8,10 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use diesel::result::Error as DieselError;
-use diesel::{Connection, PgConnection, QueryResult};
+use diesel::{PgConnection, QueryResult};
 
 use self::listener::Notifications;
+use crate::config::url::Host;
 use crate::error::{Error, Result};
 use crate::job::{JobId, QueueName, ValidJob};
 use crate::model::{
@@ -18,9 +19,9 @@ use crate::model::{
     Shares, SuccessorRequest, Successors, Write,
 };
 use crate::store::conn::backend::{
-    Backend, Channel, EMPTY_WRITE, Purpose, RowValues, ServerTraits, SessionMark, Shortcut,
+    Backend, Channel, EMPTY_WRITE, Purpose, RowValues, ServerTraits, SessionEnd, SessionMark, Shortcut,
 };
-use crate::store::conn::endpoint::Endpoint;
+use crate::store::conn::endpoint::{Endpoint, Primary};
 use crate::store::conn::{Conn, Scope};
 use crate::store::sql::driver::Driver;
 use crate::store::sql::fault::Fault;
@@ -112,7 +113,11 @@ impl Syntax for PostgresBackend {
 
 impl Backend for PostgresBackend {
     fn connect(&self, endpoint: &Endpoint) -> Result<Box<dyn Driver>> {
-        Ok(Box::new(conninfo::connect(endpoint, PgConnection::establish)?))
+        Ok(Box::new(conninfo::connect::<PgConnection>(endpoint)?))
+    }
+
+    fn primary_at(&self, endpoint: &Endpoint, host: &Host) -> Option<Primary> {
+        conninfo::primary_at(endpoint, host)
     }
 
     fn check_server(&self, conn: &mut Conn<'_>) -> Result<ServerTraits> {
@@ -160,8 +165,11 @@ impl Backend for PostgresBackend {
         })
     }
 
-    fn end_session(&self, conn: &mut Conn<'_>, mark: &SessionMark) -> QueryResult<bool> {
-        let end = conn.sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE ", []);
+    fn end_session(&self, conn: &mut Conn<'_>, mark: &SessionMark) -> QueryResult<SessionEnd> {
+        let end =
+            "SELECT CASE WHEN wait_event = 'SyncRep' THEN -1 ELSE pg_terminate_backend(pid)::int END::bigint
+            FROM pg_stat_activity WHERE ";
+        let end = conn.sql(end, []);
         let sql = match mark {
             SessionMark::Id { id, since } => {
                 end.push(SESSION_START, []).push(" = ? AND pid = ?", values![since.as_str(), *id])
@@ -171,7 +179,11 @@ impl Backend for PostgresBackend {
                 end.push("state <> 'idle' AND starts_with(query, ?)", values![comment.as_str()])
             }
         };
-        Ok(!conn.rows(sql, |_| Ok(()))?.is_empty())
+        Ok(match conn.optional_row(sql, |row| row.int(0))? {
+            None => SessionEnd::Gone,
+            Some(-1) => SessionEnd::AwaitsStandby,
+            Some(_) => SessionEnd::Ending,
+        })
     }
 
     fn has_sessions(&self, endpoint: &Endpoint) -> Result<bool> {
