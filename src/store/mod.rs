@@ -73,7 +73,11 @@ impl Store {
         let mut connections = Connections::new(backend, config.clone(), pool, scope)?;
         let limit = connections.endpoint.contact_limit();
         let server = connections.explore(backend).and_then(|()| {
-            connections.call(Caller::Client, Access::Read, limit, |conn| conn.backend.check_server(conn))
+            let check = || {
+                connections.call(Caller::Client, Access::Read, limit, |conn| conn.backend.check_server(conn))
+            };
+            // The first look at the other hosts may only now have shown that this one is a former primary.
+            check().or_else(|error| if connections.endpoint.failovers() > 0 { check() } else { Err(error) })
         });
         Arc::make_mut(&mut connections.scope).server = match server {
             Err(error @ Error::Timeout(_)) => {

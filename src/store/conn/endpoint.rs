@@ -91,6 +91,17 @@ impl Endpoint {
         self.failovers.load(Relaxed)
     }
 
+    /// Opens a connection, and returns it with its count of failovers. One that was opened during a failover could lead to
+    /// either primary, and is opened again.
+    pub fn with_failovers<T>(&self, open: impl Fn() -> Result<T>) -> Result<(T, u64)> {
+        loop {
+            let (before, connection) = (self.failovers(), open()?);
+            if self.failovers() == before {
+                return Ok((connection, before));
+            }
+        }
+    }
+
     /// The place in the URL of the host that answered last.
     pub fn current_host(&self) -> usize {
         self.first_host.load(Relaxed)

@@ -18,6 +18,8 @@ use crate::store::sql::fault::Fault;
 /// How soon the server is asked again whether a session has ended.
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 const RETRY_INTERVAL: Duration = Duration::from_millis(200);
+/// How often sessions that wait for a standby are looked at again. Each round takes a new connection.
+const SPARED_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) struct Canceller {
     source: Arc<dyn Source>,
@@ -72,12 +74,13 @@ impl Canceller {
             })?;
             Ok(spared)
         });
+        let pause = if spared.is_ok() { SPARED_INTERVAL } else { RETRY_INTERVAL };
         let left = spared
             .inspect_err(|error| log::debug!("calls that were given up cannot be cancelled yet: {error}"))
             .unwrap_or(calls);
         if !left.is_empty() {
             self.abandoned.lock().get_or_insert_default().extend(left);
-            std::thread::sleep(RETRY_INTERVAL);
+            std::thread::sleep(pause);
         }
         true
     }

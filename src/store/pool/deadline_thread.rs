@@ -34,7 +34,7 @@ impl DeadlineThreads {
         self.run_unless(limit, &|| false, work)
     }
 
-    /// Also gives up before the limit, soon after `is_hopeless` says so.
+    /// Also gives up before the limit, soon after `is_hopeless` says so. An answer that comes by then does not count.
     pub fn run_unless<T: Send + 'static>(
         &self,
         limit: Duration,
@@ -52,7 +52,7 @@ impl DeadlineThreads {
             match answer.recv_timeout(limit.saturating_sub(began.elapsed()).min(HOPE_CHECK)) {
                 Ok(result) => {
                     self.idle.lock().push(deadline_thread);
-                    return result;
+                    return if is_hopeless() { Err(Error::Timeout(began.elapsed())) } else { result };
                 }
                 Err(RecvTimeoutError::Timeout) if began.elapsed() < limit && !is_hopeless() => {}
                 // Dropping the deadline thread lets its thread end whenever the call does.

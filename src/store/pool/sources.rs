@@ -161,8 +161,8 @@ impl OwnPool {
     }
 
     fn connect(&self, scope: &Scope) -> Result<OwnConnection> {
-        let mut driver = self.backend.connect(&self.endpoint)?;
-        let failovers = self.endpoint.failovers();
+        let (mut driver, failovers) =
+            self.endpoint.with_failovers(|| self.backend.connect(&self.endpoint))?;
         let mark = Conn::new(&mut *driver, scope).mark_on_server(scope.has_sessions);
         Ok(OwnConnection {
             mark: mark.map_err(|error| self.endpoint.error(error))?,

@@ -142,7 +142,7 @@ fn silent_hosts_are_passed_over_and_not_waited_for_again(db: &Db) {
     for host in silent {
         host.set_nonblocking(true).unwrap();
         // After the first connection, only the watch for failovers tries a host, and waits 5 s each time.
-        assert!(host.incoming().map_while(Result::ok).count() as u64 <= 2 + opened.elapsed().as_secs() / 5);
+        assert!(host.incoming().map_while(Result::ok).count() as u64 <= 3 + opened.elapsed().as_secs() / 5);
     }
 }
 

@@ -94,9 +94,14 @@ fn work_leaves_a_replaced_primary_that_still_takes_connections(db: &Db) {
 fn a_commit_that_waits_for_a_lost_standby_is_not_confirmed(db: &Db) {
     let Cluster { db, standby, primary_first } = &Cluster::new(db);
     db.client();
-    let settings = db.settings(&[(URL, primary_first), ("fusee.dataSource.timeout", "PT2S")]);
+    let url = format!("{primary_first}?connect_timeout=30");
+    let settings = db.settings(&[(URL, &url), ("fusee.dataSource.timeout", "PT2S")]);
     let client = Client::connect(&settings).unwrap();
     standby.crash();
+    let mut admin = db.server().admin();
+    wait_until("the standby to be gone", || {
+        admin.numbers("SELECT count(*) AS n FROM pg_stat_replication") == [0]
+    });
     // If the first call's session were ended, its job would show, and the second call would return that job's id.
     for _ in 0..2 {
         let result = client.enqueue(blocking(0, &[]).unique("order"));

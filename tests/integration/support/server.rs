@@ -180,6 +180,8 @@ impl Server {
         {
             std::thread::sleep(Duration::from_millis(20));
         }
+        // Commits wait only once the checkpointer has read the setting too.
+        admin.run("CHECKPOINT");
         standby.into()
     }
 

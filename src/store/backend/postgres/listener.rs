@@ -39,8 +39,7 @@ impl Channel for Notifications {
     }
 
     fn listen(&self, endpoint: &Endpoint, hear: Hear<'_>) -> Result<()> {
-        let connection: Libpq = conninfo::connect(endpoint)?;
-        let failovers = endpoint.failovers();
+        let (connection, failovers) = endpoint.with_failovers(|| conninfo::connect::<Libpq>(endpoint))?;
         let mut listen = || {
             connection.run(&format!("LISTEN {}wake", endpoint.config.table_prefix))?;
             while hear(connection.next_notification()?.as_deref()) {

@@ -166,8 +166,9 @@ impl Backend for PostgresBackend {
     }
 
     fn end_session(&self, conn: &mut Conn<'_>, mark: &SessionMark) -> QueryResult<SessionEnd> {
-        let end =
-            "SELECT CASE WHEN wait_event = 'SyncRep' THEN -1 ELSE pg_terminate_backend(pid)::int END::bigint
+        // A session that writes the log is most likely committing, and will wait for a standby next.
+        let end = "SELECT CASE WHEN lower(wait_event) IN ('syncrep', 'walwrite', 'walsync') THEN -1
+                ELSE pg_terminate_backend(pid)::int END::bigint
             FROM pg_stat_activity WHERE ";
         let end = conn.sql(end, []);
         let sql = match mark {
