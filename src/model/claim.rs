@@ -106,11 +106,6 @@ pub(crate) struct ClaimRequest {
 }
 
 impl ClaimRequest {
-    /// Whether it takes turns with others like it, and follows their trail. A port's claims take turns anyway.
-    pub(crate) fn is_large(&self) -> bool {
-        self.most >= LARGE_CLAIM && !self.slices[0].lane.has_port
-    }
-
     /// The owner whose expired locks the claim leaves alone. If there is none, it is an id that no instance has.
     pub(crate) fn spared_owner(&self, claimant: InstanceId) -> InstanceId {
         if self.spare_own { claimant } else { InstanceId(uuid::Uuid::max()) }

@@ -16,6 +16,13 @@ use crate::store::sql::values;
 /// Lanes share this many rows by their hash, so the table needs no pruning. A lane that loses its row only loses time.
 const SLOTS: i64 = 4096;
 
+impl ClaimRequest {
+    /// Whether it takes turns with others like it, and follows their trail. A port's claims take turns anyway.
+    pub(crate) fn is_large(&self) -> bool {
+        self.most >= LARGE_CLAIM && !self.slices[0].lane.has_port
+    }
+}
+
 /// Makes a large claim with `lock`, while no other of its kind runs.
 pub(crate) fn follow(
     conn: &mut Conn<'_>,
