@@ -1,4 +1,34 @@
--- Each statement commits by itself, so each must be safe to repeat.
+-- Each statement commits by itself, so each must be safe to repeat. MySQL has no IF NOT EXISTS for a column or an index, so
+-- those statements are prepared only if they are needed.
+
+-- An instance of 0.1.0 that is still running knows nothing of workflows and tenants, and would damage them. It can change no
+-- job or port without these columns, and it can take neither rechecks nor the inbox without these rows.
+SET @fusee_statement = IF(EXISTS (
+    SELECT 1 FROM information_schema.columns
+    WHERE table_schema = DATABASE() AND table_name = '{jobs}' AND column_name = 'lock_version'
+), 'DO 0', 'ALTER TABLE {jobs} RENAME COLUMN version TO lock_version');
+PREPARE fusee_statement FROM @fusee_statement;
+EXECUTE fusee_statement;
+SET @fusee_statement = IF(EXISTS (
+    SELECT 1 FROM information_schema.columns
+    WHERE table_schema = DATABASE() AND table_name = '{ports}' AND column_name = 'throttle_state'
+), 'DO 0', 'ALTER TABLE {ports} RENAME COLUMN throttle TO throttle_state');
+PREPARE fusee_statement FROM @fusee_statement;
+EXECUTE fusee_statement;
+INSERT IGNORE INTO {locks} VALUES (4, 0), (5, 0), (6, 0);
+DELETE FROM {locks} WHERE id IN (1, 3);
+
+-- The same instance registers again, and its log then shows the name of this constraint. MySQL needs that to
+-- be unique in the database.
+SET @fusee_statement = IF(EXISTS (
+    SELECT 1 FROM information_schema.columns
+    WHERE table_schema = DATABASE() AND table_name = '{instances}' AND column_name = 'schema_version'
+), 'DO 0', CONCAT('ALTER TABLE {instances} ADD COLUMN schema_version BIGINT NOT NULL DEFAULT 2,
+    ADD CONSTRAINT `tables need fusee 0.2.0 or later, stop this instance ', HEX(CRC32('{instances}')), '` CHECK (schema_version >= 2)'));
+PREPARE fusee_statement FROM @fusee_statement;
+EXECUTE fusee_statement;
+ALTER TABLE {instances} ALTER COLUMN schema_version SET DEFAULT 1;
+DELETE FROM {instances} WHERE id > '' LIMIT 1000000;
 
 -- JSON_VALID refuses more than 31 levels on MariaDB and 100 on MySQL, and a payload may have 128. So a payload with
 -- more than 31 opening brackets is left for the engine to check. MariaDB reads the first comment, and MySQL the second.
@@ -34,12 +64,31 @@ CREATE TABLE IF NOT EXISTS {losses} (
     INDEX (lost_at)
 ) ENGINE = InnoDB CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
 
--- MySQL has no ADD COLUMN IF NOT EXISTS.
+-- On Galera, a change to `touches` makes a row's lock count on the other nodes.
 SET @fusee_statement = IF(EXISTS (
     SELECT 1 FROM information_schema.columns
     WHERE table_schema = DATABASE() AND table_name = '{jobs}' AND column_name = 'tenant'
 ), 'DO 0', 'ALTER TABLE {jobs} ADD COLUMN progress TEXT, ADD COLUMN tenant VARBINARY(200),
-    ADD INDEX tenant (state, queue, job_type, priority, tenant, due_at, seq), ADD INDEX due (state, due_at)');
+    ADD COLUMN touches TINYINT NOT NULL DEFAULT 0');
+PREPARE fusee_statement FROM @fusee_statement;
+EXECUTE fusee_statement;
+SET @fusee_statement = IF(EXISTS (
+    SELECT 1 FROM information_schema.statistics
+    WHERE table_schema = DATABASE() AND table_name = '{jobs}' AND index_name = 'tenant'
+), 'DO 0', 'ALTER TABLE {jobs} ADD INDEX tenant (state, queue, job_type, priority, tenant, due_at, seq),
+    ADD INDEX due (state, due_at)');
+PREPARE fusee_statement FROM @fusee_statement;
+EXECUTE fusee_statement;
+SET @fusee_statement = IF(EXISTS (
+    SELECT 1 FROM information_schema.columns
+    WHERE table_schema = DATABASE() AND table_name = '{sessions}' AND column_name = 'touches'
+), 'DO 0', 'ALTER TABLE {sessions} ADD COLUMN touches TINYINT NOT NULL DEFAULT 0');
+PREPARE fusee_statement FROM @fusee_statement;
+EXECUTE fusee_statement;
+SET @fusee_statement = IF(EXISTS (
+    SELECT 1 FROM information_schema.columns
+    WHERE table_schema = DATABASE() AND table_name = '{ports}' AND column_name = 'touches'
+), 'DO 0', 'ALTER TABLE {ports} ADD COLUMN touches TINYINT NOT NULL DEFAULT 0');
 PREPARE fusee_statement FROM @fusee_statement;
 EXECUTE fusee_statement;
 SET @fusee_statement = IF(EXISTS (

@@ -1,3 +1,14 @@
+-- An instance of 0.1.0 that is still running knows nothing of workflows and tenants, and would damage them. It can change no
+-- job or port without these columns, and it can take neither rechecks nor the inbox without these rows.
+ALTER TABLE {jobs} RENAME COLUMN version TO lock_version;
+ALTER TABLE {ports} RENAME COLUMN throttle TO throttle_state;
+UPDATE {locks} SET id = id + 3 WHERE id IN (1, 3);
+
+-- The same instance registers again, and its log then shows the name of this constraint.
+TRUNCATE {instances};
+ALTER TABLE {instances} ADD COLUMN schema_version bigint NOT NULL DEFAULT 1
+    CONSTRAINT "tables need fusee 0.2.0 or later, stop this instance" CHECK (schema_version >= 2);
+
 -- Values that all instances must agree on.
 CREATE TABLE {settings} (
     name   text PRIMARY KEY,
@@ -95,6 +106,8 @@ CREATE INDEX {results_expires_at} ON {results} (expires_at);
 
 DROP FUNCTION {insert_jobs};
 DROP FUNCTION {survey};
+DROP FUNCTION {claim};
+DROP FUNCTION {finish};
 
 -- Arrays may be cut short. What is missing is null, or else the same as the first.
 CREATE FUNCTION {insert_jobs}(
@@ -234,13 +247,13 @@ BEGIN
             -- As one range, the test of `earliest` would keep the index from seeking to the position.
             FOR due_at, seq, tenant, version, address IN
                 (
-                    SELECT j.due_at, j.seq, j.tenant, j.version, j.ctid FROM {jobs} j
+                    SELECT j.due_at, j.seq, j.tenant, j.lock_version, j.ctid FROM {jobs} j
                     WHERE j.state = {State::TenantAsync} AND {lane}(j.queue, j.job_type) = lane_hash AND j.priority = lane_priority
                       AND (j.tenant, j.due_at, j.seq) >= (from_tenant, {scan_tenants}.due_at, {scan_tenants}.seq)
                       AND j.tenant <= from_tenant AND j.locked_until <= expired_by AND j.owner <> spared_owner
                     ORDER BY j.tenant, j.due_at, j.seq LIMIT quantum + 1
                 ) UNION ALL (
-                    SELECT j.due_at, j.seq, j.tenant, j.version, j.ctid FROM {jobs} j
+                    SELECT j.due_at, j.seq, j.tenant, j.lock_version, j.ctid FROM {jobs} j
                     WHERE j.state = {State::TenantAsync} AND {lane}(j.queue, j.job_type) = lane_hash AND j.priority = lane_priority
                       AND j.tenant > from_tenant AND j.tenant < befores[s] AND j.due_at >= earliest
                       AND j.locked_until <= expired_by AND j.owner <> spared_owner
@@ -301,7 +314,7 @@ BEGIN
         SELECT j.ctid FROM {jobs} j
         WHERE j.ctid = ANY (addresses) AND j.job_type = type_name AND j.locked_until <= expired_by
           -- Inside a test, the list is looked up by hash. Joined, it would be searched for each row.
-          AND ((j.seq, j.version) IN (SELECT unnest(seqs), unnest(versions))) IS TRUE
+          AND ((j.seq, j.lock_version) IN (SELECT unnest(seqs), unnest(versions))) IS TRUE
         FOR UPDATE SKIP LOCKED
     ) || ARRAY(
         SELECT free.ctid
@@ -318,12 +331,104 @@ BEGIN
     );
     RETURN QUERY
     UPDATE {jobs} j
-    SET owner = claimant, locked_until = clock + lock_time, version = j.version + 1,
+    SET owner = claimant, locked_until = clock + lock_time, lock_version = j.lock_version + 1,
         crashes = CASE WHEN j.locked_until > 0 AND j.crashes < {TAKEOVERS_COUNTED} THEN j.crashes + 1 ELSE j.crashes END
     WHERE j.ctid = ANY (picked)
-    RETURNING NULL::integer, j.id, j.seq, nullif(j.version - 1, 0), j.due_at, nullif(j.attempts, 0), nullif(j.crashes, 0),
+    RETURNING NULL::integer, j.id, j.seq, nullif(j.lock_version - 1, 0), j.due_at, nullif(j.attempts, 0), nullif(j.crashes, 0),
         j.retry, CASE WHEN octet_length(j.payload) <= inline_bytes THEN j.payload END, j.series,
         nullif(j.flags, 0::smallint), nullif(j.exclusive_key IS NOT NULL, false), j.metadata, j.ctid, j.tenant;
+END $$;
+
+-- Locks up to `most` jobs, from the given slices of lanes in their order.
+--
+-- A claim that has the turn and starts on a lane's trail goes on from its end, instead of stepping over the jobs that
+-- other instances have taken. It does not if a free job stands right at its start: a poll has found one that was
+-- left behind, and the trail then ends where this claim does.
+--
+-- A ctid names one version of a row, so the update succeeds only on the version that was read.
+-- The usual values come back as nulls, which cost nothing to send.
+CREATE FUNCTION {claim_jobs}(
+    most bigint, wanted_state bigint, claimant uuid, lock_time bigint, expired_by bigint, spared_owner uuid,
+    only_due boolean, has_port boolean, inline_bytes bigint, queues text[], job_types text[], priorities bigint[],
+    from_due_times bigint[], from_seqs bigint[], limits bigint[], may_skip bigint[]
+) RETURNS TABLE (
+    slice integer, id uuid, seq bigint, version bigint, due_at bigint, attempts integer, crashes smallint,
+    retry text, payload text, series text, flags smallint, is_keyed boolean, metadata text, address tid
+)
+LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET jit = off
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
+AS $$
+DECLARE
+    clock bigint := {now};
+    due_by bigint := CASE WHEN only_due THEN clock ELSE 9223372036854775807 END;
+    picked tid[];
+    queue_name text;
+    type_name text;
+    lane_hash bigint;
+    from_due_at bigint;
+    from_seq bigint;
+    has_turn boolean := CASE WHEN most >= {LARGE_CLAIM} AND NOT has_port THEN {take_turn}(wanted_state) ELSE false END;
+    trail {trails};
+BEGIN
+    FOR s IN 1 .. cardinality(queues) LOOP
+        queue_name := queues[s];
+        type_name := job_types[s];
+        lane_hash := {lane}(queue_name, type_name);
+        from_due_at := from_due_times[s];
+        from_seq := from_seqs[s];
+        IF has_turn THEN
+            SELECT * INTO trail FROM {trails} t
+            WHERE t.state = wanted_state AND t.lane = lane_hash AND t.priority = priorities[s]
+            ORDER BY t.left_at DESC LIMIT 1;
+            IF NOT FOUND OR (from_due_at, from_seq) NOT BETWEEN (trail.start_due_at, trail.start_seq)
+                AND (trail.end_due_at, trail.end_seq)
+            THEN
+                trail.start_due_at := from_due_at;
+                trail.start_seq := from_seq;
+            ELSIF may_skip[s] = 1 AND NOT EXISTS (
+                SELECT FROM {jobs} j
+                WHERE j.state = wanted_state AND {lane}(j.queue, j.job_type) = lane_hash AND j.priority = priorities[s]
+                  AND j.due_at = from_due_at AND j.seq = from_seq AND j.locked_until <= expired_by
+            ) THEN
+                from_due_at := trail.end_due_at;
+                from_seq := trail.end_seq;
+            END IF;
+        END IF;
+        picked := ARRAY(
+            SELECT j.ctid FROM {jobs} j
+            WHERE j.state = wanted_state AND {lane}(j.queue, j.job_type) = lane_hash AND j.job_type = type_name
+              AND j.priority = priorities[s] AND (j.due_at, j.seq) >= (from_due_at, from_seq)
+              AND j.due_at <= due_by AND j.locked_until <= expired_by AND j.owner <> spared_owner
+              AND (has_port OR NOT EXISTS (SELECT FROM {ports} p WHERE p.queue = queue_name))
+            ORDER BY j.due_at, j.seq LIMIT least(limits[s], most)
+            FOR UPDATE SKIP LOCKED
+        );
+        CONTINUE WHEN cardinality(picked) = 0;
+        IF has_turn AND cardinality(picked) >= {LARGE_CLAIM} THEN
+            IF trail.left_at IS NULL THEN
+                DELETE FROM {trails} t WHERE t.state = wanted_state AND t.left_at < clock - 60000000;
+            ELSE
+                DELETE FROM {trails} t
+                WHERE t.state = wanted_state AND t.lane = lane_hash AND t.priority = priorities[s] AND t.left_at = trail.left_at;
+            END IF;
+            INSERT INTO {trails}
+            SELECT wanted_state, lane_hash, priorities[s], greatest(clock, trail.left_at + 1),
+                   trail.start_due_at, trail.start_seq, j.due_at, j.seq + 1
+            FROM {jobs} j WHERE j.ctid = picked[cardinality(picked)];
+        END IF;
+        slice := nullif(s - 1, 0);
+        RETURN QUERY
+        UPDATE {jobs} j
+        SET owner = claimant, locked_until = clock + lock_time, lock_version = j.lock_version + 1,
+            crashes = CASE WHEN j.locked_until > 0 AND j.crashes < {TAKEOVERS_COUNTED} THEN j.crashes + 1 ELSE j.crashes END
+        WHERE j.ctid = ANY (picked)
+        RETURNING slice, j.id, j.seq, nullif(j.lock_version - 1, 0), j.due_at, nullif(j.attempts, 0), nullif(j.crashes, 0),
+            j.retry, CASE WHEN octet_length(j.payload) <= inline_bytes THEN j.payload END, j.series,
+            nullif(j.flags, 0::smallint), nullif(j.exclusive_key IS NOT NULL, false), j.metadata, j.ctid;
+        most := most - cardinality(picked);
+        EXIT WHEN most = 0;
+    END LOOP;
 END $$;
 
 -- Passes on keys whose holders this transaction has finished. Up to `most` of the next jobs are locked at once, and
@@ -358,12 +463,12 @@ BEGIN
         FROM (SELECT unnest(keys[1:most]) AS key) k
     );
     RETURN QUERY
-    UPDATE {jobs} j SET state = {State::Async}, owner = claimant, locked_until = clock + lock_time, version = j.version + 1
+    UPDATE {jobs} j SET state = {State::Async}, owner = claimant, locked_until = clock + lock_time, lock_version = j.lock_version + 1
     -- The first tests are repeated for a row that changed while this waited for it, in a form that no index fits.
     WHERE j.ctid = ANY (picked) AND j.state + 0 = {State::Waiting} AND j.due_at + 0 <= clock AND j.tenant IS NULL
       AND j.job_type = ANY (job_types) AND (j.queue = ANY (queues) OR cardinality(queues) = 0)
       AND (SELECT true FROM {ports} p WHERE p.queue = j.queue) IS NULL
-    RETURNING NULL::bigint, j.id, j.seq, j.version - 1, j.due_at, nullif(j.attempts, 0), nullif(j.crashes, 0),
+    RETURNING NULL::bigint, j.id, j.seq, j.lock_version - 1, j.due_at, nullif(j.attempts, 0), nullif(j.crashes, 0),
         j.retry, CASE WHEN octet_length(j.payload) <= inline_bytes THEN j.payload END, j.series,
         nullif(j.flags, 0::smallint), true, j.metadata, j.ctid, j.queue, j.job_type, j.priority;
     GET DIAGNOSTICS locked = ROW_COUNT;
@@ -383,7 +488,7 @@ END $$;
 
 -- Deletes finished jobs by their row addresses and passes on their keys, unless they have flags or history is kept.
 -- The jobs that it leaves come back as their places, counted from 1.
-CREATE OR REPLACE FUNCTION {finish}(
+CREATE FUNCTION {finish_jobs}(
     claimant uuid, addresses tid[], ids uuid[], versions bigint[], seem_plain boolean,
     most bigint, lock_time bigint, inline_bytes bigint, job_types text[], queues text[]
 ) RETURNS TABLE (
@@ -411,7 +516,7 @@ BEGIN
     IF seem_plain AND cardinality(ids) >= {LARGE_CLAIM} THEN
         BEGIN
             DELETE FROM {jobs} j USING (SELECT unnest(ids) AS id, unnest(versions) AS version) t
-            WHERE j.ctid = ANY (addresses) AND j.id = t.id AND j.version = t.version AND j.owner = claimant
+            WHERE j.ctid = ANY (addresses) AND j.id = t.id AND j.lock_version = t.version AND j.owner = claimant
               AND j.flags = 0 AND j.exclusive_key IS NULL;
             GET DIAGNOSTICS gone_count = ROW_COUNT;
             IF gone_count = cardinality(ids) THEN
@@ -424,7 +529,7 @@ BEGIN
     WITH gone AS (
         DELETE FROM {jobs} j
         USING (SELECT unnest(ids) AS id, unnest(versions) AS version, generate_series(1, cardinality(ids)) AS n) t
-        WHERE j.ctid = ANY (addresses) AND j.id = t.id AND j.version = t.version AND j.owner = claimant AND j.flags = 0
+        WHERE j.ctid = ANY (addresses) AND j.id = t.id AND j.lock_version = t.version AND j.owner = claimant AND j.flags = 0
         RETURNING t.n, j.exclusive_key
     )
     SELECT array_agg(n), array_agg(exclusive_key) FILTER (WHERE exclusive_key IS NOT NULL) INTO deleted, keys FROM gone;
@@ -448,7 +553,7 @@ DECLARE
 BEGIN
     DELETE FROM {jobs} WHERE ctid = (
         SELECT ctid FROM {jobs}
-        WHERE id = job_id AND version = job_version AND owner = claimant AND flags = 0 AND exclusive_key IS NULL
+        WHERE id = job_id AND lock_version = job_version AND owner = claimant AND flags = 0 AND exclusive_key IS NULL
           AND coalesce({history_time}, 0) = 0
         FOR UPDATE SKIP LOCKED
     );
@@ -492,7 +597,7 @@ BEGIN
             generate_series(1, cardinality(ids)) AS n) t
     LEFT JOIN LATERAL (
         SELECT flags, ctid FROM {jobs}
-        WHERE id = t.id AND version = t.version AND owner = claimant AND flags & {Flags::CANCELLED} = 0
+        WHERE id = t.id AND lock_version = t.version AND owner = claimant AND flags & {Flags::CANCELLED} = 0
           AND (t.value IS NULL OR flags & ~({Flags::HAS_HISTORY} | {Flags::KEEPS_RESULT}) = 0 AND exclusive_key IS NULL
                 AND coalesce({history_time}, 0) = 0)
         FOR UPDATE SKIP LOCKED

@@ -1,3 +1,14 @@
+-- An instance of 0.1.0 that is still running knows nothing of workflows and tenants, and would damage them. It can change no
+-- job or port without these columns, and it can take neither rechecks nor the inbox without these rows.
+ALTER TABLE {jobs} RENAME COLUMN version TO lock_version;
+ALTER TABLE {ports} RENAME COLUMN throttle TO throttle_state;
+UPDATE {locks} SET id = id + 3 WHERE id IN (1, 3);
+
+-- The same instance registers again, and its log then shows the name of this constraint.
+DELETE FROM {instances};
+ALTER TABLE {instances} ADD COLUMN schema_version INTEGER NOT NULL DEFAULT 1
+    CONSTRAINT "tables need fusee 0.2.0 or later, stop this instance" CHECK (schema_version >= 2);
+
 -- Values that all instances must agree on.
 CREATE TABLE {settings} (
     name   TEXT PRIMARY KEY,

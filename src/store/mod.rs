@@ -37,7 +37,7 @@ pub(crate) use self::rows::instances::Registration;
 pub(crate) use self::rows::search::Search;
 pub(crate) use self::rules::ports::PortRow;
 pub use self::sql::driver::{AsConnection, DatabaseConnection};
-use crate::config::{DataSourceConfig, ExecutorConfig};
+use crate::config::{DataSourceConfig, DatabaseKind, ExecutorConfig};
 use crate::error::{Error, Result};
 use crate::job::InstanceId;
 use crate::store::admin::schema;
@@ -85,6 +85,16 @@ impl Store {
             }
             server => server?,
         };
+        let hosts = connections
+            .endpoint
+            .server()
+            .filter(|_| !connections.is_applications)
+            .map_or(0, |url| url.hosts.len());
+        if hosts > 1 && kind != DatabaseKind::Postgres && !connections.scope.server.is_galera {
+            return Err(Error::Incompatible(format!(
+                "{database} is not a Galera cluster, so instances on two of its hosts could run the same job; name one host"
+            )));
+        }
         Ok(Self { connections, backend, kind, database })
     }
 

@@ -21,7 +21,7 @@ fn the_audit_names_each_broken_invariant(db: &Db) {
         blocking(0, &[]).queue("q").priority(6),
     ]);
     db.sql(
-        "INSERT INTO {}ports (queue, name, is_stopped, limits, throttle) VALUES ('q', 'p', 0, '{ }', '{ }')",
+        "INSERT INTO {}ports (queue, name, is_stopped, limits, throttle_state) VALUES ('q', 'p', 0, '{ }', '{ }')",
     );
     assert_eq!(db.violations(), [""; 0]);
 

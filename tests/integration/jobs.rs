@@ -258,7 +258,7 @@ fn queued_jobs_go_back_when_quick_ones_turn_slow(db: &Db) {
     db.warm_up();
     first.client().enqueue_many(many(blocking, 0..10, &[Step::Gate])).unwrap();
     wait_until("the queue to fill", || {
-        db.numbers("SELECT count(*) AS n FROM {}jobs WHERE version > 0") == [10]
+        db.numbers("SELECT count(*) AS n FROM {}jobs WHERE lock_version > 0") == [10]
     });
     let _second = db.builder("b", &[]).open().unwrap();
     wait_until("all ten to run", || (0..10).all(|n| db.journal.starts_of(n).len() == 1));

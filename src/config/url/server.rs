@@ -13,7 +13,7 @@ pub(crate) struct ServerUrl {
     pub kind: DatabaseKind,
     pub user: Option<String>,
     pub password: Option<Secret>,
-    /// The hosts to try. There is at least one, and only PostgreSQL allows more.
+    /// The hosts to try. There is at least one.
     pub hosts: Vec<Host>,
     pub database: Option<String>,
     pub tls: Tls,
@@ -70,7 +70,7 @@ impl ServerUrl {
             return Ok(());
         }
         match (&self.hosts[..], self.options.contains_key("unix_socket")) {
-            ([_, _, ..], _) => refuse(format!("the {} driver takes one host, not a list", self.kind)),
+            ([_, _, ..], true) => refuse("unix_socket is for one host, not a list"),
             ([host], true) if host.name.as_deref().is_some_and(|name| name != "localhost") => {
                 refuse("unix_socket is for the host localhost; give a socket or another host, not both")
             }

@@ -81,7 +81,7 @@ fn what_cannot_take_effect_is_refused_by_name() {
         ("mysql://h/db?useSSL=false&sslMode=REQUIRED", "sslMode"),
         ("mysql://h/db?ssl_mode=preferred&ssl_ca=ca.pem", "ssl_ca"),
         ("mysql://h/db?unix_socket=/run/mysqld", "unix_socket"),
-        ("mysql://a,b/db", "one host"),
+        ("mysql://a,b/db?unix_socket=/s", "one host"),
         ("mysql://h/db;useSSL=true", "parameters follow a ?"),
         ("postgres://h:5432/db?colour=a@b", "two ways"),
         ("postgres://app:secret/db", "@host"),

@@ -110,7 +110,7 @@ fn ending(run: &WorkflowRun, ended: Ended) -> StepEnding {
     match ended {
         Some(Ok(_)) => StepEnding::Committed,
         None | Some(Err(NotCommitted::Work { error: None, .. })) => StepEnding::Withheld,
-        Some(Err(NotCommitted::LockLost(_) | NotCommitted::RowHeld(_))) => {
+        Some(Err(NotCommitted::LockLost(_) | NotCommitted::RowHeld(_) | NotCommitted::Conflict(_))) => {
             StepEnding::Leave(run.lease().release())
         }
         // The commit may have gone through, which only a replay can tell.

@@ -6,9 +6,8 @@ use std::time::{Duration, Instant};
 
 use crate::config::Timeout;
 use crate::error::Result;
-use crate::executor::policy::PoolKind;
 use crate::executor::state::{Attempt, Lease, OwnCommit, Registered, WorkflowRun};
-use crate::executor::worker::outcome;
+use crate::executor::worker::{outcome, shared_jobs};
 use crate::job::RetryPolicy;
 use crate::model::{Checkpoint, Ordinal, RunOutcome, WakeHints, Write};
 use crate::store::Store;
@@ -93,10 +92,7 @@ impl WorkflowRun {
 
     /// Runs a blocking step on the job pool. That has no workers in the test kit and during shutdown.
     pub fn on_pool(&self, step: impl FnOnce() + Send + 'static) {
-        let spawn = |worker| super::spawn(&self.state, PoolKind::Threads, worker);
-        let Err(step) = self.state.pools[PoolKind::Threads as usize].push_step(Box::new(step), &spawn) else {
-            return;
-        };
+        let Some(step) = shared_jobs::pass_on(&self.state, step) else { return };
         match tokio::runtime::Handle::try_current() {
             Ok(runtime) => drop(runtime.spawn_blocking(step)),
             // The caller is one of the pool's last workers.

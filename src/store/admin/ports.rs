@@ -11,7 +11,7 @@ use crate::store::conn::Conn;
 use crate::store::handle::{Store, Via};
 use crate::store::pool::{Access, Caller};
 use crate::store::rows::search::Search;
-use crate::store::rows::{read, tenants};
+use crate::store::rows::{locks, read, tenants};
 use crate::store::rules::ports;
 use crate::store::rules::ports::{PORTS, PortRow};
 use crate::store::sql::{IDS_PER_STATEMENT, Row, values};
@@ -28,7 +28,7 @@ impl Store {
         // Each call has a time limit, which a single one for tens of thousands of ports would exceed.
         declared.chunks(IDS_PER_STATEMENT).map(Vec::from).try_for_each(|declared| {
             self.call(Caller::Client, Access::Write, move |conn| {
-                conn.backend.with_schema_lock(conn, &mut |conn| declare(conn, &declared))
+                locks::exclusively(conn, |conn| declare(conn, &declared))
             })
         })
     }
@@ -68,6 +68,7 @@ impl Store {
             for queue in conn.rows(conn.sql(stale, []), |row| Ok(QueueName::stored(row.text(0))))? {
                 conn.transaction(|conn| {
                     ports::lock(conn, &queue).and_then(|_| ports::free_slots(conn, &queue, None))?;
+                    conn.extend_lock(("{ports}", "queue"), queue.as_str())?;
                     tenants::forget_admissions(conn, &queue)
                 })?;
             }
@@ -145,8 +146,7 @@ fn declare(conn: &mut Conn<'_>, declared: &[PortRow]) -> QueryResult<()> {
             PortRow { name: name.clone(), limits: *limits, ..stored.as_ref().unwrap_or(port).clone() };
         port.throttle.adapt_to(limits, now);
         if stored.is_none() {
-            let insert =
-                "INSERT INTO {ports} (queue, name, is_stopped, limits, throttle) VALUES (?, '', 0, '', '')";
+            let insert = "INSERT INTO {ports} (queue, name, is_stopped, limits, throttle_state) VALUES (?, '', 0, '', '')";
             conn.execute(conn.sql(insert, values![queue.as_str()]))?;
             port.throttle.reset_at = now;
             new_queues.insert(queue);
@@ -164,7 +164,7 @@ fn add_slots_for_running_jobs(conn: &mut Conn<'_>, queues: &HashSet<&QueueName>)
     let filter = JobFilter { state: Some(JobState::Running), ..JobFilter::default() };
     let running = Search { filter, limit: u32::MAX as usize, ..Search::default() }.run(conn)?;
     for tokens in Vec::from_iter(running.into_iter().map(|(_, token)| token)).chunks(IDS_PER_STATEMENT) {
-        let select = conn.sql("SELECT id, seq, version, queue FROM {jobs} {by_key} WHERE ", []);
+        let select = conn.sql("SELECT id, seq, lock_version, queue FROM {jobs} {by_key} WHERE ", []);
         let read = |row: &dyn Row| Ok((read::token(row, 0)?, QueueName::stored(row.text(3))));
         let mut jobs = conn.rows(conn.backend.push_keys(select, tokens), read)?;
         jobs.retain(|(_, queue)| queues.contains(queue));

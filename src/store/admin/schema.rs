@@ -12,12 +12,14 @@ use crate::store::conn::backend::Backend;
 use crate::store::handle::Store;
 use crate::store::pool::{Access, Caller};
 use crate::store::rows::locks;
+use crate::store::sql::fault::Fault;
 use crate::store::sql::{Row, Sql};
 use crate::time::Clock;
 
 const RELEASE: &str = env!("CARGO_PKG_VERSION");
 /// For each schema version, the oldest release that can run on it.
 const OLDEST_RELEASES: [&str; 2] = ["0.1.0", "0.2.0"];
+const MIGRATION_TRIES: usize = 20;
 const VERSIONS_TABLE: &str = "CREATE TABLE IF NOT EXISTS {migrations} \
     (version BIGINT PRIMARY KEY, oldest_release VARCHAR(40) NOT NULL);\n";
 
@@ -93,7 +95,7 @@ pub(crate) fn ensure(conn: &mut Conn<'_>, may_change: bool, place: &str) -> Resu
     let mut migration = Migration::UpToDate;
     let mut found = installed(conn)?;
     if may_change && found.version < latest {
-        conn.backend.with_schema_lock(conn, &mut |conn| {
+        let mut migrate = |conn: &mut Conn<'_>| {
             // Another instance may have done it while this one waited for the lock.
             let from = installed(conn)?.version;
             if from < latest {
@@ -103,7 +105,19 @@ pub(crate) fn ensure(conn: &mut Conn<'_>, may_change: bool, place: &str) -> Resu
             }
             found = installed(conn)?;
             Ok(())
-        })?;
+        };
+        // Running instances may be in the way. On Galera the lock is one node's, so another may be making the same changes.
+        let is_galera = conn.scope.server.is_galera;
+        let may_pass = |fault: Fault| fault.is_contention() || is_galera && fault == Fault::Refused;
+        for tries_left in (0..MIGRATION_TRIES).rev() {
+            match conn.backend.with_schema_lock(conn, &mut migrate) {
+                Err(error) if tries_left > 0 && may_pass(Fault::of(&error)) => {}
+                result => {
+                    result?;
+                    break;
+                }
+            }
+        }
     }
     match found.version {
         0 => Err(Error::NotInstalled(format!("there are no tables {place}"))),

@@ -4,6 +4,7 @@ use crate::error::Result;
 use crate::job::{JobType, QueueName, SubscriptionInfo, SubscriptionName, TopicName};
 use crate::store::handle::{Store, Via};
 use crate::store::pool::{Access, Caller};
+use crate::store::rows::locks;
 use crate::store::sql::{Row, values};
 
 impl Store {
@@ -14,7 +15,7 @@ impl Store {
             let SubscriptionInfo { name, topic, queue, job_type } = &subscription;
             let name = name.as_str().to_ascii_lowercase();
             let row = || values![topic.as_str(), queue.as_str(), job_type.as_str(), name.as_str()];
-            conn.backend.with_schema_lock(conn, &mut |conn| {
+            locks::exclusively(conn, |conn| {
                 if conn.execute(conn.sql(update, row()))? == 0 {
                     conn.execute(conn.sql(insert, row()))?;
                 }

@@ -12,7 +12,7 @@ use crate::store::admin::counts;
 use crate::store::conn::Conn;
 use crate::store::handle::{Store, Via};
 use crate::store::pool::{Access, Caller};
-use crate::store::rows::{lanes, read, tenants};
+use crate::store::rows::{lanes, locks, read, tenants};
 use crate::store::sql::{list, values};
 
 /// How many of one tenant's rows are counted in each state.
@@ -58,7 +58,7 @@ impl Store {
         edit: impl Fn(&mut TenantSettings) + Send + 'static,
     ) -> Result<()> {
         self.call(Caller::Client, Access::Write, move |conn| {
-            conn.backend.with_schema_lock(conn, &mut |conn| {
+            locks::exclusively(conn, |conn| {
                 let mut settings = tenants::settings_of(conn, &name)?;
                 edit(&mut settings);
                 tenants::save(conn, &name, &settings)

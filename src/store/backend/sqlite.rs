@@ -152,7 +152,7 @@ impl Backend for SqliteBackend {
         conn.row(sql, |row| Ok(row.int(0)? > 0))
     }
 
-    fn begin(&self, purpose: Purpose, _: Duration) -> String {
+    fn begin(&self, purpose: Purpose, _: Duration, _: ServerTraits) -> String {
         // A deferred transaction that later wants to write fails at once if another has written meanwhile.
         match purpose {
             Purpose::Snapshot => "BEGIN",

@@ -38,6 +38,9 @@ pub(crate) struct ServerTraits {
     pub is_mariadb: bool,
     /// Whether it has the variable `innodb_snapshot_isolation`.
     pub has_snapshot_isolation: bool,
+    /// Whether it is a node of a Galera cluster. A row's lock then counts on this node alone. Transactions on different nodes
+    /// keep each other out only if both change one row, and the later to commit then fails as if from a deadlock.
+    pub is_galera: bool,
 }
 
 /// How a server's session is found from another connection.
@@ -159,7 +162,17 @@ pub(crate) trait Backend: Syntax {
     // Transactions
 
     /// Begins a transaction that the server ends if it idles this long. Unless it is a snapshot, it is READ COMMITTED.
-    fn begin(&self, purpose: Purpose, idle_limit: Duration) -> String;
+    fn begin(&self, purpose: Purpose, idle_limit: Duration, server: ServerTraits) -> String;
+
+    /// Runs a `SAVEPOINT` statement in the quickest way.
+    fn set_savepoint(&self, conn: &mut Conn<'_>, statement: &str) -> QueryResult<()> {
+        conn.run_script(statement)
+    }
+
+    /// Whether the application's last statement has failed for the sake of another node's transaction.
+    fn has_lost_conflict(&self, _conn: &mut Conn<'_>) -> bool {
+        false
+    }
 
     /// Follows an application's statements. It fails if the transaction was lost on the way, and shortens the idle
     /// limit so that a frozen process cannot sit on a job's row. In a caller's session, it sets nothing that would

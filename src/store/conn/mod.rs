@@ -17,8 +17,9 @@ use crate::store::sql::fault::Fault;
 use crate::store::sql::{IDS_PER_STATEMENT, Row, Sql, Statement, Value};
 use crate::time::{Clock, DbTime};
 
-/// How often a call that loses a deadlock is repeated before its caller hears of it.
-const DEADLOCK_RETRIES: usize = 5;
+/// How often a call that loses a deadlock is repeated before its caller hears of it. Between Galera's nodes, any two
+/// transactions that change one row end like this, so a busy row can take many tries.
+const DEADLOCK_RETRIES: u64 = 100;
 const ROWS_PER_INSERT: usize = 1000;
 /// An insert takes no further row once it has this much text. With the largest row, that fits every server's limit.
 const TEXT_BYTES_PER_INSERT: usize = 4 << 20;
@@ -134,6 +135,16 @@ impl<'a> Conn<'a> {
             .try_for_each(|chunk| self.execute(start(self).push_jobs(chunk)).map(drop))
     }
 
+    /// Makes the lock on one row count on Galera's other nodes too. The row is named by its table and its key's column.
+    pub fn extend_lock(&mut self, (table, column): (&str, &str), key: &str) -> QueryResult<()> {
+        if self.scope.server.is_galera {
+            self.execute(
+                self.sql(&format!("UPDATE {table} SET {{touch}} WHERE {column} = ?"), [key.into()]),
+            )?;
+        }
+        Ok(())
+    }
+
     /// Reads these tokens' rows. `start` ends where their condition goes, and `locking` follows that.
     pub fn rows_of<'v, T>(
         &mut self,
@@ -246,12 +257,14 @@ impl<'a> Conn<'a> {
     /// them in the same way, so the repeats are READ COMMITTED transactions.
     pub fn retrying<T>(&mut self, mut work: impl FnMut(&mut Self) -> QueryResult<T>) -> QueryResult<T> {
         let mut result = work(self);
-        for _ in 0..DEADLOCK_RETRIES {
+        for retries in 0..DEADLOCK_RETRIES {
             if !result.as_ref().is_err_and(|error| Fault::of(error) == Fault::Deadlock)
                 || self.is_in_transaction()
             {
                 break;
             }
+            // The pause is random, or the same calls would meet again.
+            std::thread::sleep(Duration::from_millis(fastrand::u64(..=retries)));
             result = self.transaction(&mut work);
         }
         result
@@ -290,7 +303,8 @@ impl<'a> Conn<'a> {
     }
 
     pub fn begin(&mut self, purpose: Purpose, idle_limit: Duration) -> QueryResult<()> {
-        let begin = self.sql(self.comment, []).push(&self.backend.begin(purpose, idle_limit), []).into_text();
+        let begin = self.backend.begin(purpose, idle_limit, self.scope.server);
+        let begin = self.sql(self.comment, []).push(&begin, []).into_text();
         self.call(|driver| driver.begin(Some(&begin)))
     }
 

@@ -108,7 +108,7 @@ impl Game {
             let now = DbTime::now();
             let hours = |time: DbTime| ((time.0 - now.0) as f64 / micros(HOUR) as f64).round() as u32;
             let select =
-                "SELECT id, state, due_at, locked_until, owner, version, priority, attempts, crashes,
+                "SELECT id, state, due_at, locked_until, owner, lock_version, priority, attempts, crashes,
                 {raw}errors{/raw}, exclusive_key IS NOT NULL, flags, queue, payload, tenant, ";
             let sql = read::push_visible_state(conn.sql(select, []), now).push(" FROM {jobs}", []);
             conn.rows(sql, |row| {

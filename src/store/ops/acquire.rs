@@ -92,7 +92,7 @@ pub(super) fn lock_picked(
         locked += conn.execute_on(&tokens, |conn| {
             conn.sql(
                 "UPDATE {jobs} {by_key} SET crashes = {crashes_after_claim}, owner = ?,
-                    locked_until = {now} + ?, version = version + 1 WHERE version = ? AND ",
+                    locked_until = {now} + ?, lock_version = lock_version + 1 WHERE lock_version = ? AND ",
                 values![conn.scope.instance, request.lock_time, tokens[0].version],
             )
         })?;
@@ -111,7 +111,7 @@ impl<'a> Pick<'a> {
     /// Selects what [`read_claimed`] reads.
     pub fn columns(&self, select: Sql<'a>) -> Sql<'a> {
         select
-            .push("?, id, seq, version, due_at, attempts, ", values![self.index])
+            .push("?, id, seq, lock_version, due_at, attempts, ", values![self.index])
             .push("{crashes_after_claim}", [])
             .push(
                 ", retry, CASE WHEN octet_length(payload) <= ? THEN payload END, series,

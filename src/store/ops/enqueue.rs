@@ -4,7 +4,7 @@ use crate::error::{Error, Result};
 use crate::job::{JobId, ValidJob};
 use crate::model::{Claim, ClaimRequest, WakeTopic};
 use crate::store::conn::Conn;
-use crate::store::handle::Store;
+use crate::store::handle::{Store, Via};
 use crate::store::ops::acquire;
 use crate::store::pool::{Access, Caller};
 use crate::store::rows::insert;
@@ -69,6 +69,11 @@ impl Store {
     ) -> Result<Vec<JobId>> {
         let conn = &mut Conn::new(connection.driver().0, &self.connections.scope);
         self.check_kind(conn.driver.kind())?;
+        // An open transaction cannot wait for its Galera node to catch up, so another connection does. A key could otherwise
+        // seem to be held by a job that has ended, and its jobs could be numbered out of order.
+        if conn.scope.server.is_galera && jobs.iter().any(|job| job.links.is_some()) {
+            self.clock(&mut Via::Engine)?;
+        }
         let commits_by_itself = !conn.is_in_transaction();
         let stored = match insert::is_one_statement(conn.backend, jobs) {
             true => arrival::enqueue(conn, jobs),

@@ -54,7 +54,7 @@ impl Store {
     }
 
     pub fn locks(&self, ids: Vec<JobId>) -> Result<HashMap<JobId, StoredLock>> {
-        let columns = "seq, version, locked_until, owner, state, flags, attempts, crashes, retry,
+        let columns = "seq, lock_version, locked_until, owner, state, flags, attempts, crashes, retry,
             queue, job_type, priority, (SELECT COUNT(*) FROM {ports} p WHERE p.queue = j.queue)";
         self.by_id(ids, columns, |row| {
             Ok(StoredLock {

@@ -24,6 +24,8 @@ pub(super) enum Fence {
     Lost(Vec<usize>),
     /// Another transaction holds their rows.
     Held(Vec<usize>),
+    /// Galera has rolled the whole transaction back.
+    Conflict,
 }
 
 /// Makes an owner's writes. The transaction must not commit once one of its jobs is cancelled, unless it is a
@@ -64,6 +66,8 @@ fn fast_path(backend: &dyn Backend, conn: &mut Conn<'_>, writes: &[(LockToken, W
         [only] if only.1.is_simple() => {
             Some(backend.checkpoint(conn, &[only], true)?.map(|missed| missed.is_empty()))
         }
+        // A conflict takes the savepoint with it, and going back to that would hide the cause.
+        _ if conn.scope.server.is_galera => None,
         _ if writes.iter().all(|(token, write)| token.seems_plain && may_go_fast(conn, write)) => {
             let tokens = Vec::from_iter(writes.iter().map(|&(token, _)| token));
             let request = SuccessorRequest::default();

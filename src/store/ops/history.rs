@@ -14,7 +14,7 @@ use crate::store::handle::Store;
 use crate::store::ops::results;
 use crate::store::pool::{Access, Caller};
 use crate::store::rows::jobs::Locking;
-use crate::store::rows::{jobs, lanes, read};
+use crate::store::rows::{jobs, lanes, locks, read};
 use crate::store::rules::apply;
 use crate::store::sql::values;
 use crate::time::micros;
@@ -31,7 +31,7 @@ impl Store {
             if history_time(conn)?.is_some_and(|stored| stored == keep || !overrides) {
                 return Ok(());
             }
-            conn.backend.with_schema_lock(conn, &mut |conn| {
+            locks::exclusively(conn, |conn| {
                 let sql = match history_time(conn)? {
                     None => "INSERT INTO {settings} (number, name) VALUES (?, 'history.keep')",
                     Some(_) if overrides => "UPDATE {settings} SET number = ? WHERE name = 'history.keep'",
@@ -90,7 +90,7 @@ fn older_than(conn: &mut Conn<'_>, keep: Duration) -> QueryResult<Vec<LockToken>
     let (ended_before, mut old) = (conn.now()?.0 - micros(keep), Vec::new());
     for part in lanes::parts(conn, &State::ENDED, |_| true)? {
         let sql = part
-            .narrow(conn.sql("SELECT id, seq, version", []))
+            .narrow(conn.sql("SELECT id, seq, lock_version", []))
             .push(" AND due_at < ? LIMIT ?", values![ended_before, PRUNED_PER_ROUND - old.len()]);
         old.extend(conn.rows(sql, |row| read::token(row, 0))?);
         if old.len() == PRUNED_PER_ROUND {

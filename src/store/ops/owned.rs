@@ -60,7 +60,7 @@ impl Store {
     /// The payload that a claim left in the database, or `None` if the lock is lost.
     pub fn payload(&self, token: LockToken) -> Result<Option<String>> {
         self.call(Caller::Client, Access::Read, move |conn| {
-            let select = "SELECT payload FROM {jobs} WHERE id = ? AND version = ? AND owner = ?";
+            let select = "SELECT payload FROM {jobs} WHERE id = ? AND lock_version = ? AND owner = ?";
             let sql = conn.sql(select, values![token.id, token.version, conn.scope.instance]);
             conn.optional_row(sql, |row| Ok(row.text(0)))
         })
@@ -69,7 +69,7 @@ impl Store {
     /// Every job of a kind that carries this instance's id, with the write that would release it unchanged.
     pub fn locked_here(&self, kind: JobKind) -> Result<Vec<(QueueName, LockToken, Write)>> {
         self.call(Caller::Engine, Access::Read, move |conn| {
-            let select = "SELECT id, seq, version, crashes, queue FROM {jobs} WHERE owner = ?";
+            let select = "SELECT id, seq, lock_version, crashes, queue FROM {jobs} WHERE owner = ?";
             let states = kind.states().iter().map(|&state| state.into());
             conn.rows(conn.sql(select, values![conn.scope.instance]).push_list(" AND state", states), |row| {
                 let release = Write::End(RunOutcome::Released { crashes: row.count(3)? }, None);
@@ -227,7 +227,7 @@ pub(crate) fn finish_unread(
 pub(crate) fn delete_plain<'s>(conn: &Conn<'s>, before: &str, version: i64) -> Sql<'s> {
     let delete = conn.sql(before, []).push(&conn.backend.delete_from("{jobs}", "{by_key}"), []);
     delete.push(
-        " WHERE version = ? AND owner = ? AND flags = 0 AND exclusive_key IS NULL
+        " WHERE lock_version = ? AND owner = ? AND flags = 0 AND exclusive_key IS NULL
             AND COALESCE({history_time}, 0) = 0 AND ",
         values![version, conn.scope.instance],
     )

@@ -198,7 +198,7 @@ fn apply(
         conn.execute(conn.sql("DELETE FROM {replicas} WHERE session_id = ?", values![id]))?;
     }
     match &change.record {
-        after if after.as_ref() == before => {}
+        after if after.as_ref() == before => conn.extend_lock(("{sessions}", "id"), id)?,
         None => drop(conn.execute(conn.sql("DELETE FROM {sessions} WHERE id = ?", values![id]))?),
         Some(after) => {
             let [owner, backup] =

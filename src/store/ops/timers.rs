@@ -11,7 +11,7 @@ use crate::store::handle::{Store, Via};
 use crate::store::pool::{Access, Caller};
 use crate::store::rows::jobs::Locking;
 use crate::store::rows::search::Search;
-use crate::store::rows::{jobs, search};
+use crate::store::rows::{jobs, locks, search};
 use crate::store::rules::{apply, arrival};
 use crate::store::sql::{Row, values};
 use crate::time::DbTime;
@@ -71,7 +71,7 @@ impl Store {
         merge: fn(&mut TimerRow, TimerRow, DbTime),
     ) -> Result<()> {
         self.call(Caller::Client, Access::Write, move |conn| {
-            conn.backend.with_schema_lock(conn, &mut |conn| {
+            locks::exclusively(conn, |conn| {
                 let update = |stored: &mut TimerRow, now| {
                     merge(stored, declared(now), now);
                     Ok(())

@@ -15,7 +15,7 @@ use crate::store::handle::Store;
 use crate::store::ops::enqueue;
 use crate::store::ops::fence::{self, Fence};
 use crate::store::sql::driver::{AsConnection, DatabaseConnection, DriverRef};
-use crate::store::sql::fault::Fault;
+use crate::store::sql::fault::{Fault, connection_lost};
 
 /// How long a transaction may idle if its handler has no timeout. Without any limit, a frozen process would hold its
 /// rows for ever.
@@ -37,13 +37,8 @@ impl Transaction<'_> {
 
     /// Lets another job or step join. The savepoint is never released, which would cost a round trip. A later one hides it.
     pub fn set_savepoint(&mut self) -> QueryResult<()> {
-        const SAVEPOINT: &str = "SAVEPOINT fusee_job";
         self.is_shared = true;
-        // diesel makes three round trips of a script on MariaDB, and one of a prepared statement.
-        match self.conn.scope.server.is_mariadb {
-            true => self.conn.execute(self.conn.sql(SAVEPOINT, [])).map(drop),
-            false => self.conn.run_script(SAVEPOINT),
-        }
+        self.conn.backend.set_savepoint(&mut self.conn, "SAVEPOINT fusee_job")
     }
 
     pub fn roll_back_to_savepoint(&mut self) -> QueryResult<()> {
@@ -79,6 +74,8 @@ pub(crate) enum NotCommitted<E> {
     LockLost(Vec<usize>),
     /// Another transaction has held the rows of the jobs at these places for too long, and may be waiting for this one.
     RowHeld(Vec<usize>),
+    /// Another node of a Galera cluster has changed one of its rows first. It has the code's error if that has noticed.
+    Conflict(Option<E>),
 }
 
 impl Store {
@@ -106,8 +103,7 @@ impl Store {
         let finish = result.as_ref().ok().map(|value| Vec::from_iter(finish(value)));
         let ending = self.connections.limited(&turn.checkout, limit, move |scope| {
             let conn = &mut loan.conn(scope);
-            let commit_result =
-                finish.map_or(Ok(Fence::Lost(Vec::new())), |finish| commit(conn, &finish, longest_wait));
+            let commit_result = end(conn, finish, longest_wait);
             let is_fit = tidy_up(conn, matches!(commit_result, Ok(Fence::Passed))).is_ok();
             let wake_hints = conn.wake_hints;
             if is_fit {
@@ -121,6 +117,11 @@ impl Store {
         let (commit_result, cut_off, wake_hints) =
             ending.unwrap_or_else(|error| (Err(error), true, WakeHints::default()));
         Ok(Some(match (result, commit_result) {
+            (result, Ok(Fence::Conflict)) if !cut_off => Err(NotCommitted::Conflict(result.err())),
+            (Ok(_), Ok(Fence::Conflict)) => Err(NotCommitted::Commit {
+                error: connection_lost("the node has left its cluster").into(),
+                cut_off,
+            }),
             (Ok(value), Ok(Fence::Passed)) => Ok(Committed { value, wake_hints }),
             (Ok(_), Ok(Fence::Held(places))) => Err(NotCommitted::RowHeld(places)),
             (Ok(_), Ok(Fence::Lost(places))) => Err(NotCommitted::LockLost(places)),
@@ -170,10 +171,29 @@ impl Store {
             .transaction(None, &|| asked.elapsed() >= timeout, work, |_| None)?
             .ok_or(Error::Busy(timeout))?;
         result.map(|committed| committed.value).map_err(|not_committed| match not_committed {
-            NotCommitted::Work { error, .. } => error,
+            NotCommitted::Work { error, .. } | NotCommitted::Conflict(Some(error)) => error,
+            NotCommitted::Conflict(None) => Error::Conflict(
+                "the transaction was rolled back, because another node of the cluster changed one of its rows first".to_owned(),
+            )
+            .into(),
             NotCommitted::Commit { error, .. } => enqueue::in_doubt(error, Vec::new()).into(),
             NotCommitted::LockLost(_) | NotCommitted::RowHeld(_) => unreachable!("it names no job"),
         })
+    }
+}
+
+/// Commits with these writes. There are none if the application's code has failed, and the transaction is then still open.
+fn end(
+    conn: &mut Conn<'_>,
+    writes: Option<Vec<(LockToken, Write)>>,
+    longest_wait: Duration,
+) -> QueryResult<Fence> {
+    let is_galera = conn.scope.server.is_galera;
+    match writes.map(|writes| commit(conn, &writes, longest_wait)) {
+        None if is_galera && conn.backend.has_lost_conflict(conn) => Ok(Fence::Conflict),
+        None => Ok(Fence::Lost(Vec::new())),
+        Some(Err(error)) if is_galera && Fault::of(&error) == Fault::Deadlock => Ok(Fence::Conflict),
+        Some(result) => result,
     }
 }
 

@@ -157,7 +157,7 @@ fn read_page(
     most: usize,
 ) -> QueryResult<Vec<(TenantName, Position, LockToken)>> {
     let (Slice { lane, from: head, .. }, first) = (&request.slices[0], first.as_str());
-    let select = conn.sql("SELECT due_at, seq, tenant, id, seq AS same_seq, version", []);
+    let select = conn.sql("SELECT due_at, seq, tenant, id, seq AS same_seq, lock_version", []);
     let sql = lanes::in_lane(select, "{by_tenant}", State::TenantAsync, lane)
         .push(" AND tenant >= ? AND tenant < ? AND due_at >= ?", values![first, before.as_str(), head.due_at])
         .push(

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use crossbeam_channel::{RecvTimeoutError, Sender};
 
+use crate::config::DatabaseKind;
 use crate::error::{Error, Result};
 use crate::store::conn::backend::Backend;
 use crate::store::conn::endpoint::Endpoint;
@@ -27,7 +28,11 @@ impl FailoverWatch {
     pub fn start(backend: &'static dyn Backend, endpoint: &Arc<Endpoint>) -> Result<Self> {
         let ((running, stop), (looking, looked)) =
             (crossbeam_channel::bounded(0), crossbeam_channel::bounded::<()>(0));
-        let hosts = endpoint.server().map(|url| &url.hosts).filter(|hosts| hosts.len() > 1);
+        let hosts = endpoint
+            .server()
+            .filter(|url| url.kind == DatabaseKind::Postgres)
+            .map(|url| &url.hosts)
+            .filter(|hosts| hosts.len() > 1);
         for (place, host) in hosts.into_iter().flatten().cloned().enumerate() {
             // The hosts before the current one have just been tried.
             let first_look = (place > endpoint.current_host()).then(|| looking.clone());

@@ -30,7 +30,9 @@ pub(crate) fn write<'a>(
     changes: impl Iterator<Item = (LockToken, &'a Change)>,
 ) -> QueryResult<()> {
     let mut groups = BTreeMap::<Shared, (Vec<LockToken>, Vec<RowValues>)>::new();
-    for (token, change) in changes.filter(|(_, change)| **change != Change::default()) {
+    // On Galera even an empty change is written. Its decision rests on the row, which another node may be changing.
+    let is_galera = conn.scope.server.is_galera;
+    for (token, change) in changes.filter(|(_, change)| is_galera || **change != Change::default()) {
         let Change { lock, flags, priority, clears_series, clears_key, .. } = *change;
         let (tokens, rows) =
             groups.entry(Shared { lock, flags, priority, clears_series, clears_key }).or_default();
@@ -47,7 +49,7 @@ pub(crate) fn write<'a>(
 
 pub(crate) fn delete(conn: &mut Conn<'_>, tokens: &[LockToken]) -> QueryResult<()> {
     // MariaDB scans the table if the condition names only the key, and then waits for rows that others hold.
-    conn.execute_on(tokens, |conn| conn.delete_from("{jobs}", "{by_key}").push("version >= 0 AND ", []))
+    conn.execute_on(tokens, |conn| conn.delete_from("{jobs}", "{by_key}").push("lock_version >= 0 AND ", []))
         .map(drop)
 }
 
@@ -83,9 +85,11 @@ impl Shared {
     /// The assignments, without the priority. Their numbers take few values, so the statements can still be cached.
     fn assignments(&self) -> String {
         let mut text = match self.lock {
-            LockChange::Keep => "version = version".to_owned(),
+            LockChange::Keep => "{touch}".to_owned(),
             LockChange::Extend(lock_time) => format!("locked_until = {{now}} + {}", micros(lock_time)),
-            LockChange::End => "version = version + 1, owner = {nobody}, locked_until = 0".to_owned(),
+            LockChange::End => {
+                "lock_version = lock_version + 1, owner = {nobody}, locked_until = 0".to_owned()
+            }
         };
         text.extend(self.flags.map(|flags| format!(", flags = {}", flags.bits())));
         text.extend(self.clears_key.then_some(", exclusive_key = NULL"));

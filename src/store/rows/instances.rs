@@ -63,8 +63,8 @@ pub(crate) fn heartbeat(conn: &mut Conn<'_>, registration: &Registration, load: 
     conn.execute(conn.sql(
         "INSERT INTO {instances}
             (id, name, job_types, tasks, queues, schedulers, workload, adopts,
-             started_at, seen_at, expires_at)
-         VALUES (?, ?, ?, ?, ?, ?, ?, ?, {now}, {now}, {now} + ?)",
+             started_at, seen_at, expires_at, schema_version)
+         VALUES (?, ?, ?, ?, ?, ?, ?, ?, {now}, {now}, {now} + ?, ?)",
         values![
             instance,
             registration.name.as_str(),
@@ -74,7 +74,8 @@ pub(crate) fn heartbeat(conn: &mut Conn<'_>, registration: &Registration, load: 
             schedulers.as_str(),
             load.as_str(),
             i64::from(registration.adopts),
-            registration.timeout
+            registration.timeout,
+            conn.backend.migrations().len()
         ],
     ))?;
     // Expired entries are deleted one by one, because on MySQL a range deletion would also lock the live instances' rows.

@@ -12,7 +12,7 @@ use crate::store::sql::{IDS_PER_STATEMENT, Row, Sql, values};
 
 /// The clock and the history setting come with the rows, which saves a round trip for each. As subqueries they are
 /// worked out once.
-const SELECT: &str = "SELECT id, seq, version, state, due_at, locked_until, attempts, crashes, flags,
+const SELECT: &str = "SELECT id, seq, lock_version, state, due_at, locked_until, attempts, crashes, flags,
     exclusive_key IS NOT NULL, errors IS NOT NULL, queue, priority, links, series, (SELECT {now}), {history_time},
     tenant IS NOT NULL FROM {jobs} ";
 

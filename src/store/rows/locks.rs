@@ -8,16 +8,36 @@ use crate::store::sql::values;
 /// The `id` column.
 #[derive(Clone, Copy)]
 pub(crate) enum Lock {
-    Resolver = 1,
     /// Written only to time a commit.
     Probe = 2,
-    Inbox = 3,
+    Resolver = 4,
+    /// Only Galera needs it.
+    Declarations = 5,
+    Inbox = 6,
 }
 
 /// Holds the row until the transaction ends. False if another holds it.
 pub(crate) fn try_hold(conn: &mut Conn<'_>, lock: Lock) -> QueryResult<bool> {
     let sql = conn.sql("SELECT id FROM {locks} WHERE id = ? {skip_locked}", values![lock as i64]);
-    Ok(conn.optional_row(sql, |_| Ok(()))?.is_some())
+    let is_held = conn.optional_row(sql, |_| Ok(()))?.is_some();
+    if is_held && conn.scope.server.is_galera {
+        touch(conn, lock)?;
+    }
+    Ok(is_held)
+}
+
+/// Runs `work` in a transaction, apart from all others that run through here. It is for rows that may not exist yet, and so
+/// cannot be locked.
+pub(crate) fn exclusively(
+    conn: &mut Conn<'_>,
+    mut work: impl FnMut(&mut Conn<'_>) -> QueryResult<()>,
+) -> QueryResult<()> {
+    conn.backend.with_schema_lock(conn, &mut |conn| {
+        if conn.scope.server.is_galera {
+            touch(conn, Lock::Declarations)?;
+        }
+        work(conn)
+    })
 }
 
 pub(crate) fn touch(conn: &mut Conn<'_>, lock: Lock) -> QueryResult<()> {

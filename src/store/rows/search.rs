@@ -154,7 +154,7 @@ impl Plan<'_> {
             Ok((Bookmark { position: read::position(row)?, id: token.id }, token))
         };
         for part in &self.parts {
-            let select = conn.sql("SELECT due_at, seq, id, seq AS same_seq, version", []);
+            let select = conn.sql("SELECT due_at, seq, id, seq AS same_seq, lock_version", []);
             found.extend(conn.rows(self.narrow(select, part, *limit), read_one)?);
             found.sort_by(|a, b| if tasks.is_some() { a.0.cmp(&b.0) } else { filter.compare(a.0, b.0) });
             found.truncate(*limit);
@@ -172,7 +172,8 @@ impl Plan<'_> {
         };
         let mut sql = match self.reach.filter(|_| matches!(part, Part::Lane(..))) {
             Some(reach) => {
-                let front = select.push(" FROM (SELECT due_at, seq, id, version, state, locked_until", []);
+                let front =
+                    select.push(" FROM (SELECT due_at, seq, id, lock_version, state, locked_until", []);
                 self.conditions(front, part).push(order, values![reach]).push(") front WHERE TRUE", [])
             }
             None => self.conditions(select, part),

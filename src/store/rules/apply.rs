@@ -42,7 +42,8 @@ pub(crate) fn events<'a>(
             *next = Transition { refusal: Some(Refusal::UniqueKeyTaken(holder)), ..Transition::default() };
         }
     }
-    changes::write(conn, decisions.iter().map(|it| (it.row.token, &it.next.change)))?;
+    let kept = decisions.iter().filter(|it| !it.next.deletes_row);
+    changes::write(conn, kept.map(|it| (it.row.token, &it.next.change)))?;
     let deleted = decisions.iter().filter(|it| it.next.deletes_row).map(|it| it.row.token);
     changes::delete(conn, &Vec::from_iter(deleted))?;
 

@@ -158,7 +158,7 @@ fn mark(
 ) -> QueryResult<Option<String>> {
     // A job without a row has finished, unless it is among the losses.
     let name = join.to_string();
-    let select = "SELECT k.slot, j.seq, j.version, COALESCE(
+    let select = "SELECT k.slot, j.seq, j.lock_version, COALESCE(
             j.state, (SELECT {State::Cancelled} FROM {losses} l WHERE l.job_id = k.slot), {State::Finished})
         FROM (SELECT slot FROM {keys} {by_key} WHERE name = ? AND kind = ? AND slot >= ? ORDER BY slot LIMIT ?) k
         LEFT JOIN {jobs} j ON j.id = k.slot ORDER BY k.slot";

@@ -1,6 +1,7 @@
 //! Admits jobs through listener ports.
 //!
-//! A claim from a port's queue locks the port's row, so such claims run one at a time. Each job that is admitted gets a
+//! A claim from a port's queue locks the port's row, so such claims run one at a time. One that admits jobs also
+//! changes the row, which keeps out Galera's other nodes. Each job that is admitted gets a
 //! slot, which counts for as long as the job is locked. An outcome therefore frees a slot without touching the port.
 
 use std::collections::{HashMap, HashSet};
@@ -18,7 +19,7 @@ use crate::store::rules::tenants::TenantGate;
 use crate::store::sql::{Row, Sql, values};
 use crate::time::DbTime;
 
-pub(crate) const PORTS: &str = "SELECT queue, name, is_stopped, limits, throttle FROM {ports}";
+pub(crate) const PORTS: &str = "SELECT queue, name, is_stopped, limits, throttle_state FROM {ports}";
 
 #[derive(Clone, PartialEq)]
 pub(crate) struct PortRow {
@@ -66,7 +67,7 @@ pub(crate) fn save(conn: &mut Conn<'_>, port: &PortRow) -> QueryResult<()> {
     let [limits, throttle] = [serde_json::to_string(&port.limits), serde_json::to_string(&port.throttle)]
         .map(|json| json.expect("plain data"));
     let sql = conn.sql(
-        "UPDATE {ports} SET name = ?, is_stopped = ?, limits = ?, throttle = ? WHERE queue = ?",
+        "UPDATE {ports} SET name = ?, is_stopped = ?, limits = ?, throttle_state = ? WHERE queue = ?",
         values![
             port.name.as_str(),
             i64::from(port.is_stopped),
@@ -118,7 +119,7 @@ pub(crate) fn admit(
 }
 
 pub(crate) fn slots(conn: &mut Conn<'_>, queue: &QueueName) -> QueryResult<Vec<Slot>> {
-    let sql = "SELECT s.job_id, j.seq, j.version, j.locked_until, j.tenant
+    let sql = "SELECT s.job_id, j.seq, j.lock_version, j.locked_until, j.tenant
         FROM {slots} s LEFT JOIN {jobs} j ON j.id = s.job_id AND j.queue = s.queue WHERE s.queue = ?";
     conn.rows(conn.sql(sql, values![queue.as_str()]), |row| {
         let tenant = read::tenant(row, 4).unwrap_or(TenantName::NONE);

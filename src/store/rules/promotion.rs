@@ -49,7 +49,7 @@ fn page(
 ) -> QueryResult<Vec<(LockToken, Option<TenantName>)>> {
     // The state is not bound, because SQLite would then not see that the index has all such rows.
     let select = format!(
-        "SELECT id, seq, version, tenant FROM {{jobs}} {{by_due}} WHERE state = {} AND due_at <= {{now}}
+        "SELECT id, seq, lock_version, tenant FROM {{jobs}} {{by_due}} WHERE state = {} AND due_at <= {{now}}
          ORDER BY due_at {order} LIMIT ? OFFSET ?",
         state as i64
     );

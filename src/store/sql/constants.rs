@@ -10,7 +10,8 @@ use crate::time::DbTime;
 /// The tables, indexes, functions, constraints and the channel for wake-ups. Any other name in a template is a typing mistake.
 #[rustfmt::skip]
 pub(super) const OBJECTS: &[&str] = &[
-    "activity", "admissions", "admissions_expires_at", "checkpoint", "claim", "claim_turns", "finish", "finish_one",
+    "activity", "admissions", "admissions_expires_at", "checkpoint", "claim", "claim_jobs",
+    "claim_turns", "finish", "finish_jobs", "finish_one",
     "inbox", "inbox_chk_2", "insert_jobs", "instances", "jobs", "jobs_due", "jobs_lane", "jobs_tenant", "jobs_turn",
     "keys", "keys_job_id", "lane", "locks", "losses", "losses_lost_at", "messages", "messages_job_id", "migrations",
     "nudges", "nudges_due_at", "pass_on", "poll", "ports", "replicas", "replicas_session_id", "results",

@@ -36,6 +36,8 @@ pub(crate) fn usual_fragment(name: &str) -> Option<Fragment> {
         "first_tenant_timer" => {
             "(SELECT d.due_at FROM {jobs} d {by_due} WHERE d.state = {State::TenantTimer} ORDER BY d.due_at LIMIT 1)"
         }
+        // An assignment that makes a row's lock count throughout a cluster, where that takes a change to the row.
+        "touch" => "lock_version = lock_version",
         "no_row" => "FALSE",
         "for_update" => "FOR UPDATE",
         "skip_locked" => "FOR UPDATE SKIP LOCKED",

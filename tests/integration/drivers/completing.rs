@@ -120,7 +120,7 @@ fn a_stale_owner_or_a_cancelled_job_changes_nothing_even_if_it_commits(db: &Db) 
             started.acquire().await.unwrap().forget();
             match is_cancelled {
                 true => assert!(db.client().jobs().cancel(id).unwrap()),
-                false => db.sql("UPDATE {}jobs SET version = version + 1, locked_until = 0"),
+                false => db.sql("UPDATE {}jobs SET lock_version = lock_version + 1, locked_until = 0"),
             }
             gate.add_permits(1);
             refused.acquire().await.unwrap().forget();

@@ -262,7 +262,7 @@ fn jobs_of_a_new_type_wait_untouched_for_the_new_release(db: &Db) {
         Engine::builder(&db.settings(&[])).handler(db.stage("old").handlers().pop().unwrap()).open().unwrap();
     old.wait_until_idle().unwrap();
     db.await_instances(1);
-    assert_eq!(db.numbers("SELECT version + attempts AS n FROM {}jobs"), [0, 0]);
+    assert_eq!(db.numbers("SELECT lock_version + attempts AS n FROM {}jobs"), [0, 0]);
     assert_eq!(
         db.client().status().unwrap().unhandled,
         [("blocking".parse().unwrap(), fusee::Count::Exactly(2))].into()

@@ -158,7 +158,7 @@ fn a_claim_whose_answer_is_lost_is_taken_up_again(db: &Db) {
     db.enqueue(blocking(0, &[Step::Gate]).queue("faraway"));
     db.journal.await_starts(1);
     // Claimed unseen, released, and claimed again.
-    assert_eq!(db.numbers("SELECT version AS n FROM {}jobs"), [3]);
+    assert_eq!(db.numbers("SELECT lock_version AS n FROM {}jobs"), [3]);
     assert!(proxy.has_fallen_silent());
     db.journal.open_gate();
     db.await_jobs_left(0);

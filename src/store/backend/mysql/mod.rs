@@ -1,5 +1,6 @@
 //! MySQL and MariaDB, on InnoDB.
 
+mod cluster;
 mod server;
 
 use std::time::Duration;
@@ -44,6 +45,10 @@ const NO_WAIT: &str = "SET STATEMENT innodb_lock_wait_timeout = 0 FOR ";
 /// Fails outside a transaction, where a savepoint is gone as soon as it is set. MySQL has no variable that would tell.
 const TRANSACTION_PROBE: &str = "SAVEPOINT no_transaction_is_open; RELEASE SAVEPOINT no_transaction_is_open";
 
+/// Has a Galera node first apply what the others have committed. It would otherwise miss a job that a moment ago was
+/// enqueued or claimed elsewhere, and could number a new job below an older one. Inside a transaction it does nothing.
+const CATCH_UP: &str = "wsrep_sync_wait = 7, wsrep_dirty_reads = 0";
+
 pub(super) struct MysqlBackend;
 
 impl Syntax for MysqlBackend {
@@ -63,6 +68,7 @@ impl Syntax for MysqlBackend {
             // `sql_safe_updates` refuses a condition that names no key.
             "no_row" => "id = 0",
             "latest" => "FOR UPDATE",
+            "touch" => "touches = 1 - touches",
             "unless_taken" => "ON DUPLICATE KEY UPDATE job_id = job_id",
             "nobody" => "0x00000000000000000000000000000000",
             "integer" => "SIGNED",
@@ -169,10 +175,12 @@ impl Backend for MysqlBackend {
         // A read that waits for locks can fail between two rows, and libmariadb hangs if that statement is run again.
         let sql = if sql.text().ends_with("FOR UPDATE") { sql.reusable(false) } else { sql };
         const SET_STATEMENT: &str = "SET STATEMENT ";
-        let settings = match server.has_snapshot_isolation {
-            true => "sql_safe_updates = 0, innodb_snapshot_isolation = 0",
-            false => "sql_safe_updates = 0",
-        };
+        let settings = [
+            Some("sql_safe_updates = 0"),
+            server.has_snapshot_isolation.then_some("innodb_snapshot_isolation = 0"),
+            server.is_galera.then_some(CATCH_UP),
+        ];
+        let settings = Vec::from_iter(settings.into_iter().flatten()).join(", ");
         let is_one_of = |verbs: &[&str]| verbs.iter().any(|verb| sql.text().starts_with(verb));
         if !server.is_mariadb && is_one_of(&["UPDATE", "DELETE"]) {
             sql.insert("UPDATE".len(), " /*+ SET_VAR(sql_safe_updates = 0) */")
@@ -220,7 +228,7 @@ impl Backend for MysqlBackend {
         conn.run_script(&format!("DO RELEASE_LOCK({NAME})")).and(result)
     }
 
-    fn begin(&self, purpose: Purpose, idle_limit: Duration) -> String {
+    fn begin(&self, purpose: Purpose, idle_limit: Duration, server: ServerTraits) -> String {
         let (settings, first_statements) = match purpose {
             Purpose::Engine | Purpose::Snapshot => ("innodb_lock_wait_timeout = 1", String::new()),
             // A deadlock rolls the transaction back. With autocommit, a handler that went on would commit each write.
@@ -230,11 +238,25 @@ impl Backend for MysqlBackend {
             ),
         };
         let isolation = if purpose == Purpose::Snapshot { "REPEATABLE READ" } else { "READ COMMITTED" };
+        let catch_up =
+            if server.is_galera { format!("SET STATEMENT {CATCH_UP} FOR ") } else { String::new() };
         format!(
             "SET wait_timeout = {}, {settings};
-             SET TRANSACTION ISOLATION LEVEL {isolation}; START TRANSACTION{first_statements}",
+             SET TRANSACTION ISOLATION LEVEL {isolation}; {catch_up}START TRANSACTION{first_statements}",
             wait_timeout(idle_limit)
         )
+    }
+
+    fn set_savepoint(&self, conn: &mut Conn<'_>, statement: &str) -> QueryResult<()> {
+        // diesel makes three round trips of a script on MariaDB, and one of a prepared statement. MySQL cannot prepare it.
+        match conn.scope.server.is_mariadb {
+            true => conn.execute(conn.sql(statement, [])).map(drop),
+            false => conn.run_script(statement),
+        }
+    }
+
+    fn has_lost_conflict(&self, conn: &mut Conn<'_>) -> bool {
+        server::has_lost_conflict(conn)
     }
 
     fn after_application(&self, conn: &mut Conn<'_>) -> QueryResult<()> {

@@ -5,6 +5,7 @@ use diesel::result::{DatabaseErrorKind, Error as DieselError};
 use diesel::{Connection, MysqlConnection, QueryResult};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
+use super::cluster::{self, Variables};
 use crate::config::DatabaseKind;
 use crate::config::url::{Host, ServerUrl, TlsMode};
 use crate::error::{Error, Result};
@@ -33,8 +34,9 @@ pub(super) fn connect(url: &ServerUrl, host: &Host) -> Result<Box<dyn Driver>, S
         let hint = " (the URL requires TLS; for a private certificate authority, name its file with ssl_ca)";
         format!("{error}{}", if lacks_authority { hint } else { "" })
     })?;
-    // A server may turn autocommit off for new sessions, and single statements would then never commit.
-    connection.batch_execute("SET autocommit = 1").map_err(|error| error.to_string())?;
+    // A server may turn autocommit off for new sessions, and single statements would then never commit. A Galera
+    // node that is cut off from its cluster takes connections too, and shows itself by refusing `DO`.
+    connection.batch_execute("SET autocommit = 1; DO 0").map_err(|error| error.to_string())?;
     Ok(connection)
 }
 
@@ -93,9 +95,15 @@ pub(super) fn check(conn: &mut Conn<'_>) -> Result<ServerTraits> {
              too small for a payload of 8 MiB; raise it to 16M"
         )));
     }
-    let variable = conn.sql("SHOW VARIABLES LIKE 'innodb_snapshot_isolation'", []);
-    let has_snapshot_isolation = conn.optional_row(variable, |_| Ok(()))?.is_some();
-    Ok(ServerTraits { is_mariadb: version.contains("MariaDB"), has_snapshot_isolation })
+    let names =
+        "SHOW VARIABLES WHERE Variable_name RLIKE '^(innodb_snapshot_isolation|wsrep_|group_replication_)'";
+    let variables = conn.rows(conn.sql(names, []), |row| Ok((row.text(0).to_lowercase(), row.text(1))))?;
+    let (variables, is_mariadb) = (Variables::from_iter(variables), version.contains("MariaDB"));
+    Ok(ServerTraits {
+        is_mariadb,
+        has_snapshot_isolation: variables.contains_key("innodb_snapshot_isolation"),
+        is_galera: cluster::check(&variables, is_mariadb)?,
+    })
 }
 
 /// Older servers lack `SKIP LOCKED` or `JSON_TABLE`.
@@ -128,10 +136,17 @@ pub(super) fn with_code(error: DieselError, driver: &mut dyn Driver, scope: &Sco
         Ok(1290 | 1836 | 1036) => Fault::ReadOnly,
         // diesel rolls back after a failed commit, which clears the number. Only the server's state can fail a commit.
         Ok(0) if Fault::of(&error) == Fault::Refused => Fault::ReadOnly,
+        // Galera has lost its cluster during a commit, which the other nodes may still make.
+        Ok(1180) => Fault::ConnectionLost,
         Ok(1021 | 1114) => Fault::DiskFull,
         Ok(_) => return error,
     };
     fault.assign(error, None)
+}
+
+/// Whether the session's last error was a deadlock, as which Galera reports a conflict.
+pub(super) fn has_lost_conflict(conn: &mut Conn<'_>) -> bool {
+    last_error_number(conn.driver, conn.scope) == Ok(1213)
 }
 
 /// It uses the driver directly, because a failure here must not ask for a number in its turn.

@@ -119,7 +119,8 @@ pub(super) fn claim_turns(
 }
 
 pub(super) fn claim(conn: &mut Conn<'_>, request: &ClaimRequest) -> QueryResult<Claim> {
-    let sql = push_claim(call(conn).push("{claim}(?, ", values![request.most]), request, conn.scope.instance);
+    let sql =
+        push_claim(call(conn).push("{claim_jobs}(?, ", values![request.most]), request, conn.scope.instance);
     Ok(Claim { jobs: conn.rows(sql, read_claimed)?, ..Claim::default() })
 }
 
@@ -132,7 +133,7 @@ pub(super) fn insert_and_claim(
     let links = insert::links_as_json(jobs);
     // The claim takes the insert's count, and so comes after it.
     let select = conn.sql("SELECT claimed.* FROM ", []).reusable(conn.scope.has_sessions);
-    let sql = push_insert(select, jobs, &links).push(" inserted, {claim}(inserted, ", []);
+    let sql = push_insert(select, jobs, &links).push(" inserted, {claim_jobs}(inserted, ", []);
     let sql = push_claim(sql, request, conn.scope.instance).push(" claimed", []);
     Ok(Claim { jobs: conn.rows(sql, read_claimed)?, ..Claim::default() })
 }
@@ -151,7 +152,7 @@ pub(super) fn finish(
     taken: &mut Successors,
 ) -> QueryResult<Vec<usize>> {
     let sql = call(conn).push(
-        "{finish}(?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        "{finish_jobs}(?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
         values![
             conn.scope.instance,
             Value::Addresses(tokens.iter().map(|token| Address(token.address)).collect()),

@@ -221,7 +221,7 @@ impl Backend for PostgresBackend {
         })
     }
 
-    fn begin(&self, purpose: Purpose, idle_limit: Duration) -> String {
+    fn begin(&self, purpose: Purpose, idle_limit: Duration, _: ServerTraits) -> String {
         let (isolation, first_statements) = match purpose {
             Purpose::Engine => ("READ COMMITTED", PIN_PLANS),
             Purpose::Application => ("READ COMMITTED", EMPTY_WRITE),

@@ -32,7 +32,8 @@ pub fn drain(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> {
     let database = bench.bank();
     if bench.options.workload == Workload::Recovery {
         // Write the expired locks with SQL, because no real instance would lock this many jobs before it died.
-        database.execute(&format!("UPDATE {}jobs SET locked_until = due_at, version = 1", bench.prefix))?;
+        database
+            .execute(&format!("UPDATE {}jobs SET locked_until = due_at, lock_version = 1", bench.prefix))?;
     }
     let fleet = Fleet::launch(bench, bench.sources.clone(), 0)?;
     let log_position = || match bench.client.database_kind() {
