@@ -123,7 +123,7 @@ impl Delivery {
             let mut suspects = self.shared.suspects.lock();
             suspects.retain(|_, &mut (suspect, until)| until > now && suspect != id);
             if suspects.entry(self.worker.0).or_insert((id, now + *lock_time)).0 != id {
-                return Err(outcome::deferred());
+                return Err(outcome::deferred(1));
             }
         }
         Ok(record.or(job.flags.contains(Flags::RECORDS_START).then_some(job.crashes)))

@@ -101,6 +101,11 @@ impl Quarantine {
         true
     }
 
+    /// How many suspects have asked for a place in a group lately.
+    pub fn suspects(&self) -> usize {
+        self.0.lock().grouped.len()
+    }
+
     pub fn leave(&self) {
         self.0.lock().running -= 1;
     }

@@ -50,9 +50,12 @@ pub(crate) fn interrupted(lease: &Lease, handler: &Registered) -> RunOutcome {
 }
 
 /// The outcome of a suspect that may not run beside the others here. It goes back, to be tried again shortly on any
-/// instance. The delay must stay under a second, or the engine would count as idle meanwhile.
-pub(crate) fn deferred() -> RunOutcome {
-    RunOutcome::Deferred(Duration::from_millis(fastrand::u64(100..500)))
+/// instance.
+///
+/// The more suspects there are, the longer each waits. Thousands that were claimed and given back several times a second
+/// would leave the database no time for work. The delay must stay under 5 s, or the engine would count as idle meanwhile.
+pub(crate) fn deferred(suspects: usize) -> RunOutcome {
+    RunOutcome::Deferred(Duration::from_millis(fastrand::u64(100..(4 * suspects as u64).clamp(500, 4000))))
 }
 
 /// A handler's connection died. That spends no attempt, but it counts as a crash in case the handler is the cause.

@@ -103,7 +103,7 @@ impl Run {
             StartRule::MayStart { isolation, .. } => {
                 self.is_in_quarantine =
                     self.state.quarantine.enter(self.job.lease.token.id, isolation, Instant::now());
-                (!self.is_in_quarantine).then(outcome::deferred)
+                (!self.is_in_quarantine).then(|| outcome::deferred(self.state.quarantine.suspects()))
             }
         });
         if let Some(write) = refusal {

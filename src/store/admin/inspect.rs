@@ -135,7 +135,7 @@ pub(crate) fn has_due_jobs(
                 "queue NOT IN (SELECT p.queue FROM {ports} p WHERE p.is_stopped = 1)
                  AND (tenant IS NULL OR tenant NOT IN (SELECT t.name FROM {tenants} t WHERE t.is_stopped = 1))
                  AND (state IN ({State::Async}, {State::TenantAsync})
-                    OR (state IN ({State::Timer}, {State::TenantTimer}) AND due_at <= {now} + 1000000
+                    OR (state IN ({State::Timer}, {State::TenantTimer}) AND due_at <= {now} + 5000000
                         AND (due_at <= {now} OR crashes > 0))
                     OR ((state IN ({State::Waiting}, {State::KeyTimer}, {State::Joining})
                         OR state IN ({State::Timer}, {State::TenantTimer}) AND flags & {Flags::PARKED} <> 0) AND ",

@@ -199,6 +199,9 @@ impl<'a> Conn<'a> {
         sql: Sql<'_>,
         mut read: impl FnMut(&dyn Row) -> QueryResult<T>,
     ) -> QueryResult<Vec<T>> {
+        // Galera can end a transaction between two rows of any read, and libmariadb hangs if that statement is run again.
+        let sql =
+            if self.scope.server.is_galera && self.is_in_transaction() { sql.reusable(false) } else { sql };
         let (sql, mut rows) = (self.as_sent(sql), Vec::new());
         self.call(|driver| driver.each_row(sql, &mut |row| read(row).map(|value| rows.push(value))))?;
         Ok(rows)

@@ -158,9 +158,9 @@ impl Game {
         let select = |query: &str| {
             let query = query.to_owned();
             let texts = move |conn: &mut Conn<'_>| conn.rows(conn.sql(&query, []), |row| Ok(row.text(0)));
-            self.stores[0].call(Caller::Client, Access::Read, texts).unwrap()
+            self.stores[0].call(Caller::Client, Access::Read, texts)
         };
-        assert_eq!(audit::violations(self.dialect, "fusee_", true, select), [""; 0]);
+        assert_eq!(audit::violations(self.dialect, "fusee_", true, select).unwrap(), [""; 0]);
     }
 
     /// Removes every job, after which no side table may have a row for any.

@@ -10,6 +10,7 @@
 #[allow(unused, reason = "the integration tests use the rest")]
 #[path = "../../../tests/integration/support"]
 mod support {
+    #[path = "../../../src/bin/fusee/load_test/audit/invariants.rs"]
     pub mod audit;
     pub mod connection;
     pub mod server;

@@ -99,14 +99,19 @@ impl Store {
         })?;
         let mut transaction = Transaction { conn: loan.conn(&self.connections.scope), is_shared: false };
         let result = work(&mut transaction);
-        let longest_wait = if transaction.is_shared { SHARED_WAIT } else { limit / 2 };
+        let is_shared = transaction.is_shared;
+        let longest_wait = if is_shared { SHARED_WAIT } else { limit / 2 };
         let finish = result.as_ref().ok().map(|value| Vec::from_iter(finish(value)));
         let ending = self.connections.limited(&turn.checkout, limit, move |scope| {
             let conn = &mut loan.conn(scope);
+            let has_failed = finish.is_none();
             let commit_result = end(conn, finish, longest_wait);
+            // A conflict may have cut one of the application's cached reads short, and libmariadb would hang on its next use.
+            let may_hang = has_failed
+                && (matches!(commit_result, Ok(Fence::Conflict)) || is_shared && scope.server.is_galera);
             let is_fit = tidy_up(conn, matches!(commit_result, Ok(Fence::Passed))).is_ok();
             let wake_hints = conn.wake_hints;
-            if is_fit {
+            if is_fit && !may_hang {
                 loan.give_back();
             }
             // The database may be writable again when the connection is tested, so the error counts as evidence too.

@@ -208,7 +208,10 @@ impl Db {
             return Vec::new();
         }
         let is_upgraded = has_table("tenants");
-        audit::violations(Dialect::of(&self.url), &self.prefix, is_upgraded, |sql| connection.texts(sql))
+        audit::violations(Dialect::of(&self.url), &self.prefix, is_upgraded, |sql| {
+            Ok::<_, ()>(connection.texts(sql))
+        })
+        .unwrap()
     }
 
     /// Turns off the audit at the end of a test that corrupts rows on purpose.

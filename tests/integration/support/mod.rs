@@ -1,5 +1,6 @@
 //! What the tests are built from.
 
+#[path = "../../../src/bin/fusee/load_test/audit/invariants.rs"]
 pub mod audit;
 pub mod connection;
 mod db;

@@ -43,6 +43,7 @@ pub fn run(sources: &Sources, options: &Options, output: Output) -> anyhow::Resu
     }
     sources.set.extend([format!("fusee.dataSource.tablePrefix={prefix}"), "fusee.queues=*".to_owned()]);
     sources.ignore = IGNORED_SETTINGS.map(String::from).into();
+    let sources = options.on_node(&sources, 0);
     let settings = sources.load()?;
     let interrupt = Interrupt::watch()?;
     let tables = Tables::new(&settings);

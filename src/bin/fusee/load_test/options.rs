@@ -26,6 +26,9 @@ pub struct Options {
     /// How many processes run jobs
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=256))]
     pub instances: u16,
+    /// The URL of one node of a cluster. Repeat it, and the instances and chaos's producers are dealt over the nodes
+    #[arg(long = "node", value_name = "URL")]
+    pub nodes: Vec<String>,
     /// Add the high-throughput block of system.properties.example
     #[arg(long)]
     pub tuned: bool,
@@ -56,7 +59,7 @@ pub struct Options {
     /// For steady: the jobs to enqueue each second [default: as many as get done]
     #[arg(long, value_name = "N")]
     pub rate: Option<u32>,
-    /// For chaos: the least number of kills and freezes
+    /// For chaos: the number of kills and freezes
     #[arg(long, default_value_t = 10)]
     pub faults: u32,
     /// For chaos: decides the faults and the transfers
@@ -111,8 +114,16 @@ pub enum Workload {
     Replay,
     /// Send one workflow 10,000 signals in quick succession, and count its replays
     Signals,
-    /// Move money in 20,000 transactional jobs and workflows while instances are killed and frozen, and audit the tables
+    /// Make 20,000 transfers with jobs, timers, workflows and HTTP workers while instances are killed and frozen, and audit the tables
     Chaos,
+}
+
+impl Options {
+    /// The settings for the instance or producer with this number.
+    pub fn on_node(&self, sources: &Sources, number: usize) -> Sources {
+        let url = self.nodes.iter().cycle().nth(number).map(|url| format!("fusee.dataSource.url={url}"));
+        Sources { set: sources.set.iter().cloned().chain(url).collect(), ..sources.clone() }
+    }
 }
 
 impl Workload {

@@ -1,7 +1,7 @@
 //! Checks the tenants' rates against the times at which their handlers started.
 
 use crate::load_test::jobs::shape::Span;
-use crate::load_test::jobs::{LIMITED_TENANTS, TENANT_RATE, TENANT_SESSIONS, limited_tenant};
+use crate::load_test::jobs::transfers::{LIMITED_TENANTS, TENANT_RATE, TENANT_SESSIONS, limited_tenant};
 
 /// A port lets the starts of this many seconds add up.
 const BURST: f64 = 0.02;

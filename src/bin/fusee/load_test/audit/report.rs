@@ -1,6 +1,6 @@
 //! What a load test found.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use clap::ValueEnum;
@@ -78,6 +78,15 @@ pub struct ChaosReport {
     /// would.
     pub dead_letters: u64,
     pub wrong_balances: u64,
+    /// Those of the transfers that succeeded.
+    pub jobs_and_steps: u64,
+    /// The cancellations that came in time.
+    pub cancelled: u64,
+    pub compensated: u64,
+    pub firings: u64,
+    /// How often the tables' invariants were checked, and those that were found broken.
+    pub audits: u64,
+    pub violations: BTreeSet<String>,
     /// How many times the locks were sampled. `breaches` counts the samples that showed a key held twice, or a port or
     /// a tenant over its limit, and the starts that exceeded a tenant's rate.
     pub samples: u64,
@@ -135,7 +144,10 @@ impl Report {
             + self.duplicated
             + self.unexpected
             + self.out_of_turn.unwrap_or(0)
-            + self.chaos.as_ref().map_or(0, |chaos| chaos.wrong_balances + chaos.breaches)
+            + self
+                .chaos
+                .as_ref()
+                .map_or(0, |chaos| chaos.wrong_balances + chaos.breaches + chaos.violations.len() as u64)
             == 0
     }
 
@@ -174,29 +186,33 @@ impl Report {
         );
         rows.push(row!["conflicts", self.conflicts]);
         rows.extend(self.out_of_turn.map(|jobs| row!["out of turn", jobs]));
-        if let Some(ChaosReport {
-            seed,
-            kills,
-            freezes,
-            rolled_back,
-            dead_letters,
-            wrong_balances,
-            samples,
-            breaches,
-        }) = &self.chaos
-        {
-            rows.push(row!["keys and port", format!("{breaches} breaches in {samples} samples")]);
-            rows.push(row!["faults", format!("{kills} kills and {freezes} freezes, with seed {seed}")]);
-            rows.push(row![
-                "transfers",
-                format!(
-                    "{rolled_back} rolled back, {dead_letters} dead letters revived; \
-                     {wrong_balances} balances are wrong"
-                )
-            ]);
-        }
+        rows.extend(self.chaos.iter().flat_map(ChaosReport::rows));
         rows.push(row!["account", format!("{lost} lost, {duplicated} duplicated, {unexpected} unexpected")]);
         table(rows)
+    }
+}
+
+impl ChaosReport {
+    fn rows(&self) -> Vec<Vec<String>> {
+        let Self { seed, kills, freezes, rolled_back, dead_letters, cancelled, compensated, .. } = self;
+        let mut rows = vec![
+            row!["faults", format!("{kills} kills and {freezes} freezes, with seed {seed}")],
+            row![
+                "work",
+                format!("{} jobs and steps, {} firings", HumanCount(self.jobs_and_steps), self.firings)
+            ],
+            row![
+                "transfers",
+                format!(
+                    "{rolled_back} rolled back, {cancelled} cancelled, {compensated} compensated, {dead_letters} revived"
+                )
+            ],
+            row!["limits", format!("{} breaches in {} samples", self.breaches, self.samples)],
+            row!["invariants", format!("{} broken in {} audits", self.violations.len(), self.audits)],
+            row!["balances", format!("{} wrong", self.wrong_balances)],
+        ];
+        rows.extend(self.violations.iter().map(|violation| row!["broken", violation]));
+        rows
     }
 }
 

@@ -5,61 +5,23 @@
 
 use std::marker::PhantomData;
 use std::sync::Arc;
-use std::time::Duration;
 
 use diesel::query_dsl::LoadQuery;
-use diesel::sql_types::BigInt;
+use diesel::sql_types::{BigInt, Text};
 use diesel::{QueryableByName, RunQueryDsl, sql_query};
 use fusee::{
-    BatchJob, Client, Context, DatabaseConnection, DatabaseKind, Handler, Job, JobResult, NewJob,
-    RetryPolicy, Signal, Step, Workflow,
+    BatchJob, Client, Context, DatabaseConnection, DatabaseKind, Handler, JobId, JobResult, NewJob, Step,
+    Workflow,
 };
-use serde::{Deserialize, Serialize};
 
-use super::shape::{BATCH_WAIT, Probe, RUNS, Span, nanos};
-
-pub const ACCOUNTS: u32 = 10_000;
-/// One transfer attempt in this many fails after its writes, to test that they are rolled back.
-const FAILURE_ODDS: u32 = 100;
-
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Transfer {
-    pub n: u64,
-    pub from: u32,
-    pub to: u32,
-    pub amount: u32,
-}
-
-impl Job for Transfer {
-    const TYPE: &str = "transfer";
-}
-
-impl Transfer {
-    pub fn is_workflow(&self) -> bool {
-        self.n % 4 == 1
-    }
-}
-
-/// A transfer as a workflow. It debits, sleeps, has a child work out the amount, awaits its approval, and credits.
-#[derive(Serialize, Deserialize)]
-pub struct SlowTransfer(pub Transfer);
-
-impl Job for SlowTransfer {
-    const TYPE: &str = "slow-transfer";
-}
-
-#[derive(Serialize, Deserialize)]
-struct Quote(u32);
-
-impl Job for Quote {
-    const TYPE: &str = "quote";
-}
+use super::shape::{BATCH_WAIT, Probe};
+use super::transfers::{self, ACCOUNTS, Transfer};
 
 /// The contents of the bank's tables, for the audit.
 pub struct BankState {
     /// The transfers whose producer's transaction committed.
     pub ordered: Vec<u64>,
-    /// One entry for each time that a handler's transaction committed.
+    /// One entry for each part of a transfer that a handler's transaction committed.
     pub effects: Vec<u64>,
     /// The balance of each account, in the order of their ids. Every balance starts at 0.
     pub balances: Vec<i64>,
@@ -72,7 +34,7 @@ pub trait Bank: Send + Sync {
     fn create(&self) -> fusee::Result<()>;
     fn remove(&self) -> fusee::Result<()>;
     /// Records and enqueues transfers in one transaction, which it then commits or rolls back.
-    fn order(&self, transfers: &[Transfer], commit: bool) -> fusee::Result<()>;
+    fn order(&self, transfers: &[Transfer], commit: bool) -> fusee::Result<Vec<JobId>>;
     /// The handlers of the chaos workload.
     fn handlers(&self, shares_commits: bool) -> Vec<Handler>;
     /// A transactional handler that inserts a row for each job and then calls `after_insert`.
@@ -96,6 +58,8 @@ pub trait Bank: Send + Sync {
     fn execute(&self, sql: &str) -> fusee::Result<()>;
     /// The values of a query's one column, named `n`.
     fn numbers(&self, sql: &str) -> fusee::Result<Vec<i64>>;
+    /// The same for a column named `text`.
+    fn texts(&self, sql: &str) -> fusee::Result<Vec<String>>;
 }
 
 pub fn open(client: Client, prefix: &str) -> Arc<dyn Bank> {
@@ -114,6 +78,12 @@ struct SqlBank<C> {
 struct Number {
     #[diesel(sql_type = BigInt)]
     n: i64,
+}
+
+#[derive(QueryableByName)]
+struct Words {
+    #[diesel(sql_type = Text)]
+    text: String,
 }
 
 impl<C: DatabaseConnection> SqlBank<C> {
@@ -138,11 +108,17 @@ impl<C: DatabaseConnection> SqlBank<C> {
 
 impl<C: DatabaseConnection> Bank for SqlBank<C>
 where
-    diesel::query_builder::SqlQuery: LoadQuery<'static, C, Number>,
+    diesel::query_builder::SqlQuery: LoadQuery<'static, C, Number> + LoadQuery<'static, C, Words>,
 {
     fn numbers(&self, sql: &str) -> fusee::Result<Vec<i64>> {
         self.client.transaction(|connection: &mut C| {
             Ok(sql_query(sql).load(connection)?.iter().map(|row: &Number| row.n).collect())
+        })
+    }
+
+    fn texts(&self, sql: &str) -> fusee::Result<Vec<String>> {
+        self.client.transaction(|connection: &mut C| {
+            Ok(sql_query(sql).load(connection)?.into_iter().map(|row: Words| row.text).collect())
         })
     }
 
@@ -173,44 +149,24 @@ where
         )
     }
 
-    fn order(&self, transfers: &[Transfer], commit: bool) -> fusee::Result<()> {
-        let rows: Vec<_> = transfers.iter().map(|transfer| format!("({})", transfer.n)).collect();
+    fn order(&self, transfers: &[Transfer], commit: bool) -> fusee::Result<Vec<JobId>> {
+        let rows = Vec::from_iter(transfers.iter().map(|transfer| format!("({})", transfer.n))).join(",");
         let mut is_complete = false;
         let result = self.client.transaction(|connection: &mut C| {
-            connection.batch_execute(&format!(
-                "INSERT INTO {}orders VALUES {}",
-                self.prefix,
-                rows.join(",")
-            ))?;
+            connection.batch_execute(&format!("INSERT INTO {}orders VALUES {rows}", self.prefix))?;
             let mut within = self.client.within(connection);
-            let ids = within.enqueue_many(transfers.iter().map(super::transfer_job))?;
-            for (id, _) in ids.into_iter().zip(transfers).filter(|(_, transfer)| transfer.is_workflow()) {
-                within.signal(id, Signal::new("approval", ()))?;
-            }
+            let ids = within.enqueue_many(transfers.iter().map(|transfer| transfer.job()))?;
+            within.enqueue_many(
+                transfers.iter().zip(&ids).filter_map(|(transfer, &id)| transfer.decision(id)),
+            )?;
             is_complete = true;
-            if commit { Ok(()) } else { Err(diesel::result::Error::RollbackTransaction.into()) }
+            if commit { Ok(ids) } else { Err(diesel::result::Error::RollbackTransaction.into()) }
         });
-        if is_complete && !commit { Ok(()) } else { result }
+        if is_complete && !commit { Ok(Vec::new()) } else { result }
     }
 
     fn handlers(&self, shares_commits: bool) -> Vec<Handler> {
-        let (prefix, flow_prefix) = (self.prefix.clone(), self.prefix.clone());
-        let transferring = Handler::transactional(move |transfer: Transfer, connection: &mut C, _| {
-            let start = super::limited_tenant(transfer.n).map(|_| nanos());
-            RUNS.lock().spans.extend(start.map(|start| Span { n: transfer.n, start, end: start }));
-            let changes =
-                [(transfer.from, -i64::from(transfer.amount)), (transfer.to, transfer.amount.into())];
-            book(connection, &prefix, changes.into(), Some(transfer.n))
-        });
-        let share = |handler: Handler| if shares_commits { handler.share_commits() } else { handler };
-        let handlers = [
-            share(transferring),
-            share(Handler::workflow(move |SlowTransfer(transfer), flow| {
-                transfer_slowly::<C>(transfer, flow, flow_prefix.clone())
-            })),
-            Handler::blocking_with_result(|Quote(amount), _| Ok(amount)),
-        ];
-        handlers.map(|handler| handler.retry(RetryPolicy::forever(Duration::from_millis(50)))).into()
+        transfers::handlers::<C>(&self.prefix, shares_commits)
     }
 
     fn probe_step(
@@ -293,38 +249,4 @@ where
             balances: self.numbers(&format!("SELECT balance AS n FROM {prefix}accounts ORDER BY id"))?,
         })
     }
-}
-
-async fn transfer_slowly<C: DatabaseConnection>(
-    transfer: Transfer,
-    flow: Workflow,
-    prefix: String,
-) -> JobResult {
-    let booking = |name, change, effect| {
-        let prefix = prefix.clone();
-        flow.transactional_step(name, move |connection: &mut C, _| {
-            book(connection, &prefix, vec![change], effect)
-        })
-    };
-    booking("debit", (transfer.from, -i64::from(transfer.amount)), None).await?;
-    flow.sleep("pause", Duration::from_millis(transfer.n % 50)).await?;
-    let (amount, ()) = tokio::try_join!(flow.run("quote", Quote(transfer.amount)), flow.signal("approval"))?;
-    booking("credit", (transfer.to, amount), Some(transfer.n)).await
-}
-
-/// Changes some balances, and records that a transfer has taken effect if this is its last part.
-fn book(
-    connection: &mut impl DatabaseConnection,
-    prefix: &str,
-    mut changes: Vec<(u32, i64)>,
-    effect: Option<u64>,
-) -> JobResult {
-    // Update the accounts in the order of their ids, so that two transfers cannot deadlock.
-    changes.sort_unstable();
-    let updates = changes.iter().map(|(id, change)| {
-        format!("UPDATE {prefix}accounts SET balance = balance + {change} WHERE id = {id}")
-    });
-    let insert = effect.map(|n| format!("INSERT INTO {prefix}effects (n) VALUES ({n})"));
-    connection.batch_execute(&Vec::from_iter(updates.chain(insert)).join("; "))?;
-    if fastrand::u32(..FAILURE_ODDS) == 0 { Err("a planned failure".into()) } else { Ok(()) }
 }

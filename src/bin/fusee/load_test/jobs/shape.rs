@@ -9,8 +9,8 @@ use parking_lot::Mutex;
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
-use super::PORT_SESSIONS;
 use super::bank::Bank;
+use super::transfers::PORT_SESSIONS;
 
 pub const BATCH_WAIT: Duration = Duration::from_millis(10);
 pub const LARGEST_TENANT: &str = "largest";

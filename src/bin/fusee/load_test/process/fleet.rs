@@ -71,7 +71,7 @@ impl<'a> Fleet<'a> {
         let spec = InstanceSpec {
             has_blocked_jobs: self.bench.options.blocked > 0,
             has_sleepers: self.bench.options.sleeping > 0,
-            sources: self.sources.clone(),
+            sources: options.on_node(&self.sources, slot),
             workload: options.workload,
             prefix: prefix.clone(),
             shape,

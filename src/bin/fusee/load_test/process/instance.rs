@@ -14,7 +14,8 @@ use serde::{Deserialize, Serialize};
 use crate::Sources;
 use crate::load_test::jobs::flows::{Flow, STEPS, value_of};
 use crate::load_test::jobs::shape::{Kind, RUNS, Runs, Shape, clock, tenant_name, unix_millis};
-use crate::load_test::jobs::{STOPPED_QUEUE, bank, flows, transfer_ports};
+use crate::load_test::jobs::transfers::{self, EXTERNAL_TYPE};
+use crate::load_test::jobs::{STOPPED_QUEUE, bank, flows, http_worker};
 use crate::load_test::options::Workload;
 
 /// For every four instances of the test. More frequent reports from many instances would take a tenth of a small machine.
@@ -55,6 +56,8 @@ pub fn run() -> anyhow::Result<()> {
     let mut spec: InstanceSpec =
         serde_json::from_str(&input.next().context("the parent sent no specification")??)?;
     spec.sources.set.push("jobExecutorStarter.startOnSystemStartup=false".to_owned());
+    let is_chaos = spec.workload == Workload::Chaos;
+    let password = is_chaos.then(|| http_worker::declare(&mut spec.sources, EXTERNAL_TYPE));
     let settings = spec.sources.load()?;
     let bank = bank::open(Client::connect(&settings)?, &spec.prefix);
     let mut handlers = match spec.workload {
@@ -72,8 +75,8 @@ pub fn run() -> anyhow::Result<()> {
     drop(bank);
     let mut builder = handlers.into_iter().fold(Engine::builder(&settings), EngineBuilder::handler);
     builder = spec.shape.ports().fold(builder, EngineBuilder::port);
-    if spec.workload == Workload::Chaos {
-        builder = transfer_ports().into_iter().fold(builder, EngineBuilder::port);
+    if is_chaos {
+        builder = transfers::ports().into_iter().fold(builder.without_programs(), EngineBuilder::port);
     }
     if spec.has_blocked_jobs {
         builder = builder.port(ListenerPort::new(STOPPED_QUEUE, STOPPED_QUEUE).initially_stopped());
@@ -85,6 +88,7 @@ pub fn run() -> anyhow::Result<()> {
 
     let cpu_before = cpu_seconds();
     engine.start()?;
+    let _server = password.map(|password| serve_echoing_workers(&engine, password)).transpose()?;
     let report_interval = REPORT_INTERVAL * u32::from(spec.instances.div_ceil(4));
     let (failure, end) = crossbeam_channel::bounded(2);
     let (client, input_ended) = (engine.client().clone(), failure.clone());
@@ -118,6 +122,16 @@ pub fn run() -> anyhow::Result<()> {
     engine.shutdown();
     last.runs.append(std::mem::take(&mut RUNS.lock()));
     publish(&last)
+}
+
+/// Starts HTTP workers inside this process, so that they are killed and frozen with it.
+fn serve_echoing_workers(engine: &Engine, password: String) -> anyhow::Result<http_worker::Server> {
+    let server = http_worker::Server::start(engine, password)?;
+    for number in 0..4 {
+        let worker = server.runtime.block_on(server.connect(number))?;
+        server.runtime.spawn(worker.echo(EXTERNAL_TYPE, Duration::from_secs(3)));
+    }
+    Ok(server)
 }
 
 pub fn produce(client: &Client, workload: Workload, shape: &Shape, jobs: u64) -> anyhow::Result<()> {

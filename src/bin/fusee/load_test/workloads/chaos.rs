@@ -1,20 +1,22 @@
 //! Producers order transfers while instances are killed and frozen. Then the tables are audited.
 
-use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
-use fusee::{Action, DatabaseKind, JobFilter, JobState};
+use fusee::{Action, Client, JobFilter, JobId, JobState, NewTimer, Schedule};
 use parking_lot::Mutex;
 use rustix::process::Signal;
 
-use crate::load_test::audit::ledger::{self, Account};
+use crate::load_test::audit::invariants::{self, Dialect};
 use crate::load_test::audit::rates;
 use crate::load_test::audit::report::{ChaosReport, Report};
-use crate::load_test::jobs::bank::{ACCOUNTS, Bank, BankState, Transfer};
-use crate::load_test::jobs::{PORT_QUEUE, PORT_SESSIONS, TENANT_QUEUE, TENANT_SESSIONS};
+use crate::load_test::audit::transfers::{KnownOutcomes, audit};
+use crate::load_test::jobs::bank::{self, Bank};
+use crate::load_test::jobs::transfers::{
+    PORT_QUEUE, PORT_SESSIONS, REJECTED, TENANT_QUEUE, TENANT_SESSIONS, Tick, Transfer,
+};
 use crate::load_test::options::Bench;
 use crate::load_test::process::fleet::Fleet;
 
@@ -23,12 +25,15 @@ pub const SETTINGS: [&str; 2] =
     ["asyncJobExecutor.asyncJobLockTimeInMillis=1500", "asyncJobExecutor.timerLockTimeInMillis=1500"];
 const FREEZE_MILLIS: Range<u64> = 200..3500;
 const FAULT_GAP_MILLIS: Range<u64> = 100..1500;
-const PRODUCERS: usize = 2;
+const PRODUCERS: usize = 3;
 const TRANSFERS_PER_ORDER: u64 = 50;
 /// One order in this many is rolled back.
 const ROLLBACK_ODDS: u32 = 10;
-const BACKLOG: u64 = 10_000;
+const BACKLOG: u64 = 3000;
 const TICK: Duration = Duration::from_millis(50);
+const SAMPLE_GAP: Duration = Duration::from_millis(200);
+const AUDIT_GAP: Duration = Duration::from_secs(5);
+const FIRING_GAP: Duration = Duration::from_millis(100);
 const STALL_LIMIT: Duration = Duration::from_secs(120);
 
 /// The progress and the quota that the producers share.
@@ -38,118 +43,150 @@ struct Production {
     /// The number of transfers that have committed or are being ordered.
     reserved: AtomicU64,
     allowed: AtomicU64,
+    faults: AtomicU64,
     is_over: AtomicBool,
     known: Mutex<KnownOutcomes>,
 }
 
-/// The transfers whose outcome the producers know. An order that ended in an error is in neither list, and may have
-/// committed.
-#[derive(Default)]
-struct KnownOutcomes {
-    committed: Vec<u64>,
-    rolled_back: Vec<u64>,
+impl Production {
+    fn committed(&self) -> u64 {
+        self.known.lock().committed.len() as u64
+    }
 }
 
 pub fn run(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> {
-    let bank = &*bench.bank();
-    let seed = bench.options.seed;
-    let mut chaos = ChaosReport { seed, ..ChaosReport::default() };
+    let (bank, seed) = (&*bench.bank(), bench.options.seed);
+    let connect = |number| Ok(Client::connect(&bench.options.on_node(&bench.sources, number).load()?)?);
+    let clients = (0..PRODUCERS).map(connect).collect::<anyhow::Result<Vec<_>>>()?;
+    let timer = bench.client.timers().create(NewTimer::new(Tick, Schedule::every(FIRING_GAP)))?;
     let mut fleet = Fleet::launch(bench, bench.sources.clone(), 0)?;
-    let production = Production::default();
-    let began = Instant::now();
+    let (production, began) = (&Production::default(), Instant::now());
     fleet.start();
-    std::thread::scope(|scope| {
-        (0..PRODUCERS).for_each(|_| drop(scope.spawn(|| produce(bank, &production, seed))));
-        let result = inject_faults(bench, bank, &mut fleet, &production, &mut chaos);
+    let mut chaos = std::thread::scope(|scope| {
+        clients
+            .iter()
+            .for_each(|client| _ = scope.spawn(move || produce(client, &bench.prefix, production, seed)));
+        let watcher = scope.spawn(|| {
+            let watched = watch(bench, bank, production);
+            production.is_over.store(true, SeqCst);
+            watched
+        });
+        let injected = inject_faults(bench, &mut fleet, production);
         production.is_over.store(true, SeqCst);
-        result
+        let watched = watcher.join().expect("the watcher does not panic")?;
+        injected.map(|(kills, freezes)| ChaosReport { seed, kills, freezes, ..watched })
     })?;
     report.record_time(began.elapsed());
+    retry_during_outage(bench, || bench.client.timers().cancel(timer))?;
     chaos.breaches += rates::starts_over_rate(&fleet.finish(report).spans);
+    chaos.violations.extend(retry_during_outage(bench, || violations(bench, bank))?);
 
-    let (state, known) = (retry_during_outage(bench, || bank.state())?, production.known.into_inner());
-    let (account, wrong_balances) = audit(&state, &known, seed);
-    report.record_account(state.effects.len() as u64, &account);
-    report.chaos = Some(ChaosReport { rolled_back: known.rolled_back.len() as u64, wrong_balances, ..chaos });
+    let (state, known) = (retry_during_outage(bench, || bank.state())?, production.known.lock());
+    let findings = audit(&state, &known, seed);
+    report.record_account(state.effects.len() as u64, &findings.account);
+    report.chaos = Some(ChaosReport {
+        rolled_back: known.rolled_back.len() as u64,
+        cancelled: known.cancellations.values().filter(|&&in_time| in_time == Some(true)).count() as u64,
+        wrong_balances: findings.wrong_balances,
+        jobs_and_steps: findings.jobs_and_steps,
+        compensated: findings.compensated,
+        firings: findings.firings,
+        ..chaos
+    });
     Ok(())
 }
 
-/// Kills and freezes instances while transfers remain to be ordered. Returns when every transfer has been applied.
+/// Kills and freezes instances while transfers remain to be ordered, and returns the count of each once the test is over.
+///
+/// It makes no call to the database. A frozen instance may hold a lock there, and only this thread can thaw it.
 fn inject_faults(
     bench: &Bench<'_>,
-    bank: &dyn Bank,
     fleet: &mut Fleet<'_>,
     production: &Production,
-    chaos: &mut ChaosReport,
-) -> anyhow::Result<()> {
-    let bar = bench.progress_bar("chaos");
-    let mut random = fastrand::Rng::with_seed(chaos.seed);
+) -> anyhow::Result<(u32, u32)> {
+    let mut random = fastrand::Rng::with_seed(bench.options.seed);
     let mut thaw_at = vec![None; bench.options.instances.into()];
     let mut next_fault = Instant::now() + Duration::from_millis(random.u64(FAULT_GAP_MILLIS));
-    // Only faults injected while the database was up count towards `--faults`.
-    let mut faults = 0;
-    let mut progressed_at = Instant::now();
-    loop {
+    let (mut kills, mut freezes) = (0, 0);
+    while !production.is_over.load(SeqCst) || thaw_at.iter().any(Option::is_some) {
         std::thread::sleep(TICK);
         bench.check_interrupt()?;
         fleet.receive(Duration::ZERO);
         fleet.replace_ended()?;
-        let (now, committed) = (Instant::now(), production.known.lock().committed.len() as u64);
-        let is_fault_due = now >= next_fault && committed < bench.jobs;
-        if is_fault_due {
+        let now = Instant::now();
+        // The faults and the orders keep pace with each other, so that both last for the whole test.
+        let earned = (production.committed() * u64::from(bench.options.faults + 1)).div_ceil(bench.jobs);
+        if now >= next_fault && u64::from(kills + freezes) < earned.min(bench.options.faults.into()) {
             next_fault = now + Duration::from_millis(random.u64(FAULT_GAP_MILLIS));
             let (slot, freeze) =
                 (random.usize(..thaw_at.len()), Duration::from_millis(random.u64(FREEZE_MILLIS)));
             if random.bool() && thaw_at[slot].is_none() {
                 fleet.signal(slot, Signal::STOP);
-                thaw_at[slot] = Some(now + freeze);
-                chaos.freezes += 1;
+                (thaw_at[slot], freezes) = (Some(now + freeze), freezes + 1);
             } else {
                 fleet.signal(slot, Signal::KILL);
-                thaw_at[slot] = None;
-                chaos.kills += 1;
+                (thaw_at[slot], kills) = (None, kills + 1);
             }
+            production.faults.fetch_add(1, SeqCst);
         }
         for (slot, thaw_at) in thaw_at.iter_mut().enumerate() {
             thaw_at.take_if(|at| *at <= now).into_iter().for_each(|_| fleet.signal(slot, Signal::CONT));
         }
+    }
+    Ok((kills, freezes))
+}
+
+/// Paces the producers, samples the tables and disposes of dead letters, until every transfer has ended.
+fn watch(bench: &Bench<'_>, bank: &dyn Bank, production: &Production) -> anyhow::Result<ChaosReport> {
+    let (bar, options, mut chaos) = (bench.progress_bar("chaos"), bench.options, ChaosReport::default());
+    let (mut progressed_at, mut audited_at, mut least_left) = (Instant::now(), Instant::now(), u64::MAX);
+    while !production.is_over.load(SeqCst) {
+        std::thread::sleep(SAMPLE_GAP);
         ensure!(progressed_at.elapsed() < STALL_LIMIT, "no job has finished for {STALL_LIMIT:?}");
+        let committed = production.committed();
         // The database may be down: that is part of the test.
         let Ok(status) = bench.client.status() else { continue };
-        faults += u64::from(is_fault_due);
-        // A process frozen inside a write keeps SQLite's write lock. Only this thread can thaw it, so writing here
-        // would deadlock.
-        let may_write =
-            bench.client.database_kind() != DatabaseKind::Sqlite || thaw_at.iter().all(Option::is_none);
-        if may_write && let Ok(is_breached) = is_breached(bank, &bench.prefix) {
-            chaos.samples += 1;
-            chaos.breaches += u64::from(is_breached);
+        if let Ok(is_breached) = is_breached(bank, &bench.prefix) {
+            (chaos.samples, chaos.breaches) = (chaos.samples + 1, chaos.breaches + u64::from(is_breached));
         }
-        if may_write && status.jobs.dead > 0 {
-            chaos.dead_letters += bench
-                .client
-                .jobs()
-                .apply_all(&JobFilter { state: Some(JobState::Dead), ..Default::default() }, Action::Revive)
-                .unwrap_or(0);
+        if audited_at.elapsed() > AUDIT_GAP
+            && let Ok(violations) = violations(bench, bank)
+        {
+            chaos.violations.extend(violations);
+            (chaos.audits, audited_at) = (chaos.audits + 1, Instant::now());
         }
-        let left = status.jobs.total()
-            - bench.options.future_timers
-            - bench.options.blocked
-            - bench.options.sleeping;
-
-        let done = committed.saturating_sub(left);
-        if done > bar.position() {
-            bar.set_position(done);
-            progressed_at = now;
+        if status.jobs.dead > 0 {
+            let _ = act_on_dead_letters(&bench.client, REJECTED, Action::Delete);
+            chaos.dead_letters += act_on_dead_letters(&bench.client, "crashed", Action::Revive).unwrap_or(0);
         }
-        if committed >= bench.jobs && left == 0 && thaw_at.iter().all(Option::is_none) {
-            bar.finish_and_clear();
-            return Ok(());
+        // The timer stays too.
+        let left = status
+            .jobs
+            .total()
+            .saturating_sub(1 + options.future_timers + options.blocked + options.sleeping);
+        if committed >= bench.jobs && left == 0 {
+            break;
         }
-        // The orders are spread out so that they last for the faults that were asked for.
-        let share = (bench.jobs * (faults + 1) / u64::from(bench.options.faults + 1)).min(bench.jobs);
-        production.allowed.store(share.min(done + BACKLOG), SeqCst);
+        if committed > bar.position() || left < least_left {
+            (progressed_at, least_left) = (Instant::now(), left);
+            bar.set_position(committed);
+        }
+        let share = bench.jobs * (production.faults.load(SeqCst) + 1) / u64::from(options.faults + 1);
+        production.allowed.store(share.min(bench.jobs).min(committed + BACKLOG.saturating_sub(left)), SeqCst);
     }
+    bar.finish_and_clear();
+    Ok(chaos)
+}
+
+fn act_on_dead_letters(client: &Client, error: &str, action: Action) -> fusee::Result<u64> {
+    let filter =
+        JobFilter { state: Some(JobState::Dead), error_text: Some(error.to_owned()), ..Default::default() };
+    client.jobs().apply_all(&filter, action)
+}
+
+fn violations(bench: &Bench<'_>, bank: &dyn Bank) -> fusee::Result<Vec<String>> {
+    let dialect = Dialect::of(&bench.client.database_kind().to_string().to_lowercase());
+    invariants::violations(dialect, &bench.prefix, true, |sql| bank.texts(sql))
 }
 
 /// Whether a key is held twice or a port or a tenant is over its limit. This reads the jobs' own rows, so that a bug in the
@@ -169,8 +206,14 @@ fn is_breached(bank: &dyn Bank, prefix: &str) -> fusee::Result<bool> {
         || has_group(&in_queue(TENANT_QUEUE), "tenant", TENANT_SESSIONS)?)
 }
 
-fn produce(bank: &dyn Bank, production: &Production, seed: u64) {
+fn produce(client: &Client, prefix: &str, production: &Production, seed: u64) {
+    let bank = bank::open(client.clone(), prefix);
+    let mut to_cancel = Vec::<(Instant, u64, JobId)>::new();
     while !production.is_over.load(SeqCst) {
+        for (_, n, id) in to_cancel.extract_if(.., |&mut (at, ..)| at <= Instant::now()) {
+            let in_time = client.jobs().cancel(id).ok();
+            production.known.lock().cancellations.insert(n, in_time);
+        }
         let allowed = production.allowed.load(SeqCst);
         let size = |reserved: u64| allowed.saturating_sub(reserved).min(TRANSFERS_PER_ORDER);
         let before =
@@ -181,41 +224,25 @@ fn produce(bank: &dyn Bank, production: &Production, seed: u64) {
             continue;
         }
         let first = production.next_number.fetch_add(size, SeqCst);
-        let transfers: Vec<_> = (first..first + size).map(|n| transfer(n, seed)).collect();
+        let transfers: Vec<_> = (first..first + size).map(|n| Transfer::new(n, seed)).collect();
         let commit = fastrand::Rng::with_seed(seed ^ !first).u32(..ROLLBACK_ODDS) != 0;
         let result = bank.order(&transfers, commit);
         if result.is_err() || !commit {
             production.reserved.fetch_sub(size, SeqCst);
         }
         match result {
-            Ok(()) if commit => production.known.lock().committed.extend(first..first + size),
-            Ok(()) => production.known.lock().rolled_back.extend(first..first + size),
+            Ok(ids) if commit => {
+                let doomed = transfers.iter().zip(ids).filter(|(transfer, _)| transfer.is_cancelled());
+                // The delays differ, so that a cancellation can meet a transfer at any stage.
+                let delay = |transfer: &Transfer| Duration::from_millis(transfer.amount.pow(2) / 300);
+                to_cancel
+                    .extend(doomed.map(|(transfer, id)| (Instant::now() + delay(transfer), transfer.n, id)));
+                production.known.lock().committed.extend(first..first + size);
+            }
+            Ok(_) => production.known.lock().rolled_back.extend(first..first + size),
             Err(_) => std::thread::sleep(TICK),
         }
     }
-}
-
-/// Derives a transfer from its number and the seed, so that the audit relies on no data that the engine has handled.
-fn transfer(n: u64, seed: u64) -> Transfer {
-    let mut random = fastrand::Rng::with_seed(seed.rotate_left(32) ^ n);
-    Transfer { n, from: random.u32(..ACCOUNTS), to: random.u32(..ACCOUNTS), amount: random.u32(1..1000) }
-}
-
-/// Checks that every committed transfer took effect once and that no other did. Also returns the number of wrong
-/// balances.
-fn audit(state: &BankState, known: &KnownOutcomes, seed: u64) -> (Account, u64) {
-    let mut expected: BTreeSet<_> = state.ordered.iter().chain(&known.committed).copied().collect();
-    for n in &known.rolled_back {
-        expected.remove(n);
-    }
-    let mut balances = vec![0; ACCOUNTS as usize];
-    for Transfer { from, to, amount, .. } in expected.iter().map(|&n| transfer(n, seed)) {
-        balances[from as usize] -= i64::from(amount);
-        balances[to as usize] += i64::from(amount);
-    }
-    let wrong =
-        balances.iter().enumerate().filter(|&(id, balance)| state.balances.get(id) != Some(balance)).count();
-    (ledger::account(expected, &state.effects), wrong as u64)
 }
 
 /// Repeats `call` until it succeeds, for up to `STALL_LIMIT`, because the database may be down during the test.
@@ -228,28 +255,5 @@ pub fn retry_during_outage<T>(bench: &Bench<'_>, call: impl Fn() -> fusee::Resul
             }
             result => return Ok(result?),
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_audit_sees_each_kind_of_violation() {
-        let known = KnownOutcomes { committed: vec![0, 1], rolled_back: vec![2] };
-        let audit_of = |effects: &[u64]| {
-            let mut balances = vec![0; ACCOUNTS as usize];
-            for transfer in effects.iter().map(|&n| transfer(n, 7)) {
-                balances[transfer.from as usize] -= i64::from(transfer.amount);
-                balances[transfer.to as usize] += i64::from(transfer.amount);
-            }
-            // Order 3 committed although its producer saw an error.
-            audit(&BankState { ordered: vec![0, 1, 3], effects: effects.to_vec(), balances }, &known, 7)
-        };
-        assert_eq!(audit_of(&[0, 1, 3]), (Account::default(), 0));
-        assert_eq!(audit_of(&[0, 1]), (Account { lost: 1, ..Account::default() }, 2));
-        assert_eq!(audit_of(&[0, 1, 1, 3]), (Account { duplicated: 1, ..Account::default() }, 2));
-        assert_eq!(audit_of(&[0, 1, 2, 3]), (Account { unexpected: 1, ..Account::default() }, 2));
     }
 }

@@ -1,4 +1,4 @@
-//! The invariants of the tables, as SQL. The library's model test includes this file too, so it imports nothing.
+//! The invariants of the tables, as SQL. The model test and the integration tests include this file too, so it imports nothing.
 //!
 //! Each invariant is one statement, which sees one snapshot, so the audit may run while engines do.
 //!
@@ -105,6 +105,7 @@ pub struct Dialect {
 }
 
 impl Dialect {
+    /// Takes a URL, or its scheme alone.
     pub fn of(url: &str) -> Self {
         let nobody = "x'00000000000000000000000000000000'";
         let (hex_id, position) = ("LOWER(HEX(j.id))", "INSTR");
@@ -143,15 +144,18 @@ impl Dialect {
 }
 
 /// Describes each invariant that the tables break. `select` runs a statement, and returns its column `text`.
-pub fn violations(
+pub fn violations<E>(
     dialect: Dialect,
     prefix: &str,
     is_upgraded: bool,
-    mut select: impl FnMut(&str) -> Vec<String>,
-) -> Vec<String> {
+    mut select: impl FnMut(&str) -> Result<Vec<String>, E>,
+) -> Result<Vec<String>, E> {
     let check = |(invariant, statement)| {
         let offenders = select(&format!("{} LIMIT {MOST_NAMED}", dialect.expand(statement, prefix)));
-        (!offenders.is_empty()).then(|| format!("{invariant}, but not so for {offenders:?}"))
+        let describe = |offenders: Vec<_>| {
+            (!offenders.is_empty()).then(|| format!("{invariant}, but not so for {offenders:?}"))
+        };
+        offenders.map(describe).transpose()
     };
     INVARIANTS
         .into_iter()
