@@ -103,7 +103,6 @@ pub(crate) fn ensure(conn: &mut Conn<'_>, may_change: bool, place: &str) -> Resu
                 conn.driver.batch_execute(&script)?;
                 migration = if from == 0 { Migration::Created } else { Migration::Upgraded };
             }
-            found = installed(conn)?;
             Ok(())
         };
         // Running instances may be in the way. On Galera the lock is one node's, so another may be making the same changes.
@@ -118,6 +117,7 @@ pub(crate) fn ensure(conn: &mut Conn<'_>, may_change: bool, place: &str) -> Resu
                 }
             }
         }
+        found = installed(conn)?;
     }
     match found.version {
         0 => Err(Error::NotInstalled(format!("there are no tables {place}"))),

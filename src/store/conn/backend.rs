@@ -203,7 +203,7 @@ pub(crate) trait Backend: Syntax {
     }
 
     /// Adapts a finished statement, as by switching off the session's options that would break it.
-    fn adapt<'a>(&self, sql: Sql<'a>, _server: ServerTraits) -> Sql<'a> {
+    fn adapt<'a>(&self, sql: Sql<'a>, _server: ServerTraits, _is_in_transaction: bool) -> Sql<'a> {
         sql
     }
 

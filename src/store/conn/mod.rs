@@ -95,8 +95,11 @@ impl<'a> Conn<'a> {
         call(self.driver).map_err(|error| self.backend.with_code(error, self.driver, self.scope))
     }
 
-    fn as_sent<'v>(&self, sql: Sql<'v>) -> Statement<'v> {
-        self.backend.adapt(sql, self.scope.server).insert(0, self.comment).statement
+    fn adapted<'v>(&mut self, sql: Sql<'v>) -> Statement<'v> {
+        self.backend
+            .adapt(sql, self.scope.server, self.driver.is_unfinished())
+            .insert(0, self.comment)
+            .statement
     }
 
     pub fn sql<'v>(&self, template: &str, values: impl IntoIterator<Item = Value<'v>>) -> Sql<'v>
@@ -115,7 +118,7 @@ impl<'a> Conn<'a> {
     }
 
     pub fn execute(&mut self, sql: Sql<'_>) -> QueryResult<usize> {
-        let sql = self.as_sent(sql);
+        let sql = self.adapted(sql);
         self.call(|driver| driver.execute(sql))
     }
 
@@ -199,10 +202,7 @@ impl<'a> Conn<'a> {
         sql: Sql<'_>,
         mut read: impl FnMut(&dyn Row) -> QueryResult<T>,
     ) -> QueryResult<Vec<T>> {
-        // Galera can end a transaction between two rows of any read, and libmariadb hangs if that statement is run again.
-        let sql =
-            if self.scope.server.is_galera && self.is_in_transaction() { sql.reusable(false) } else { sql };
-        let (sql, mut rows) = (self.as_sent(sql), Vec::new());
+        let (sql, mut rows) = (self.adapted(sql), Vec::new());
         self.call(|driver| driver.each_row(sql, &mut |row| read(row).map(|value| rows.push(value))))?;
         Ok(rows)
     }

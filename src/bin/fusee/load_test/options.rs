@@ -62,6 +62,9 @@ pub struct Options {
     /// For chaos: the number of kills and freezes
     #[arg(long, default_value_t = 10)]
     pub faults: u32,
+    /// For chaos: how many quick jobs for a batch handler go with each transfer
+    #[arg(long, default_value_t = 2, value_name = "N")]
+    pub receipts: u8,
     /// For chaos: decides the faults and the transfers
     #[arg(long, default_value_t = 1)]
     pub seed: u64,

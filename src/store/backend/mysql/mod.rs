@@ -49,6 +49,11 @@ const TRANSACTION_PROBE: &str = "SAVEPOINT no_transaction_is_open; RELEASE SAVEP
 /// enqueued or claimed elsewhere, and could number a new job below an older one. Inside a transaction it does nothing.
 const CATCH_UP: &str = "wsrep_sync_wait = 7, wsrep_dirty_reads = 0";
 
+/// Fails a statement, by giving a variable an impossible value, if its transaction is gone. MariaDB reports no error when Galera
+/// rolls a transaction back just as a statement is being prepared. The statements after that would each commit by
+/// themselves, and the `COMMIT` would succeed without those before.
+const STILL_OPEN: &str = "wsrep_dirty_reads = 2 - 2 * @@in_transaction";
+
 pub(super) struct MysqlBackend;
 
 impl Syntax for MysqlBackend {
@@ -171,14 +176,18 @@ impl Backend for MysqlBackend {
 
     /// `sql_safe_updates` refuses a statement whose plan scans a table, even a table of three rows.
     /// `innodb_snapshot_isolation` rolls back a caller's transaction that locks a row which is newer than its snapshot.
-    fn adapt<'a>(&self, sql: Sql<'a>, server: ServerTraits) -> Sql<'a> {
+    fn adapt<'a>(&self, sql: Sql<'a>, server: ServerTraits, is_in_transaction: bool) -> Sql<'a> {
         // A read that waits for locks can fail between two rows, and libmariadb hangs if that statement is run again.
-        let sql = if sql.text().ends_with("FOR UPDATE") { sql.reusable(false) } else { sql };
+        // Galera can do the same to any read in a transaction.
+        let may_be_aborted = server.is_galera && is_in_transaction;
+        let may_fail_midway =
+            sql.text().ends_with("FOR UPDATE") || may_be_aborted && sql.text().starts_with("SELECT");
+        let sql = if may_fail_midway { sql.reusable(false) } else { sql };
         const SET_STATEMENT: &str = "SET STATEMENT ";
         let settings = [
             Some("sql_safe_updates = 0"),
             server.has_snapshot_isolation.then_some("innodb_snapshot_isolation = 0"),
-            server.is_galera.then_some(CATCH_UP),
+            server.is_galera.then_some(if may_be_aborted { STILL_OPEN } else { CATCH_UP }),
         ];
         let settings = Vec::from_iter(settings.into_iter().flatten()).join(", ");
         let is_one_of = |verbs: &[&str]| verbs.iter().any(|verb| sql.text().starts_with(verb));

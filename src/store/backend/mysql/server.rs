@@ -123,13 +123,18 @@ fn check_version(version: &str) -> Result<()> {
 /// Most errors have the SQLSTATE HY000, and diesel does not pass on their numbers. So the server is asked for the number.
 pub(super) fn with_code(error: DieselError, driver: &mut dyn Driver, scope: &Scope) -> DieselError {
     let DieselError::DatabaseError(DatabaseErrorKind::Unknown, cause) = &error else { return error };
-    if !cause.sqlstate().is_some_and(|state| ["HY000", "40001", "70100"].contains(&state.as_str())) {
+    let is_galera = scope.server.is_galera;
+    let is_vague =
+        |state: &str| ["HY000", "40001", "70100"].contains(&state) || is_galera && state == "42000";
+    if !cause.sqlstate().is_some_and(|state| is_vague(state.as_str())) {
         return error;
     }
     let fault = match last_error_number(driver, scope) {
         Err(_) => Fault::ConnectionLost,
         // A deadlock, or a row that is newer than the snapshot.
         Ok(1213 | 1020) => Fault::Deadlock,
+        // A statement has found its transaction gone.
+        Ok(1231) if is_galera => Fault::Deadlock,
         // The wait timed out, or was not allowed.
         Ok(1205 | 3572) => Fault::LockTimeout,
         // `read_only`, `super_read_only` or a read-only storage engine.

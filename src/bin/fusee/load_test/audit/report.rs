@@ -84,6 +84,7 @@ pub struct ChaosReport {
     pub cancelled: u64,
     pub compensated: u64,
     pub firings: u64,
+    pub receipts: u64,
     /// How often the tables' invariants were checked, and those that were found broken.
     pub audits: u64,
     pub violations: BTreeSet<String>,
@@ -199,7 +200,12 @@ impl ChaosReport {
             row!["faults", format!("{kills} kills and {freezes} freezes, with seed {seed}")],
             row![
                 "work",
-                format!("{} jobs and steps, {} firings", HumanCount(self.jobs_and_steps), self.firings)
+                format!(
+                    "{} jobs and steps, {} receipts, {} firings",
+                    HumanCount(self.jobs_and_steps),
+                    HumanCount(self.receipts),
+                    self.firings
+                )
             ],
             row![
                 "transfers",

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::ledger::Account;
 use crate::load_test::jobs::bank::BankState;
-use crate::load_test::jobs::transfers::{ACCOUNTS, FIRST_TICK, Part, Transfer};
+use crate::load_test::jobs::transfers::{ACCOUNTS, FIRST_RECEIPT, FIRST_TICK, Part, Transfer};
 
 /// The transfers whose outcome the producers know. An order that ended in an error is in neither of the first two lists, and
 /// may have committed.
@@ -24,16 +24,18 @@ pub struct Findings {
     pub jobs_and_steps: u64,
     pub compensated: u64,
     pub firings: u64,
+    pub receipts: u64,
 }
 
 /// Checks that each committed transfer took effect once or was undone as planned, and that no other did anything.
-pub fn audit(state: &BankState, known: &KnownOutcomes, seed: u64) -> Findings {
+pub fn audit(state: &BankState, known: &KnownOutcomes, seed: u64, receipts: u8) -> Findings {
     let (mut findings, mut balances) = (Findings::default(), vec![0; ACCOUNTS as usize]);
     let (mut parts, mut seen) = (HashMap::<u64, u8>::new(), HashSet::new());
     for &effect in &state.effects {
         findings.account.duplicated += u64::from(!seen.insert(effect));
-        if effect >= FIRST_TICK {
-            findings.firings += 1;
+        findings.firings += u64::from(effect >= FIRST_TICK);
+        findings.receipts += u64::from((FIRST_RECEIPT..FIRST_TICK).contains(&effect));
+        if effect >= FIRST_RECEIPT {
             continue;
         }
         let (n, part) = (effect / Part::COUNT, Part::ALL[(effect % Part::COUNT) as usize]);
@@ -45,6 +47,8 @@ pub fn audit(state: &BankState, known: &KnownOutcomes, seed: u64) -> Findings {
     let mut expected: BTreeSet<_> = state.ordered.iter().chain(&known.committed).copied().collect();
     known.rolled_back.iter().for_each(|n| _ = expected.remove(n));
     for transfer in expected.into_iter().map(|n| Transfer::new(n, seed)) {
+        findings.account.lost +=
+            transfer.receipts(receipts).filter(|effect| !seen.remove(effect)).count() as u64;
         let found = parts.remove(&transfer.n).unwrap_or(0);
         let allowed =
             allowed_parts(&transfer, known.cancellations.get(&transfer.n).copied().unwrap_or(Some(false)));
@@ -58,7 +62,8 @@ pub fn audit(state: &BankState, known: &KnownOutcomes, seed: u64) -> Findings {
             () => {}
         }
     }
-    findings.account.unexpected += parts.len() as u64;
+    findings.account.unexpected +=
+        (parts.len() + seen.iter().filter(|it| (FIRST_RECEIPT..FIRST_TICK).contains(it)).count()) as u64;
     let wrong = balances.iter().enumerate().filter(|&(id, balance)| state.balances.get(id) != Some(balance));
     Findings { wrong_balances: wrong.count() as u64, ..findings }
 }
@@ -99,7 +104,7 @@ mod tests {
                 effects.iter().chain(more).map(|&(n, part)| n * Part::COUNT + part as u64).collect();
             let state =
                 BankState { ordered: vec![1, 3, 4, 5], effects, balances: vec![0; ACCOUNTS as usize] };
-            let Account { lost, duplicated, unexpected } = audit(&state, &known, 7).account;
+            let Account { lost, duplicated, unexpected } = audit(&state, &known, 7, 0).account;
             [lost, duplicated, unexpected]
         };
         assert_eq!(account(&sound, &[]), [0, 0, 0]);
@@ -111,8 +116,17 @@ mod tests {
     }
 
     #[test]
+    fn a_receipt_that_is_missing_or_was_never_ordered_is_seen() {
+        let receipts = Transfer::new(3, 7).receipts(1).chain(Transfer::new(4, 7).receipts(2));
+        let effects = [15, 16].into_iter().chain(receipts).collect();
+        let state = BankState { ordered: vec![3], effects, balances: vec![0; ACCOUNTS as usize] };
+        let account = audit(&state, &KnownOutcomes::default(), 7, 2).account;
+        assert_eq!(account, Account { lost: 1, duplicated: 0, unexpected: 2 });
+    }
+
+    #[test]
     fn a_balance_that_its_effects_do_not_explain_is_seen() {
         let state = BankState { ordered: vec![0], effects: vec![0, 1], balances: vec![0; ACCOUNTS as usize] };
-        assert_eq!(audit(&state, &KnownOutcomes::default(), 7).wrong_balances, 2);
+        assert_eq!(audit(&state, &KnownOutcomes::default(), 7, 0).wrong_balances, 2);
     }
 }

@@ -34,7 +34,7 @@ pub trait Bank: Send + Sync {
     fn create(&self) -> fusee::Result<()>;
     fn remove(&self) -> fusee::Result<()>;
     /// Records and enqueues transfers in one transaction, which it then commits or rolls back.
-    fn order(&self, transfers: &[Transfer], commit: bool) -> fusee::Result<Vec<JobId>>;
+    fn order(&self, transfers: &[Transfer], receipts: u8, commit: bool) -> fusee::Result<Vec<JobId>>;
     /// The handlers of the chaos workload.
     fn handlers(&self, shares_commits: bool) -> Vec<Handler>;
     /// A transactional handler that inserts a row for each job and then calls `after_insert`.
@@ -149,7 +149,7 @@ where
         )
     }
 
-    fn order(&self, transfers: &[Transfer], commit: bool) -> fusee::Result<Vec<JobId>> {
+    fn order(&self, transfers: &[Transfer], receipts: u8, commit: bool) -> fusee::Result<Vec<JobId>> {
         let rows = Vec::from_iter(transfers.iter().map(|transfer| format!("({})", transfer.n))).join(",");
         let mut is_complete = false;
         let result = self.client.transaction(|connection: &mut C| {
@@ -159,6 +159,8 @@ where
             within.enqueue_many(
                 transfers.iter().zip(&ids).filter_map(|(transfer, &id)| transfer.decision(id)),
             )?;
+            let receipts = transfers.iter().flat_map(|transfer| transfer.receipts(receipts));
+            within.enqueue_many(receipts.map(transfers::receipt_job))?;
             is_complete = true;
             if commit { Ok(ids) } else { Err(diesel::result::Error::RollbackTransaction.into()) }
         });

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use chrono::{DateTime, Utc};
 use fusee::{
-    Context, DatabaseConnection, Error, Handler, Job, JobError, JobId, JobResult, JobState, ListenerPort,
-    NewJob, RetryPolicy, Signal, Workflow,
+    BatchJob, Context, DatabaseConnection, Error, Handler, Job, JobError, JobId, JobResult, JobState,
+    ListenerPort, NewJob, RetryPolicy, Signal, Workflow,
 };
 use serde::{Deserialize, Serialize};
 
-use super::shape::{RUNS, Span, nanos};
+use super::shape::{BATCH_WAIT, RUNS, Span, nanos};
 
 pub const ACCOUNTS: u32 = 10_000;
 /// The queue of the transfers that go through a port.
@@ -24,6 +24,11 @@ pub const LIMITED_TENANTS: u64 = 3;
 pub const EXTERNAL_TYPE: &str = "outside-quote";
 /// The error of a workflow that fails as planned.
 pub const REJECTED: &str = "the transfer was rejected";
+/// The queue of the receipts, which a batch handler records.
+pub const RECEIPT_QUEUE: &str = "receipts";
+/// The effects from this number up are receipts. Each transfer has a block of `MOST_RECEIPTS` numbers.
+pub const FIRST_RECEIPT: u64 = 1 << 50;
+pub const MOST_RECEIPTS: u64 = 256;
 /// The effects from this number up are a timer's firings, each with its scheduled time in milliseconds added.
 pub const FIRST_TICK: u64 = 1 << 60;
 
@@ -62,6 +67,10 @@ pub enum Part {
 #[derive(Serialize, Deserialize)]
 pub struct Tick;
 
+/// The number of its effect.
+#[derive(Serialize, Deserialize)]
+struct Receipt(u64);
+
 #[derive(Serialize, Deserialize)]
 struct SlowTransfer(Transfer);
 
@@ -83,6 +92,10 @@ impl Job for Transfer {
 
 impl Job for Tick {
     const TYPE: &str = "tick";
+}
+
+impl Job for Receipt {
+    const TYPE: &str = "receipt";
 }
 
 impl Job for SlowTransfer {
@@ -168,10 +181,19 @@ impl Transfer {
         self.is_workflow().then(|| NewJob::new(decision).after(Duration::from_millis(self.amount / 2)))
     }
 
+    /// The effects of its receipts. They do not depend on how it ends.
+    pub fn receipts(&self, count: u8) -> impl Iterator<Item = u64> + use<> {
+        (FIRST_RECEIPT + self.n * MOST_RECEIPTS..).take(count.into())
+    }
+
     fn is_early(&self) -> bool {
         // The database keeps microseconds.
         self.due.is_some_and(|due| Utc::now() + Duration::from_micros(1) < due)
     }
+}
+
+pub fn receipt_job(effect: u64) -> NewJob {
+    NewJob::new(Receipt(effect)).queue(RECEIPT_QUEUE)
 }
 
 pub fn ports() -> [ListenerPort; 2] {
@@ -189,7 +211,7 @@ pub fn limited_tenant(n: u64) -> Option<u64> {
 }
 
 pub fn handlers<C: DatabaseConnection>(prefix: &str, shares_commits: bool) -> Vec<Handler> {
-    let [prefix, flow_prefix, tick_prefix] = [prefix; 3].map(String::from);
+    let [prefix, flow_prefix, tick_prefix, receipt_prefix] = [prefix; 4].map(String::from);
     let sharing = [
         Handler::transactional(move |transfer: Transfer, connection: &mut C, _| {
             let start = limited_tenant(transfer.n).map(|_| nanos());
@@ -206,8 +228,15 @@ pub fn handlers<C: DatabaseConnection>(prefix: &str, shares_commits: bool) -> Ve
         Handler::blocking_with_result(|quote: Quote, _| Ok(quote)),
         Handler::transactional(move |Tick, connection: &mut C, context| {
             let tick = FIRST_TICK + context.scheduled_at().timestamp_millis().cast_unsigned();
-            Ok(connection.batch_execute(&format!("INSERT INTO {tick_prefix}effects (n) VALUES ({tick})"))?)
+            record(connection, &tick_prefix, [tick].into_iter())
         }),
+        Handler::transactional_batch(
+            1000,
+            BATCH_WAIT,
+            move |jobs: Vec<BatchJob<Receipt>>, connection: &mut C| {
+                record(connection, &receipt_prefix, jobs.iter().map(|job| job.payload.0))
+            },
+        ),
     ];
     let sharing = sharing.map(|handler| if shares_commits { handler.share_commits() } else { handler });
     let retried = |handler: Handler| handler.retry(RetryPolicy::forever(Duration::from_millis(50)));
@@ -276,12 +305,20 @@ fn book(
     let mut postings = Vec::from_iter(parts.iter().filter_map(|&part| transfer.posting(part)));
     // Update the accounts in the order of their ids, so that two transfers cannot deadlock.
     postings.sort_unstable();
-    let updates = postings.iter().map(|(id, change)| {
-        format!("UPDATE {prefix}accounts SET balance = balance + {change} WHERE id = {id}; ")
-    });
-    let effects =
-        Vec::from_iter(parts.iter().map(|&part| format!("({})", transfer.n * Part::COUNT + part as u64)));
-    let insert = format!("INSERT INTO {prefix}effects (n) VALUES {}", effects.join(", "));
-    connection.batch_execute(&String::from_iter(updates.chain([insert])))?;
+    for (id, change) in postings {
+        connection.batch_execute(&format!(
+            "UPDATE {prefix}accounts SET balance = balance + {change} WHERE id = {id}"
+        ))?;
+    }
+    record(connection, prefix, parts.iter().map(|&part| transfer.n * Part::COUNT + part as u64))?;
     if fastrand::u32(..FAILURE_ODDS) == 0 { Err("a planned failure".into()) } else { Ok(()) }
+}
+
+fn record(
+    connection: &mut impl DatabaseConnection,
+    prefix: &str,
+    effects: impl Iterator<Item = u64>,
+) -> JobResult {
+    let rows = Vec::from_iter(effects.map(|effect| format!("({effect})"))).join(",");
+    Ok(connection.batch_execute(&format!("INSERT INTO {prefix}effects (n) VALUES {rows}"))?)
 }

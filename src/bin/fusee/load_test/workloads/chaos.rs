@@ -15,7 +15,7 @@ use crate::load_test::audit::report::{ChaosReport, Report};
 use crate::load_test::audit::transfers::{KnownOutcomes, audit};
 use crate::load_test::jobs::bank::{self, Bank};
 use crate::load_test::jobs::transfers::{
-    PORT_QUEUE, PORT_SESSIONS, REJECTED, TENANT_QUEUE, TENANT_SESSIONS, Tick, Transfer,
+    PORT_QUEUE, PORT_SESSIONS, RECEIPT_QUEUE, REJECTED, TENANT_QUEUE, TENANT_SESSIONS, Tick, Transfer,
 };
 use crate::load_test::options::Bench;
 use crate::load_test::process::fleet::Fleet;
@@ -29,7 +29,8 @@ const PRODUCERS: usize = 3;
 const TRANSFERS_PER_ORDER: u64 = 50;
 /// One order in this many is rolled back.
 const ROLLBACK_ODDS: u32 = 10;
-const BACKLOG: u64 = 3000;
+/// In jobs, of which a receipt counts as a twentieth.
+const BACKLOG: u64 = 2000;
 const TICK: Duration = Duration::from_millis(50);
 const SAMPLE_GAP: Duration = Duration::from_millis(200);
 const AUDIT_GAP: Duration = Duration::from_secs(5);
@@ -63,9 +64,7 @@ pub fn run(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> {
     let (production, began) = (&Production::default(), Instant::now());
     fleet.start();
     let mut chaos = std::thread::scope(|scope| {
-        clients
-            .iter()
-            .for_each(|client| _ = scope.spawn(move || produce(client, &bench.prefix, production, seed)));
+        clients.iter().for_each(|client| _ = scope.spawn(move || produce(bench, client, production)));
         let watcher = scope.spawn(|| {
             let watched = watch(bench, bank, production);
             production.is_over.store(true, SeqCst);
@@ -82,7 +81,7 @@ pub fn run(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> {
     chaos.violations.extend(retry_during_outage(bench, || violations(bench, bank))?);
 
     let (state, known) = (retry_during_outage(bench, || bank.state())?, production.known.lock());
-    let findings = audit(&state, &known, seed);
+    let findings = audit(&state, &known, seed, bench.options.receipts);
     report.record_account(state.effects.len() as u64, &findings.account);
     report.chaos = Some(ChaosReport {
         rolled_back: known.rolled_back.len() as u64,
@@ -91,6 +90,7 @@ pub fn run(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> {
         jobs_and_steps: findings.jobs_and_steps,
         compensated: findings.compensated,
         firings: findings.firings,
+        receipts: findings.receipts,
         ..chaos
     });
     Ok(())
@@ -171,8 +171,12 @@ fn watch(bench: &Bench<'_>, bank: &dyn Bank, production: &Production) -> anyhow:
             (progressed_at, least_left) = (Instant::now(), left);
             bar.set_position(committed);
         }
+        let receipts = status.queues.iter().find(|(queue, _)| queue.as_str() == RECEIPT_QUEUE);
+        let backlog = left.saturating_sub(receipts.map_or(0, |(_, jobs)| jobs.total()) * 19 / 20);
         let share = bench.jobs * (production.faults.load(SeqCst) + 1) / u64::from(options.faults + 1);
-        production.allowed.store(share.min(bench.jobs).min(committed + BACKLOG.saturating_sub(left)), SeqCst);
+        production
+            .allowed
+            .store(share.min(bench.jobs).min(committed + BACKLOG.saturating_sub(backlog)), SeqCst);
     }
     bar.finish_and_clear();
     Ok(chaos)
@@ -206,8 +210,8 @@ fn is_breached(bank: &dyn Bank, prefix: &str) -> fusee::Result<bool> {
         || has_group(&in_queue(TENANT_QUEUE), "tenant", TENANT_SESSIONS)?)
 }
 
-fn produce(client: &Client, prefix: &str, production: &Production, seed: u64) {
-    let bank = bank::open(client.clone(), prefix);
+fn produce(bench: &Bench<'_>, client: &Client, production: &Production) {
+    let (bank, seed) = (bank::open(client.clone(), &bench.prefix), bench.options.seed);
     let mut to_cancel = Vec::<(Instant, u64, JobId)>::new();
     while !production.is_over.load(SeqCst) {
         for (_, n, id) in to_cancel.extract_if(.., |&mut (at, ..)| at <= Instant::now()) {
@@ -226,7 +230,7 @@ fn produce(client: &Client, prefix: &str, production: &Production, seed: u64) {
         let first = production.next_number.fetch_add(size, SeqCst);
         let transfers: Vec<_> = (first..first + size).map(|n| Transfer::new(n, seed)).collect();
         let commit = fastrand::Rng::with_seed(seed ^ !first).u32(..ROLLBACK_ODDS) != 0;
-        let result = bank.order(&transfers, commit);
+        let result = bank.order(&transfers, bench.options.receipts, commit);
         if result.is_err() || !commit {
             production.reserved.fetch_sub(size, SeqCst);
         }
