@@ -288,23 +288,28 @@ impl Client {
     }
 
     /// Enqueues a job in place of a timer's firing. It starts once the last such job has ended, and firings that come
-    /// meanwhile are merged into one. Its id follows from the firing, so one that is repeated after a crash gets the same.
+    /// meanwhile are merged into one. A firing that is repeated after a crash enqueues nothing, even if its job has ended.
     pub(crate) fn enqueue_for_firing(&self, lease: &Lease, json: String) -> Result<()> {
-        let id = JobId::derived(lease.token.id, lease.scheduled_at());
-        if self.jobs().get(id)?.is_some() {
-            return Ok(());
-        }
         let job = NewJob::from_json(&lease.lane.job_type, json)
             .unique_replacing(format!("timer {}", lease.token.id));
-        let job = self.through_hooks(ValidJob { id, ..job.into_valid()? })?;
-        self.enqueue_via(&mut Via::Engine, vec![job]).map(drop)
+        let (retry, metadata) = (lease.retry.clone(), lease.metadata.clone());
+        let job = self.through_hooks(ValidJob { retry, metadata, ..job.into_valid()? })?;
+        self.insert_once(
+            &format!("firing {} {}", lease.token.id, lease.scheduled_at().timestamp_micros()),
+            &[],
+            job,
+        )
+        .map(drop)
     }
 
     /// Enqueues a job unless this key has been used within `fusee.results.keep`, and returns the id of the job that stands
     /// for the key, and whether that is new. `request` tells a repeat from another use of the key, which is a conflict.
     #[cfg(feature = "api")]
     pub(crate) fn enqueue_once(&self, key: &str, request: &[u8], job: NewJob) -> Result<(JobId, bool)> {
-        let job = self.validate([job])?.remove(0);
+        self.insert_once(key, request, self.validate([job])?.remove(0))
+    }
+
+    fn insert_once(&self, key: &str, request: &[u8], job: ValidJob) -> Result<(JobId, bool)> {
         let topic = WakeTopic::of(&job);
         let stored = self.store().insert_once(key, request, job)?;
         self.table_sets().main.enqueuer.announce(&Via::Engine, topic);

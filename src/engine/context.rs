@@ -10,7 +10,8 @@ use uuid::Uuid;
 use super::Client;
 use crate::executor::{Attempt, Lease, StopReason};
 use crate::job::{
-    Firing, JobId, JobKey, JobResult, JobType, Metadata, QueueName, TenantName, payload, read_metadata,
+    Firing, Identity, JobId, JobKey, JobResult, JobType, Metadata, QueueName, TenantName, payload,
+    read_metadata,
 };
 use crate::store::AsAsyncConnection;
 
@@ -34,20 +35,26 @@ impl Context {
         &self.attempt.lease
     }
 
-    /// The job's id. It is the same in every attempt, which makes it a good idempotency key.
+    fn identity(&self) -> Option<Identity> {
+        Identity::of(self.id(), self.lease().metadata.as_deref())
+    }
+
+    /// The job's id. A timer's firings share one, and so do a workflow's steps. See [`Context::idempotency_key`].
     pub fn id(&self) -> JobId {
         self.attempt.lease.token.id
     }
 
     /// A key for other systems to drop repeats by. It is the same in every attempt, and differs from job to job, from
-    /// firing to firing and from step to step. A step gets a new one when its workflow restarts or starts afresh.
+    /// firing to firing and from step to step. A step gets a new one when its workflow restarts or starts afresh, and a
+    /// job when its payload is replaced.
     pub fn idempotency_key(&self) -> Uuid {
+        let id = self.identity().map_or(self.id(), |identity| identity.origin).into();
         let name = match (&self.attempt.step, self.firing()) {
             (Some(step), _) => format!("{} {} {}", step.generation.0, step.key.occurrence, step.key.name),
             (None, Some(firing)) => firing.scheduled_at.timestamp_micros().to_string(),
-            (None, None) => return self.id().into(),
+            (None, None) => return id,
         };
-        Uuid::new_v5(&self.id().into(), name.as_bytes())
+        Uuid::new_v5(&id, name.as_bytes())
     }
 
     /// Shows how far the job has come, in [`JobDetail::progress`](crate::JobDetail::progress). The latest value is
@@ -110,12 +117,16 @@ impl Context {
 
     /// When this attempt was due, by the database's clock. For an async job, that is when it was enqueued.
     pub fn scheduled_at(&self) -> DateTime<Utc> {
-        self.attempt.lease.scheduled_at()
+        self.firing().map_or(self.attempt.lease.scheduled_at(), |firing| firing.scheduled_at)
     }
 
     /// Which firing this is, if the job is a timer's or a task's. Its firings share an id, and differ in their time.
+    /// A dead firing that has been revived keeps its time, but does not know how many remain or were missed.
     pub fn firing(&self) -> Option<Firing> {
-        self.attempt.lease.firing()
+        self.attempt.lease.firing().or_else(|| {
+            let scheduled_at = self.identity()?.scheduled_at?;
+            Some(Firing { scheduled_at, fired_at: self.now(), remaining: None, missed: 0 })
+        })
     }
 
     /// The engine's client, for enqueueing further jobs. A transactional handler must choose between

@@ -54,7 +54,7 @@ impl Advice {
             }
         }
         let probe = Client::connect(settings).and_then(|client| client.store().probe());
-        if let Ok((Some(limit), _)) = probe
+        if let Ok((Some(limit), ..)) = probe
             && instances * connections > limit
         {
             findings.push(format!(
@@ -64,8 +64,9 @@ impl Advice {
             ));
         }
         if batch < threads {
-            let ceiling =
-                probe.as_ref().map_or(String::new(), |&(_, commit)| ceiling(batch, threads, commit));
+            let ceiling = probe
+                .as_ref()
+                .map_or(String::new(), |&(_, commit, query)| ceiling(batch, threads, commit, query));
             findings.push(format!(
                 "the batch size, asyncJobExecutor.maxAsyncJobsDuePerAcquisition, is {batch}, and is what \
                  limits throughput for short jobs{ceiling}; \
@@ -77,11 +78,13 @@ impl Advice {
     }
 }
 
-fn ceiling(batch: u64, threads: u64, commit: Duration) -> String {
+/// Small claims share a commit, but each is a query of its own.
+fn ceiling(batch: u64, threads: u64, commit: Duration, query: Duration) -> String {
     let jobs = batch.max(JOBS_PER_SHARED_CLAIM as u64) as f64;
-    let (rate, break_even) = (jobs / commit.as_secs_f64(), commit.mul_f64(threads as f64 / jobs));
+    let time = commit + query.mul_f64(jobs / batch as f64 - 1.0);
+    let (rate, break_even) = (jobs / time.as_secs_f64(), time.mul_f64(threads as f64 / jobs));
     format!(
-        ": at {commit:.1?} a commit, an instance starts at most {rate:.0} a second, \
+        ": at {commit:.1?} a commit and {query:.1?} a query, an instance starts at most {rate:.0} a second, \
          which binds for jobs under {break_even:.0?}"
     )
 }

@@ -3,6 +3,7 @@
 mod cause;
 mod failure;
 mod finite;
+mod identity;
 mod links;
 mod names;
 mod new_job;
@@ -19,6 +20,7 @@ mod tenant;
 mod throttle;
 
 pub use failure::Failure;
+pub(crate) use identity::Identity;
 pub(crate) use links::Links;
 pub(crate) use names::checked_name;
 pub use names::{

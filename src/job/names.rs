@@ -202,14 +202,6 @@ name! {
 impl JobId {
     /// No job has it, and it sorts before all that do.
     pub(crate) const NONE: Self = Self(Uuid::nil());
-
-    /// The id of the job that a timer's firing enqueues. It is the same each time, and sorts by the firing's time.
-    pub(crate) fn derived(timer: Self, scheduled_at: chrono::DateTime<chrono::Utc>) -> Self {
-        let hash = Uuid::new_v5(&timer.0, &scheduled_at.timestamp_micros().to_be_bytes());
-        let random = hash.as_bytes().first_chunk().expect("a UUID has 16 bytes");
-        let millis = scheduled_at.timestamp_millis().cast_unsigned();
-        Self(uuid::Builder::from_unix_timestamp_millis(millis, random).into_uuid())
-    }
 }
 
 impl QueueName {

@@ -243,8 +243,8 @@ impl NewJob {
 
     /// As [`NewJob::unique`], but this job's payload always runs. If the other job has not started, it gets this one's
     /// type, queue, tenant, payload, metadata, priority, retry policy and due time, and starts its attempts afresh. Its
-    /// keys, join and follow-up stay. If it has started, this job takes the key and runs once the other has ended. It
-    /// does not wait for a job that is cancelled, nor for the job whose handler enqueues it.
+    /// keys, join and follow-up stay. If it has started, or this job is a join or has another exclusive key, this job takes
+    /// the key and runs once the other has ended. It does not wait for a job that is cancelled, nor for the job whose handler enqueues it.
     pub fn unique_replacing(self, key: impl AsRef<str>) -> Self {
         self.unique(key).link(Ok(()), |links, ()| links.replaces = true)
     }
@@ -277,8 +277,9 @@ impl NewJob {
     /// letter or is cancelled, it becomes a dead letter that says so. A job that no longer exists counts as finished,
     /// unless it was cancelled, or deleted as a dead letter, in the last 30 days.
     pub fn after_all(self, jobs: impl IntoIterator<Item = JobId>) -> Self {
-        let members: std::collections::BTreeSet<_> = jobs.into_iter().take(MAX_JOIN_MEMBERS + 1).collect();
-        let members = Some(members).filter(|members| members.len() <= MAX_JOIN_MEMBERS);
+        let mut members = std::collections::BTreeSet::new();
+        let fits = jobs.into_iter().all(|job| !members.insert(job) || members.len() <= MAX_JOIN_MEMBERS);
+        let members = fits.then_some(members);
         let members = members
             .ok_or_else(|| Error::Invalid(format!("a join can wait for at most {MAX_JOIN_MEMBERS} jobs")));
         self.link(members, |links, members| {

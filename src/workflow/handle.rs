@@ -170,7 +170,9 @@ impl Workflow {
     pub fn detach(&self, name: &str, job: impl Into<NewJob>) -> Wait<JobId> {
         match self.validate(job.into()) {
             // The id may turn out to be another job's, which a shared commit could not report.
-            Ok(job) if job.has_unique_key() => {
+            Ok(mut job) if job.has_unique_key() => {
+                // With the workflow's own key, it is a successor. The workflow would otherwise stand for it, and it would never run.
+                job.links.iter_mut().for_each(|links| links.parent = Some(self.id()));
                 let client = self.0.client.clone();
                 let body = Body::Transactional(Arc::new(move |transaction, _| {
                     encode(Ok(client.enqueue_via(&mut Via::Caller(transaction), vec![job.clone()])?[0]))

@@ -2,14 +2,21 @@
 
 use std::sync::Arc;
 
-use fusee::{Action, Engine, Handler, Job, JobFilter, JobState, PortState, Schedule};
+use fusee::{
+    Action, Engine, Handler, Job, JobFilter, JobId, JobState, PortState, Schedule, Tables, Workflow,
+};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::support::*;
 
 crate::tests! {
-    all: [version_1_opens_and_runs_to_the_end],
+    all: [
+        version_1_opens_and_runs_to_the_end,
+        version_2_opens_and_runs_to_the_end,
+        an_upgrade_can_be_cut_off_after_any_statement,
+        an_upgrade_stops_the_statements_of_the_first_release,
+    ],
 }
 
 /// Its name, which is also its business key.
@@ -20,18 +27,93 @@ impl Job for Step {
     const TYPE: &str = "step";
 }
 
+/// A workflow that adds a signal to the value of its first step, after a child if it is true.
+#[derive(Serialize, Deserialize)]
+struct Sum(bool);
+
+impl Job for Sum {
+    const TYPE: &str = "sum";
+}
+
+/// In the dumps, the first step has given 41.
+fn sum(first: u32) -> Handler {
+    Handler::workflow(move |Sum(has_child), flow: Workflow| async move {
+        let first: u32 = flow.step("first", |_| async { Ok(first) }).await?;
+        if has_child {
+            flow.run::<()>("child", Step("child".into())).await?;
+        }
+        Ok(first + flow.signal::<u32>("number").await?)
+    })
+}
+
+fn load(db: &Db, version: u32) {
+    let name = if db.flavor.mysql_like() { "mysql" } else { db.flavor.name() };
+    let dump = std::fs::read_to_string(format!("tests/dumps/v{version}/{name}.sql")).unwrap();
+    db.connect().run(&dump.replace(&format!("v{version}_"), &db.prefix));
+}
+
+fn id_of(db: &Db, name: &str) -> JobId {
+    let filter = JobFilter { business_key: name.parse().ok(), ..JobFilter::default() };
+    db.client().jobs().find(&filter, None, 1).unwrap()[0].id
+}
+
 fn version_1_opens_and_runs_to_the_end(db: &Db) {
-    let dump = match db.flavor {
-        Flavor::Sqlite => include_str!("../dumps/v1/sqlite.sql"),
-        Flavor::Postgres => include_str!("../dumps/v1/postgres.sql"),
-        _ => include_str!("../dumps/v1/mysql.sql"),
-    };
-    db.connect().run(&dump.replace("v1_", &db.prefix));
+    load(db, 1);
+    run_to_the_end(db, &[]);
+}
+
+/// It has the jobs of version 1, and what only version 2 can hold.
+fn version_2_opens_and_runs_to_the_end(db: &Db) {
+    load(db, 2);
+    let (client, parked) = (db.client(), id_of(db, "parked"));
+    let result = |id| client.wait_for::<u32>(id, None).unwrap();
+    assert_eq!(result(id_of(db, "summed")), 43);
+    assert_eq!(client.tenants().get("acme").unwrap().settings.weight, 3);
+    run_to_the_end(db, &["child", "key-timer", "tenant"]);
+    assert_eq!(result(parked), 42);
+}
+
+/// MySQL commits each statement by itself. So each attempt starts from what the one before has left, and gets one further.
+fn an_upgrade_can_be_cut_off_after_any_statement(db: &Db) {
+    load(db, 1);
+    let script = Tables::new(&db.settings(&[])).creation_sql().unwrap();
+    let upgrade =
+        script.split_once("VALUES (1, '0.1.0');").unwrap().1.split_once("migrations VALUES (2").unwrap().0;
+    let ends = upgrade.match_indices(";\n").map(|(at, _)| at + 1);
+    let is_outside_function = |&end: &usize| upgrade[..end].matches("$$").count().is_multiple_of(2);
+    for end in ends.filter(is_outside_function) {
+        let mut dying = db.connect();
+        dying.run(if db.flavor.sqlite() { "BEGIN IMMEDIATE" } else { "BEGIN" });
+        dying.run(&if db.flavor.mysql_like() {
+            format!("SET sql_safe_updates = 0; {}", &upgrade[..end])
+        } else {
+            upgrade[..end].to_owned()
+        });
+    }
+    run_to_the_end(db, &[]);
+}
+
+fn an_upgrade_stops_the_statements_of_the_first_release(db: &Db) {
+    load(db, 1);
+    let id = if db.flavor.postgres() { "gen_random_uuid()" } else { "x'0123456789abcdef0123456789abcdef'" };
+    let registration = format!(
+        "INSERT INTO {{}}instances (id, name, job_types, tasks, queues, schedulers, workload, adopts, started_at, seen_at, expires_at)
+         VALUES ({id}, 'old', '', '', '', '', '', 0, 0, 0, 0)"
+    );
+    let statements = ["SELECT version FROM {}jobs", "SELECT throttle FROM {}ports", &registration];
+    let run_all =
+        || statements.map(|sql| db.connect().batch_execute(&db.expand(sql)).map_err(|it| it.to_string()));
+    assert_eq!(run_all(), [Ok(()), Ok(()), Ok(())]);
+    db.client();
+    let [_, _, registration] = run_all().map(Result::unwrap_err);
+    assert_mentions(registration, &["need fusee 0.2.0 or later, stop this instance"]);
+    assert_eq!(db.numbers("SELECT id AS n FROM {}locks WHERE id IN (1, 3)"), [0; 0]);
+}
+
+/// Checks the jobs of version 1, and runs them together with the named others.
+fn run_to_the_end(db: &Db, others: &[&str]) {
     let (client, mut jobs) = (db.client(), db.client().jobs());
-    let named = |name: &str| {
-        let filter = JobFilter { business_key: name.parse().ok(), ..JobFilter::default() };
-        db.job(client.jobs().find(&filter, None, 1).unwrap()[0].id)
-    };
+    let named = |name| db.job(id_of(db, name));
     {
         use JobState::*;
         let names = ["ready", "scheduled", "waiting", "join", "suspended", "dead", "finished", "cancelled"];
@@ -67,7 +149,8 @@ fn version_1_opens_and_runs_to_the_end(db: &Db) {
         journal.lock().push(name);
         Ok(())
     });
-    let _engine = Engine::builder(&db.settings(&SHORT_LOCKS)).handler(handler).open().unwrap();
+    let _engine =
+        Engine::builder(&db.settings(&SHORT_LOCKS)).handler(handler).handler(sum(0)).open().unwrap();
     db.await_jobs_left(1);
 
     let mut ran = ran.lock().clone();
@@ -76,8 +159,8 @@ fn version_1_opens_and_runs_to_the_end(db: &Db) {
     ran.sort();
     // The task may also have missed its last firing.
     ran.dedup_by(|a, b| a == b && a == "task");
-    assert_eq!(
-        ran.join(" "),
-        "dead inbox join published ready retrying running scheduled suspended task timer waiting"
-    );
+    let first = "dead inbox join published ready retrying running scheduled suspended task timer waiting";
+    let mut expected = Vec::from_iter(first.split(' ').chain(others.iter().copied()));
+    expected.sort_unstable();
+    assert_eq!(ran, expected);
 }

@@ -236,6 +236,11 @@ impl Calls {
                 }
             }
             NotCommitted::Work { error: Some(result), .. } => self.settle(group, result, true),
+            // No row tells whether the writes of a timer in memory have committed, so a retry could apply them twice.
+            NotCommitted::Commit { error, cut_off: true } if group[0].source().memory.is_some() => {
+                group[0]
+                    .end_with(Err(JobError::give_up(format!("the commit's outcome is unknown: {error}"))));
+            }
             NotCommitted::Commit { error, .. } => {
                 let result = BatchResult::failed(group.len(), format!("the commit failed: {error}").into());
                 self.settle(group, result, true);

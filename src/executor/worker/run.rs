@@ -139,9 +139,9 @@ impl Run {
             self.state.config.clock.going_on_from(timer.clocks).max(lease.due_at),
             self.state.config.late_threshold,
         );
-        let plan = timer.plan.get_or_init(|| match self.job.start_rule {
-            StartRule::GiveUp(_) => series.interrupted_plan(now),
-            StartRule::MayStart { .. } => series.plan(now, threshold),
+        let plan = timer.plan.get_or_init(|| match lease.crashes {
+            0 => series.plan(now, threshold),
+            _ => series.interrupted_plan(now),
         });
         let Some(firing) = plan.firing else {
             return Some(RunOutcome::Finished(None));

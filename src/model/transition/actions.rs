@@ -1,7 +1,7 @@
 //! The transitions that operators and applications cause: actions, replacements and edits of a series.
 
 use super::{Answer, Draft};
-use crate::job::{Placement, Series, ValidJob};
+use crate::job::{Links, Placement, Series, ValidJob};
 use crate::model::{Action, Effect, Flags, JobState, Refusal, State, state_of_series};
 use crate::time::DbTime;
 
@@ -109,6 +109,12 @@ impl Draft<'_> {
         let is_unstarted = row.flags & (Flags::RECORDS_START | Flags::STARTED) == Flags::RECORDS_START;
         self.require_uncancelled()?;
         self.require(!row.visible_state().has_ended() && !row.has_history())?;
+        // A row keeps its exclusive key and its members, so a payload that asks for others would run without them.
+        let own_key = row.links.as_ref().and_then(|links| links.exclusive.as_ref());
+        let fits = |new: &Links| {
+            new.members.is_empty() && new.exclusive.as_ref().is_none_or(|key| Some(key) == own_key)
+        };
+        self.require(job.links.as_deref().is_none_or(fits))?;
         let stored_leeway = row.links.as_ref().and_then(|links| links.leeway);
         // A job that has failed an attempt has had its run, so this update begins a new wait.
         let leeway_left = job.leeway().and(stored_leeway).filter(|_| row.attempts == 0);

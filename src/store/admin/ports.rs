@@ -68,7 +68,6 @@ impl Store {
             for queue in conn.rows(conn.sql(stale, []), |row| Ok(QueueName::stored(row.text(0))))? {
                 conn.transaction(|conn| {
                     ports::lock(conn, &queue).and_then(|_| ports::free_slots(conn, &queue, None))?;
-                    conn.extend_lock(("{ports}", "queue"), queue.as_str())?;
                     tenants::forget_admissions(conn, &queue)
                 })?;
             }

@@ -72,21 +72,27 @@ impl Store {
         self.call(Caller::Client, Access::Write, remove)
     }
 
-    /// The server's limit on connections, and the median time of a small commit.
-    pub fn probe(&self) -> Result<(Option<u64>, Duration)> {
+    /// The server's limit on connections, and the median times of a small commit and of a query.
+    pub fn probe(&self) -> Result<(Option<u64>, Duration, Duration)> {
         self.call(Caller::Client, Access::Write, |conn| {
             let limit =
                 conn.backend.connection_limit().map(|sql| conn.row(conn.sql(sql, []), |row| row.int(0)));
-            let mut times = [Duration::ZERO; 9];
-            for time in &mut times {
-                let began = std::time::Instant::now();
-                locks::touch(conn, locks::Lock::Probe)?;
-                *time = began.elapsed();
-            }
-            times.sort();
-            Ok((limit.transpose()?.map(i64::cast_unsigned), times[times.len() / 2]))
+            let commit = median_time(|| locks::touch(conn, locks::Lock::Probe))?;
+            let query = median_time(|| conn.now().map(drop))?;
+            Ok((limit.transpose()?.map(i64::cast_unsigned), commit, query))
         })
     }
+}
+
+fn median_time(mut call: impl FnMut() -> QueryResult<()>) -> QueryResult<Duration> {
+    let mut times = [Duration::ZERO; 9];
+    for time in &mut times {
+        let began = std::time::Instant::now();
+        call()?;
+        *time = began.elapsed();
+    }
+    times.sort();
+    Ok(times[times.len() / 2])
 }
 
 /// Makes sure that this release can use the tables. `place` names them in errors.
@@ -99,8 +105,7 @@ pub(crate) fn ensure(conn: &mut Conn<'_>, may_change: bool, place: &str) -> Resu
             // Another instance may have done it while this one waited for the lock.
             let from = installed(conn)?.version;
             if from < latest {
-                let script = script(conn.backend, &conn.scope.prefix, from);
-                conn.driver.batch_execute(&script)?;
+                conn.run_script(&script(conn.backend, &conn.scope.prefix, from))?;
                 migration = if from == 0 { Migration::Created } else { Migration::Upgraded };
             }
             Ok(())

@@ -62,6 +62,15 @@ pub(crate) enum SessionEnd {
     AwaitsStandby,
 }
 
+/// Why an application's transaction on Galera has ended before its commit.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Abort {
+    /// Another node has changed one of its rows first.
+    Conflict,
+    /// That is the likely cause, but its own DDL looks the same and would end each further try too.
+    Unexplained,
+}
+
 /// The result of a backend's own way to do something, or `None` if it has none.
 pub(crate) type Shortcut<T> = Option<QueryResult<T>>;
 
@@ -169,9 +178,9 @@ pub(crate) trait Backend: Syntax {
         conn.run_script(statement)
     }
 
-    /// Whether the application's last statement has failed for the sake of another node's transaction.
-    fn has_lost_conflict(&self, _conn: &mut Conn<'_>) -> bool {
-        false
+    /// After an error in an application's transaction, whether the cluster has ended that.
+    fn abort(&self, _conn: &mut Conn<'_>) -> Option<Abort> {
+        None
     }
 
     /// Follows an application's statements. It fails if the transaction was lost on the way, and shortens the idle

@@ -96,10 +96,7 @@ impl<'a> Conn<'a> {
     }
 
     fn adapted<'v>(&mut self, sql: Sql<'v>) -> Statement<'v> {
-        self.backend
-            .adapt(sql, self.scope.server, self.driver.is_unfinished())
-            .insert(0, self.comment)
-            .statement
+        self.backend.adapt(sql, self.scope.server, self.is_in_transaction()).insert(0, self.comment).statement
     }
 
     pub fn sql<'v>(&self, template: &str, values: impl IntoIterator<Item = Value<'v>>) -> Sql<'v>
@@ -294,7 +291,10 @@ impl<'a> Conn<'a> {
         &mut self,
         work: impl FnOnce(&mut Self) -> QueryResult<T>,
     ) -> QueryResult<T> {
-        self.run_script("SAVEPOINT fusee")?;
+        // Without autocommit, a transaction counts as open only once it has read a table. On Galera each statement checks that.
+        let first_read =
+            if self.scope.server.is_galera { "DO (SELECT MIN(touched_at) FROM {locks}); " } else { "" };
+        self.run_script(&format!("{first_read}SAVEPOINT fusee"))?;
         self.is_in_foreign_transaction = true;
         match work(self) {
             Ok(value) => self.run_script("RELEASE SAVEPOINT fusee").map(|()| value),

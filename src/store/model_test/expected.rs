@@ -257,7 +257,10 @@ impl Expected {
                 let keeps_lock = job.has_started || !job.records_start || is_capped && job.due.0 <= hour;
                 let is_running = job.visible(hour) == JobState::Running && keeps_lock;
                 let due = if is_capped { due.min(job.due) } else { due };
-                if is_running || job.flow.has_history {
+                let key = |spec: &Spec| spec.exclusive.clone().map(|(key, _)| key);
+                let differs = spec.members.as_ref().is_some_and(|members| !members.is_empty())
+                    || key(&spec).is_some_and(|new| Some(new) != key(&job.spec));
+                if is_running || differs || job.flow.has_history {
                     self.insert(id, spec, Some(holder));
                     return id;
                 }

@@ -75,7 +75,7 @@ impl Store {
             self.clock(&mut Via::Engine)?;
         }
         let commits_by_itself = !conn.is_in_transaction();
-        let stored = match insert::is_one_statement(conn.backend, jobs) {
+        let stored = match insert::is_one_statement(conn.backend, jobs) && !conn.scope.server.is_galera {
             true => arrival::enqueue(conn, jobs),
             false => conn.atomically(|conn| arrival::enqueue(conn, jobs)),
         };

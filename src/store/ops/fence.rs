@@ -24,8 +24,6 @@ pub(super) enum Fence {
     Lost(Vec<usize>),
     /// Another transaction holds their rows.
     Held(Vec<usize>),
-    /// Galera has rolled the whole transaction back.
-    Conflict,
 }
 
 /// Makes an owner's writes. The transaction must not commit once one of its jobs is cancelled, unless it is a

@@ -46,17 +46,22 @@ impl Store {
     /// Takes the next batch in, and says whether the pass goes on. It ends with an error if it had to leave a row.
     pub fn take_from_inbox(&self, pass: &mut InboxPass) -> Result<bool> {
         let InboxPass { after, batch_size, .. } = *pass;
-        let (seqs, taken) = self.call(Caller::Client, Access::Write, move |conn| {
-            let mut seqs = Vec::new();
-            let taken = conn.transaction(|conn| {
-                seqs = next_batch(conn, after, batch_size)?;
-                take(conn, &seqs)
-            });
-            match taken {
-                Err(error) if seqs.is_empty() || !Fault::of(&error).is_about_a_row() => Err(error),
-                taken => Ok((seqs, taken)),
-            }
-        })?;
+        // A batch's error is returned as a value. Inside the transaction in which `Store::call` repeats its work, that would
+        // commit the deletion of the rows without their jobs.
+        let (seqs, taken) =
+            self.connections.call(Caller::Client, Access::Write, self.connections.timeout, move |conn| {
+                let mut seqs = Vec::new();
+                let taken = conn.retrying(|conn| {
+                    conn.transaction(|conn| {
+                        seqs = next_batch(conn, after, batch_size)?;
+                        take(conn, &seqs)
+                    })
+                });
+                match taken {
+                    Err(error) if seqs.is_empty() || !Fault::of(&error).is_about_a_row() => Err(error.into()),
+                    taken => Ok((seqs, taken)),
+                }
+            })?;
         match (&seqs[..], taken) {
             ([], _) => return pass.error.take().map_or(Ok(false), Err),
             (_, Ok(())) => pass.batch_size = (2 * batch_size).min(ROWS_PER_ROUND),

@@ -8,6 +8,7 @@ pub(super) mod external;
 mod fence;
 pub(super) mod history;
 pub(super) mod inbox;
+mod once;
 pub(super) mod owned;
 pub(super) mod poll;
 pub(super) mod resolver;

@@ -10,12 +10,12 @@ use diesel::QueryResult;
 use crate::error::{Error, Result};
 use crate::model::{LockToken, WakeHints, Write};
 use crate::store::conn::Conn;
-use crate::store::conn::backend::{EMPTY_WRITE, Purpose};
+use crate::store::conn::backend::{Abort, EMPTY_WRITE, Purpose};
 use crate::store::handle::Store;
 use crate::store::ops::enqueue;
 use crate::store::ops::fence::{self, Fence};
 use crate::store::sql::driver::{AsConnection, DatabaseConnection, DriverRef};
-use crate::store::sql::fault::{Fault, connection_lost};
+use crate::store::sql::fault::Fault;
 
 /// How long a transaction may idle if its handler has no timeout. Without any limit, a frozen process would hold its
 /// rows for ever.
@@ -59,7 +59,7 @@ pub(crate) struct Committed<T> {
 
 /// Why a transaction is not known to have committed.
 ///
-/// With `cut_off`, its connection died or turned read-only. The error may then be the database's fault, and a commit
+/// With `cut_off`, its connection died or turned read-only, or a cluster ended it. The error may then be the database's fault, and a commit
 /// may have gone through.
 pub(crate) enum NotCommitted<E> {
     Work {
@@ -99,34 +99,39 @@ impl Store {
         })?;
         let mut transaction = Transaction { conn: loan.conn(&self.connections.scope), is_shared: false };
         let result = work(&mut transaction);
-        let is_shared = transaction.is_shared;
-        let longest_wait = if is_shared { SHARED_WAIT } else { limit / 2 };
+        let longest_wait = if transaction.is_shared { SHARED_WAIT } else { limit / 2 };
         let finish = result.as_ref().ok().map(|value| Vec::from_iter(finish(value)));
         let ending = self.connections.limited(&turn.checkout, limit, move |scope| {
             let conn = &mut loan.conn(scope);
             let has_failed = finish.is_none();
-            let commit_result = end(conn, finish, longest_wait);
-            // A conflict may have cut one of the application's cached reads short, and libmariadb would hang on its next use.
-            let may_hang = has_failed
-                && (matches!(commit_result, Ok(Fence::Conflict)) || is_shared && scope.server.is_galera);
+            let commit_result =
+                finish.map_or(Ok(Fence::Lost(Vec::new())), |finish| commit(conn, &finish, longest_wait));
+            let abort = match &commit_result {
+                Err(error) if Fault::of(error) == Fault::Deadlock => {
+                    scope.server.is_galera.then_some(Abort::Conflict)
+                }
+                Ok(_) if !has_failed => None,
+                _ => conn.backend.abort(conn),
+            };
+            // An abort may have cut one of the application's cached reads short, and libmariadb would hang on its next use.
+            let may_hang = has_failed && abort.is_some();
             let is_fit = tidy_up(conn, matches!(commit_result, Ok(Fence::Passed))).is_ok();
             let wake_hints = conn.wake_hints;
             if is_fit && !may_hang {
                 loan.give_back();
             }
             // The database may be writable again when the connection is tested, so the error counts as evidence too.
-            let cut_off =
-                !is_fit || commit_result.as_ref().is_err_and(|error| Fault::of(error) == Fault::ReadOnly);
-            Ok((commit_result.map_err(Error::from), cut_off, wake_hints))
+            let cut_off = !is_fit
+                || abort == Some(Abort::Unexplained)
+                || commit_result.as_ref().is_err_and(|error| Fault::of(error) == Fault::ReadOnly);
+            Ok((commit_result.map_err(Error::from), cut_off, abort, wake_hints))
         });
-        let (commit_result, cut_off, wake_hints) =
-            ending.unwrap_or_else(|error| (Err(error), true, WakeHints::default()));
+        let (commit_result, cut_off, abort, wake_hints) =
+            ending.unwrap_or_else(|error| (Err(error), true, None, WakeHints::default()));
         Ok(Some(match (result, commit_result) {
-            (result, Ok(Fence::Conflict)) if !cut_off => Err(NotCommitted::Conflict(result.err())),
-            (Ok(_), Ok(Fence::Conflict)) => Err(NotCommitted::Commit {
-                error: connection_lost("the node has left its cluster").into(),
-                cut_off,
-            }),
+            (result, _) if abort == Some(Abort::Conflict) && !cut_off => {
+                Err(NotCommitted::Conflict(result.err()))
+            }
             (Ok(value), Ok(Fence::Passed)) => Ok(Committed { value, wake_hints }),
             (Ok(_), Ok(Fence::Held(places))) => Err(NotCommitted::RowHeld(places)),
             (Ok(_), Ok(Fence::Lost(places))) => Err(NotCommitted::LockLost(places)),
@@ -136,7 +141,7 @@ impl Store {
     }
 
     /// Makes an owner's write in the caller's open transaction, and returns whom to wake once that has committed. `None`
-    /// means that the lock is lost, the job is cancelled, or its row stays held.
+    /// means that the lock is lost, the job is cancelled, or another transaction has its row.
     pub fn write_on(
         &self,
         connection: &mut dyn AsConnection,
@@ -152,8 +157,10 @@ impl Store {
             ));
         }
         let (writes, longest_wait) = ([(token, write)], self.connections.timeout / 2);
-        let fence = conn.atomically(|conn| fence::finish_in_transaction(conn, &writes, longest_wait))?;
-        Ok(matches!(fence, Fence::Passed).then_some(conn.wake_hints))
+        match conn.atomically(|conn| fence::finish_in_transaction(conn, &writes, longest_wait)) {
+            Err(error) if conn.scope.server.is_galera && Fault::of(&error) == Fault::Deadlock => Ok(None),
+            fence => Ok(matches!(fence?, Fence::Passed).then_some(conn.wake_hints)),
+        }
     }
 
     /// Rolls back the caller's transaction, if it has one, and begins an empty one for its driver to end.
@@ -184,21 +191,6 @@ impl Store {
             NotCommitted::Commit { error, .. } => enqueue::in_doubt(error, Vec::new()).into(),
             NotCommitted::LockLost(_) | NotCommitted::RowHeld(_) => unreachable!("it names no job"),
         })
-    }
-}
-
-/// Commits with these writes. There are none if the application's code has failed, and the transaction is then still open.
-fn end(
-    conn: &mut Conn<'_>,
-    writes: Option<Vec<(LockToken, Write)>>,
-    longest_wait: Duration,
-) -> QueryResult<Fence> {
-    let is_galera = conn.scope.server.is_galera;
-    match writes.map(|writes| commit(conn, &writes, longest_wait)) {
-        None if is_galera && conn.backend.has_lost_conflict(conn) => Ok(Fence::Conflict),
-        None => Ok(Fence::Lost(Vec::new())),
-        Some(Err(error)) if is_galera && Fault::of(&error) == Fault::Deadlock => Ok(Fence::Conflict),
-        Some(result) => result,
     }
 }
 

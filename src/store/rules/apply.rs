@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use diesel::QueryResult;
 
-use crate::job::{JobId, Links};
+use crate::job::{Identity, JobId, Links};
 use crate::model::{
     Effect, Event, JobRow, KeyKind, Ordinal, RecheckKind, Refusal, RunOutcome, State, Transition, Write,
     transition,
@@ -149,7 +149,7 @@ fn carry_out(
             workflows::tell_parents(conn, &Vec::from_iter(ends), later)?;
         }
         Effect::CopyDeadFiring(attempts) => {
-            ids.iter().try_for_each(|&id| copy_dead_firing(conn, id, attempts))?
+            writes.try_for_each(|(id, write)| copy_dead_firing(conn, id, write, attempts))?
         }
         Effect::ClearErrors => {
             let clear = "UPDATE {jobs} {by_key} SET cause = NULL, errors = NULL WHERE ";
@@ -174,8 +174,14 @@ fn replace_payload(conn: &mut Conn<'_>, id: JobId, write: &Write) -> QueryResult
 }
 
 /// The copy keeps the scheduler's queue, because the job pool may not read these tables.
-fn copy_dead_firing(conn: &mut Conn<'_>, timer: JobId, attempts: u32) -> QueryResult<()> {
-    let copy = "INSERT INTO {jobs} (id, state, queue, job_type, priority, due_at, attempts, retry, payload, cause, errors)
-        SELECT ?, ?, queue, job_type, 0, {now}, ?, retry, payload, cause, errors FROM {jobs} timer WHERE timer.id = ?";
-    conn.execute(conn.sql(copy, values![JobId::generate(), State::Dead, attempts, timer])).map(drop)
+fn copy_dead_firing(conn: &mut Conn<'_>, timer: JobId, write: &Write, attempts: u32) -> QueryResult<()> {
+    let Write::End(_, plan) = write else { return Ok(()) };
+    let scheduled_at = plan.as_ref().and_then(|plan| plan.firing).map(|firing| firing.scheduled_at);
+    let identity = Identity { job: JobId::generate(), origin: timer, scheduled_at };
+    let select = conn.sql("SELECT metadata FROM {jobs} WHERE id = ?", values![timer]);
+    let metadata = identity.add_to(conn.row(select, |row| Ok(row.optional_text(0)))?.as_deref());
+    let copy = "INSERT INTO {jobs} (id, state, queue, job_type, priority, due_at, attempts, retry, metadata, payload, cause, errors)
+        SELECT ?, ?, queue, job_type, 0, {now}, ?, retry, ?, payload, cause, errors FROM {jobs} timer WHERE timer.id = ?";
+    conn.execute(conn.sql(copy, values![identity.job, State::Dead, attempts, metadata.as_str(), timer]))
+        .map(drop)
 }

@@ -150,6 +150,10 @@ pub(crate) fn free_slots(
             apply::to_all(conn, &held, Event::Revoke)?.iter().map(|row| row.token.id).collect();
         freed.extend(locked.extract_if(.., |slot| revoked.contains(&slot.token.id)));
     }
+    // On Galera, another node could otherwise be admitting one of these jobs again, and keep its slot unchanged.
+    if !freed.is_empty() {
+        conn.extend_lock(("{ports}", "queue"), queue.as_str())?;
+    }
     conn.execute_for(&Vec::from_iter(freed.iter().map(|slot| slot.token.id)), |conn| {
         delete_slots(conn, queue)
     })?;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use diesel::QueryResult;
 
-use crate::job::{JobId, ValidJob};
+use crate::job::{Identity, JobId, ValidJob};
 use crate::model::{Event, Flags, JobRow, KeyKind, transition};
 use crate::store::conn::Conn;
 use crate::store::rows::jobs;
@@ -117,6 +117,10 @@ fn replace_in_place(conn: &mut Conn<'_>, id: JobId, job: &ValidJob) -> QueryResu
         return Ok(false);
     }
     let ValidJob { job_type, queue, retry, metadata, payload, .. } = job;
+    // A service that has seen an attempt with the old payload would drop the new one as a repeat.
+    let identity = Identity { job: id, origin: job.id, scheduled_at: None };
+    let may_have_run = row.token.version > 0;
+    let metadata = may_have_run.then(|| identity.add_to(metadata.as_deref())).or(metadata.clone());
     let sql = conn.sql(
         "UPDATE {jobs} SET job_type = ?, queue = ?, tenant = ?, retry = ?, metadata = ?, payload = ? WHERE id = ?",
         values![

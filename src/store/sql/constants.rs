@@ -39,7 +39,7 @@ macro_rules! constants {
 }
 
 constants! {
-    State: Async, Timer, Waiting, Suspended, Dead, Service, Spent, Joining, Finished, Cancelled, TenantAsync, TenantTimer, KeyTimer;
+    State: Async, Timer, Waiting, Suspended, Dead, Spent, Joining, Finished, Cancelled, TenantAsync, TenantTimer, KeyTimer;
     JobState: Ready, Running, Scheduled, Waiting, Suspended, Dead, Finished, Cancelled;
     Failure: LOG_LENGTH;
     KeyKind: Unique, Business, Member, LostMember, Predecessor;

@@ -7,21 +7,24 @@ mod data;
 mod dead_letters;
 mod executor;
 mod failover;
+mod galera;
 mod history;
 mod inbox;
 mod instances;
 mod joins;
 mod listing;
 mod outages;
+mod repeats;
 mod replacing;
 mod servers;
 mod side_tables;
 mod transactions;
 mod writes;
 
-pub const TESTS: [&[crate::Test]; 18] = [
+pub const TESTS: [&[crate::Test]; 20] = [
     connections::TESTS,
     failover::TESTS,
+    galera::TESTS,
     servers::TESTS,
     inbox::TESTS,
     instances::TESTS,
@@ -35,6 +38,7 @@ pub const TESTS: [&[crate::Test]; 18] = [
     history::TESTS,
     joins::TESTS,
     listing::TESTS,
+    repeats::TESTS,
     replacing::TESTS,
     side_tables::TESTS,
     writes::TESTS,

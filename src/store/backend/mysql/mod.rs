@@ -19,7 +19,7 @@ use crate::model::{
     Claim, ClaimRequest, ClaimedJob, LARGE_CLAIM, LockToken, Pick, State, SuccessorRequest, Successors,
 };
 use crate::store::conn::backend::{
-    Backend, EMPTY_WRITE, Purpose, ServerTraits, SessionEnd, SessionMark, Shortcut,
+    Abort, Backend, EMPTY_WRITE, Purpose, ServerTraits, SessionEnd, SessionMark, Shortcut,
 };
 use crate::store::conn::endpoint::Endpoint;
 use crate::store::conn::{Conn, Scope};
@@ -193,7 +193,7 @@ impl Backend for MysqlBackend {
         let is_one_of = |verbs: &[&str]| verbs.iter().any(|verb| sql.text().starts_with(verb));
         if !server.is_mariadb && is_one_of(&["UPDATE", "DELETE"]) {
             sql.insert("UPDATE".len(), " /*+ SET_VAR(sql_safe_updates = 0) */")
-        } else if server.is_mariadb && is_one_of(&["SELECT", "INSERT", "UPDATE", "DELETE"]) {
+        } else if server.is_mariadb && is_one_of(&["SELECT", "INSERT", "REPLACE", "UPDATE", "DELETE"]) {
             sql.insert(0, &format!("{SET_STATEMENT}{settings} FOR "))
         } else if is_one_of(&[SET_STATEMENT]) {
             sql.insert(SET_STATEMENT.len(), &format!("{settings}, "))
@@ -264,8 +264,8 @@ impl Backend for MysqlBackend {
         }
     }
 
-    fn has_lost_conflict(&self, conn: &mut Conn<'_>) -> bool {
-        server::has_lost_conflict(conn)
+    fn abort(&self, conn: &mut Conn<'_>) -> Option<Abort> {
+        server::abort(conn)
     }
 
     fn after_application(&self, conn: &mut Conn<'_>) -> QueryResult<()> {

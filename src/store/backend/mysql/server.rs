@@ -9,7 +9,7 @@ use super::cluster::{self, Variables};
 use crate::config::DatabaseKind;
 use crate::config::url::{Host, ServerUrl, TlsMode};
 use crate::error::{Error, Result};
-use crate::store::conn::backend::{ServerTraits, SessionEnd, SessionMark};
+use crate::store::conn::backend::{Abort, ServerTraits, SessionEnd, SessionMark};
 use crate::store::conn::{Conn, Scope};
 use crate::store::sql::Sql;
 use crate::store::sql::driver::Driver;
@@ -149,9 +149,14 @@ pub(super) fn with_code(error: DieselError, driver: &mut dyn Driver, scope: &Sco
     fault.assign(error, None)
 }
 
-/// Whether the session's last error was a deadlock, as which Galera reports a conflict.
-pub(super) fn has_lost_conflict(conn: &mut Conn<'_>) -> bool {
-    last_error_number(conn.driver, conn.scope) == Ok(1213)
+/// Reads the session's last error. Galera reports a conflict as a deadlock, if it reports one.
+pub(super) fn abort(conn: &mut Conn<'_>) -> Option<Abort> {
+    match conn.scope.server.is_galera.then(|| last_error_number(conn.driver, conn.scope))? {
+        Ok(1213 | 1231) => Some(Abort::Conflict),
+        // A savepoint is gone.
+        Ok(1305) => Some(Abort::Unexplained),
+        _ => None,
+    }
 }
 
 /// It uses the driver directly, because a failure here must not ask for a number in its turn.

@@ -1,0 +1,124 @@
+//! Work that comes round again must be known for the same, and new work for new.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use fusee::{
+    Action, Context, Engine, Handler, JobError, JobResult, Missed, NewJob, NewTimer, RetryPolicy, Schedule,
+    Workflow,
+};
+use parking_lot::Mutex;
+
+use crate::support::process::Process;
+use crate::support::script::*;
+use crate::support::*;
+
+crate::tests! {
+    all: [
+        a_firing_that_a_crash_cut_off_runs_again_whatever_the_policy,
+        a_revived_firing_keeps_its_time_and_its_idempotency_key,
+        a_replaced_payload_gets_a_new_idempotency_key,
+        a_replacement_keeps_its_exclusive_key,
+        a_repeated_firing_does_not_run_its_finished_workflow_again,
+        a_workflow_can_detach_its_successor,
+    ],
+}
+
+const TENTH: Duration = Duration::from_millis(100);
+
+/// An engine whose handler notes something about each attempt, and then fails.
+fn failing<T: Send + 'static>(
+    db: &Db,
+    note: fn(&Context) -> T,
+    error: fn() -> JobError,
+) -> (Engine, Arc<Mutex<Vec<T>>>) {
+    let notes = Arc::<Mutex<Vec<T>>>::default();
+    let shared = notes.clone();
+    let handler = Handler::blocking(move |Blank, context| -> JobResult {
+        shared.lock().push(note(context));
+        Err(error())
+    });
+    db.client();
+    (Engine::builder(&db.settings(&QUICK_POLLS)).handler(handler).open().unwrap(), notes)
+}
+
+fn a_firing_that_a_crash_cut_off_runs_again_whatever_the_policy(db: &Db) {
+    let victim = Process::instance(db, "a", &SHORT_LOCKS);
+    db.await_instances(1);
+    let each_second = Schedule::every(Duration::from_secs(1));
+    db.client()
+        .timers()
+        .create(timer("blocking", 0, &[Step::Gate], each_second).missed(Missed::None))
+        .unwrap();
+    let first = db.journal.await_starts(1)[0].scheduled_at;
+    drop(victim);
+    db.journal.open_gate();
+    let _successor = db.engine(&SHORT_LOCKS);
+    assert!(db.journal.await_starts(2)[1].scheduled_at <= first);
+}
+
+fn a_revived_firing_keeps_its_time_and_its_idempotency_key(db: &Db) {
+    let note = |context: &Context| (context.firing().map(|it| it.scheduled_at), context.idempotency_key());
+    let (_engine, notes) = failing(db, note, || JobError::give_up("no"));
+    let timer = db.client().timers().create(NewTimer::new(Blank, Schedule::every(TENTH))).unwrap();
+    let dead = wait_for("a dead firing", || db.dead_letters().first().copied());
+    db.client().timers().cancel(timer).unwrap();
+    db.client().jobs().apply(dead, Action::Revive).unwrap();
+    wait_until("the same firing again", || {
+        let notes = notes.lock();
+        BTreeSet::from_iter(notes.iter()).len() < notes.len()
+    });
+}
+
+fn a_replaced_payload_gets_a_new_idempotency_key(db: &Db) {
+    let (_engine, keys) = failing(db, Context::idempotency_key, || "later".into());
+    let job =
+        || NewJob::new(Blank).unique_replacing("key").retry(RetryPolicy::forever(Duration::from_secs(3600)));
+    let id = db.enqueue(job());
+    wait_until("the failure", || db.job(id).attempts == 1);
+    assert_eq!(db.enqueue(job()), id);
+    wait_until("the second payload", || keys.lock().len() == 2);
+    assert_eq!(BTreeSet::from_iter(keys.lock().iter()).len(), 2);
+}
+
+fn a_replacement_keeps_its_exclusive_key(db: &Db) {
+    db.enqueue(blocking(0, &[]).unique_replacing("key"));
+    let id = db.enqueue(blocking(1, &[]).unique_replacing("key").exclusive("account"));
+    assert_eq!(db.job(id).exclusive_key.as_ref().unwrap().as_str(), "account");
+    assert_eq!(db.enqueue(blocking(2, &[]).unique_replacing("key").exclusive("account")), id);
+    let _engine = db.engine(&QUICK_POLLS);
+    db.await_jobs_left(0);
+    assert_eq!(db.journal.order(), [0, 2]);
+}
+
+/// Putting the timer's row back is what a crash between the enqueue and the firing's end comes to.
+fn a_repeated_firing_does_not_run_its_finished_workflow_again(db: &Db) {
+    let timer = NewTimer::new(Blank, Schedule::every(TENTH)).missed(Missed::All);
+    db.client().timers().create(timer).unwrap();
+    let series = db.connect().text(&db.expand("SELECT series AS text FROM {}jobs"));
+    let ran = Arc::<Mutex<Vec<_>>>::default();
+    for runs in [2, 4] {
+        let shared = ran.clone();
+        let handler = Handler::workflow(move |Blank, flow: Workflow| {
+            shared.lock().push(flow.id());
+            async { Ok(()) }
+        });
+        let engine = Engine::builder(&db.settings(&QUICK_POLLS)).handler(handler).open().unwrap();
+        wait_until("some workflows", || ran.lock().len() >= runs);
+        engine.shutdown();
+        db.sql(&format!("UPDATE {{}}jobs SET series = '{series}', due_at = 0 WHERE series IS NOT NULL"));
+    }
+    let ran = ran.lock();
+    assert_eq!(ran.iter().filter(|&&id| id == ran[0]).count(), 1);
+}
+
+fn a_workflow_can_detach_its_successor(db: &Db) {
+    let first = db.enqueue(NewJob::new(Blank).unique("key"));
+    let handler = Handler::workflow(move |Blank, flow: Workflow| async move {
+        flow.detach("next", blocking(0, &[]).unique("key")).await.map(drop)
+    });
+    let _engine = Engine::builder(&db.settings(&QUICK_POLLS)).handler(handler).open().unwrap();
+    wait_until("the workflow's end", || db.state(first).is_none());
+    assert_eq!(db.counts().ready, 1);
+}
