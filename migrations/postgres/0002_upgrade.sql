@@ -9,6 +9,12 @@ TRUNCATE {instances};
 ALTER TABLE {instances} ADD COLUMN schema_version bigint NOT NULL DEFAULT 1
     CONSTRAINT "tables need fusee 0.2.0 or later, stop this instance" CHECK (schema_version >= 2);
 
+-- While it holds locks it does not get as far as that, so its polls give the same message.
+DROP FUNCTION {survey};
+CREATE FUNCTION {survey}(bigint, text[], boolean, bigint)
+RETURNS TABLE (due_at bigint, seq bigint, queue text, job_type text, priority integer, port bigint)
+LANGUAGE plpgsql AS $$ BEGIN RAISE 'tables need fusee 0.2.0 or later, stop this instance'; END $$;
+
 -- Values that all instances must agree on.
 CREATE TABLE {settings} (
     name   text PRIMARY KEY,
@@ -105,7 +111,6 @@ CREATE TABLE {results} (
 CREATE INDEX {results_expires_at} ON {results} (expires_at);
 
 DROP FUNCTION {insert_jobs};
-DROP FUNCTION {survey};
 DROP FUNCTION {claim};
 DROP FUNCTION {finish};
 

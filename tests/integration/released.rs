@@ -107,6 +107,10 @@ fn an_upgrade_stops_the_statements_of_the_first_release(db: &Db) {
     db.client();
     let [_, _, registration] = run_all().map(Result::unwrap_err);
     assert_mentions(registration, &["need fusee 0.2.0 or later, stop this instance"]);
+    if db.flavor.postgres() {
+        let poll = db.connect().batch_execute(&db.expand("SELECT * FROM {}survey(0, NULL, true, 0)"));
+        assert_mentions(poll.unwrap_err(), &["stop this instance"]);
+    }
     assert_eq!(db.numbers("SELECT id AS n FROM {}locks WHERE id IN (1, 3)"), [0; 0]);
 }
 
