@@ -457,6 +457,9 @@ BEGIN
         END LOOP;
     END LOOP;
 END $$;
+CREATE FUNCTION public.v2_survey(bigint, text[], boolean, bigint) RETURNS TABLE(due_at bigint, seq bigint, queue text, job_type text, priority integer, port bigint)
+    LANGUAGE plpgsql
+    AS $$ BEGIN RAISE 'tables need fusee 0.2.0 or later, stop this instance'; END $$;
 CREATE FUNCTION public.v2_take_turn(wanted_state bigint) RETURNS boolean
     LANGUAGE plpgsql
     SET lock_timeout TO '1s'
@@ -695,7 +698,7 @@ CREATE TABLE public.v2_workers (
     job_types text NOT NULL,
     seen_at bigint NOT NULL
 );
-INSERT INTO public.v2_activity VALUES (1799472730000000, '01a2f8ee-d8a7-77d6-8fcd-afa70a1f3894', 1, 0, 72838);
+INSERT INTO public.v2_activity VALUES (1799476610000000, '01a2f92a-2233-7368-8ef5-e5912cf3f47a', 1, 0, 86110);
 INSERT INTO public.v2_jobs OVERRIDING SYSTEM VALUE VALUES ('9782235a-3634-5712-8323-a6f5d8d8d456', 2, 1798941600000000, 0, 0, 1, 0, 0, 0, 5, '00000000-0000-0000-0000-000000000000', 'scheduler:internal', 'step', NULL, NULL, '{"schedule":{"expression":"0 0 3 * * ?","zone":"Europe/Paris"},"missed":"last","origin":1798894225821383,"next":1798941600000000,"is_retrying":false,"dropped":0,"edition":0,"task":{"name":"task","declared_schedule":{"expression":"0 0 3 * * ?","zone":"Europe/Paris"},"declared_enabled":true,"is_rescheduled":false,"enabled":null,"run_now":null,"last_run":null}}', NULL, NULL, '"task"', NULL, NULL, NULL, NULL);
 INSERT INTO public.v2_jobs OVERRIDING SYSTEM VALUE VALUES ('01a2d673-89a4-7682-baf8-b1e64d78f8e1', 7, 1798894225846208, 0, 0, 0, 0, 0, 6, 2, '00000000-0000-0000-0000-000000000000', 'default', 'step', NULL, NULL, NULL, 'order', '{"exclusive":"order","business":"waiting"}', '"waiting"', NULL, NULL, NULL, NULL);
 INSERT INTO public.v2_jobs OVERRIDING SYSTEM VALUE VALUES ('0b67c961-390e-5bf7-aa0b-1762fae38c78', 1, 0, 0, 2, 1, 0, 0, 0, 6, '00000000-0000-0000-0000-000000000000', 'scheduler:internal', 'step', NULL, NULL, '{"schedule":{"expression":"PT0S","zone":"Europe/Paris"},"missed":"last","origin":1798894225816243,"next":null,"is_retrying":false,"dropped":0,"edition":0,"task":{"name":"spent","declared_schedule":{"expression":"PT0S","zone":"Europe/Paris"},"declared_enabled":true,"is_rescheduled":false,"enabled":null,"run_now":null,"last_run":{"at":"2027-01-02T12:50:25.843958Z","error":null}}}', NULL, NULL, '"spent"', NULL, NULL, NULL, NULL);
@@ -710,12 +713,12 @@ INSERT INTO public.v2_jobs OVERRIDING SYSTEM VALUE VALUES ('01a2d673-89a4-7682-b
 INSERT INTO public.v2_jobs OVERRIDING SYSTEM VALUE VALUES ('01a2d673-89c4-71d6-ade7-2d097d3d823f', 12, 1798894225861666, 0, 0, 0, 0, 0, 4, 7, '00000000-0000-0000-0000-000000000000', 'default', 'step', NULL, NULL, NULL, NULL, '{"business":"join","is_join":true}', '"join"', NULL, NULL, NULL, NULL);
 INSERT INTO public.v2_jobs OVERRIDING SYSTEM VALUE VALUES ('01a2d673-89d4-75d9-a97f-001eb6fda3b6', 13, 5364662400000000, 0, 0, 0, 0, 0, 4, 5, '00000000-0000-0000-0000-000000000000', 'scheduler:internal', 'step', NULL, NULL, '{"schedule":{"expression":"2140-01-01T00:00:00Z","zone":"UTC"},"missed":"last","origin":1798894225876935,"next":5364662400000000,"is_retrying":false,"dropped":0,"edition":0,"task":null}', NULL, '{"business":"timer"}', '"timer"', NULL, NULL, NULL, NULL);
 INSERT INTO public.v2_jobs OVERRIDING SYSTEM VALUE VALUES ('01a2d673-89e6-712d-98c7-fb435ffd8813', 14, 1798894225905698, 0, 2, 0, 0, 0, 0, 8, '00000000-0000-0000-0000-000000000000', 'default', 'step', NULL, NULL, NULL, NULL, '{"business":"follow-up"}', '"follow-up"', NULL, NULL, NULL, NULL);
-INSERT INTO public.v2_jobs OVERRIDING SYSTEM VALUE VALUES ('01a2f8ee-d8c1-7398-8cdd-e50d76ceb4a4', 15, 1799472732356483, 0, 0, 0, 0, 0, 4, 0, '00000000-0000-0000-0000-000000000000', 'default', 'step', NULL, NULL, NULL, NULL, '{"business":"inbox"}', '"inbox"', NULL, NULL, NULL, NULL);
-INSERT INTO public.v2_jobs OVERRIDING SYSTEM VALUE VALUES ('01a2f8ee-d8e8-75b6-afe6-273faf87bc1b', 18, 1799472732392974, 0, 0, 0, 0, 0, 4, 10, '00000000-0000-0000-0000-000000000000', 'default', 'step', NULL, NULL, NULL, NULL, '{"business":"tenant"}', '"tenant"', NULL, NULL, NULL, 'acme');
-INSERT INTO public.v2_jobs OVERRIDING SYSTEM VALUE VALUES ('01a2f8ee-d8e9-73f2-affb-b08d400e0048', 19, 4953072732394325, 0, 0, 0, 0, 0, 4, 12, '00000000-0000-0000-0000-000000000000', 'default', 'step', NULL, NULL, NULL, 'later', '{"exclusive":"later","business":"key-timer"}', '"key-timer"', NULL, NULL, NULL, NULL);
-INSERT INTO public.v2_jobs OVERRIDING SYSTEM VALUE VALUES ('01a2f8ee-d940-74a7-9b6e-eb7d5853a247', 20, 1799472732486058, 0, 0, 0, 0, 0, 128, 10, '00000000-0000-0000-0000-000000000000', 'default', 'step', NULL, NULL, NULL, NULL, '{"workflow":"01a2f8ee-d8de-7269-a0af-d1fe0342e7d7"}', '"child"', NULL, NULL, NULL, 'acme');
-INSERT INTO public.v2_jobs OVERRIDING SYSTEM VALUE VALUES ('01a2f8ee-d8e2-71e9-83bb-5e749ea6beda', 17, 1799472732495032, 0, 2, 0, 0, 0, 320, 8, '00000000-0000-0000-0000-000000000000', 'default', 'sum', NULL, NULL, NULL, NULL, '{"business":"summed"}', 'false', NULL, NULL, NULL, NULL);
-INSERT INTO public.v2_jobs OVERRIDING SYSTEM VALUE VALUES ('01a2f8ee-d8de-7269-a0af-d1fe0342e7d7', 16, 9000000000000000000, 0, 2, 0, 0, 0, 2884, 11, '00000000-0000-0000-0000-000000000000', 'default', 'sum', NULL, NULL, NULL, NULL, '{"business":"parked"}', 'true', NULL, NULL, NULL, 'acme');
+INSERT INTO public.v2_jobs OVERRIDING SYSTEM VALUE VALUES ('01a2f92a-2250-7009-bbfb-fae1fcf1ba7a', 15, 1799476617809361, 0, 0, 0, 0, 0, 4, 0, '00000000-0000-0000-0000-000000000000', 'default', 'step', NULL, NULL, NULL, NULL, '{"business":"inbox"}', '"inbox"', NULL, NULL, NULL, NULL);
+INSERT INTO public.v2_jobs OVERRIDING SYSTEM VALUE VALUES ('01a2f92a-227e-76e0-a1db-b3840bb7080a', 18, 1799476617859119, 0, 0, 0, 0, 0, 4, 10, '00000000-0000-0000-0000-000000000000', 'default', 'step', NULL, NULL, NULL, NULL, '{"business":"tenant"}', '"tenant"', NULL, NULL, NULL, 'acme');
+INSERT INTO public.v2_jobs OVERRIDING SYSTEM VALUE VALUES ('01a2f92a-2286-77c1-8afb-b452bf4ac504', 19, 4953076617862790, 0, 0, 0, 0, 0, 4, 12, '00000000-0000-0000-0000-000000000000', 'default', 'step', NULL, NULL, NULL, 'later', '{"exclusive":"later","business":"key-timer"}', '"key-timer"', NULL, NULL, NULL, NULL);
+INSERT INTO public.v2_jobs OVERRIDING SYSTEM VALUE VALUES ('01a2f92a-2296-764b-a5e0-1e76eaa9d5d8', 20, 1799476617900783, 0, 0, 0, 0, 0, 128, 10, '00000000-0000-0000-0000-000000000000', 'default', 'step', NULL, NULL, NULL, NULL, '{"workflow":"01a2f92a-2265-7485-9076-1ef240a5a057"}', '"child"', NULL, NULL, NULL, 'acme');
+INSERT INTO public.v2_jobs OVERRIDING SYSTEM VALUE VALUES ('01a2f92a-2270-73cb-a43f-c1baf4a40473', 17, 1799476617923680, 0, 2, 0, 0, 0, 320, 8, '00000000-0000-0000-0000-000000000000', 'default', 'sum', NULL, NULL, NULL, NULL, '{"business":"summed"}', 'false', NULL, NULL, NULL, NULL);
+INSERT INTO public.v2_jobs OVERRIDING SYSTEM VALUE VALUES ('01a2f92a-2265-7485-9076-1ef240a5a057', 16, 9000000000000000000, 0, 4, 0, 0, 0, 2884, 11, '00000000-0000-0000-0000-000000000000', 'default', 'sum', NULL, NULL, NULL, NULL, '{"business":"parked"}', 'true', NULL, NULL, NULL, 'acme');
 INSERT INTO public.v2_keys VALUES (0, 'once', '00000000-0000-0000-0000-000000000000', '01a2d673-89a4-7682-baf8-b1e7b2cf9131');
 INSERT INTO public.v2_keys VALUES (1, 'finished', '01a2d673-89a4-7682-baf8-b1e2a2b3033b', '01a2d673-89a4-7682-baf8-b1e2a2b3033b');
 INSERT INTO public.v2_keys VALUES (1, 'dead', '01a2d673-89a4-7682-baf8-b1e3b73f7375', '01a2d673-89a4-7682-baf8-b1e3b73f7375');
@@ -731,25 +734,25 @@ INSERT INTO public.v2_keys VALUES (2, '01a2d673-89c4-71d6-ade7-2d097d3d823f', '0
 INSERT INTO public.v2_keys VALUES (2, '01a2d673-89c4-71d6-ade7-2d097d3d823f', '01a2d673-89a4-7682-baf8-b1e8ab1e4c68', '01a2d673-89a4-7682-baf8-b1e8ab1e4c68');
 INSERT INTO public.v2_keys VALUES (1, 'timer', '01a2d673-89d4-75d9-a97f-001eb6fda3b6', '01a2d673-89d4-75d9-a97f-001eb6fda3b6');
 INSERT INTO public.v2_keys VALUES (1, 'follow-up', '01a2d673-89e6-712d-98c7-fb435ffd8813', '01a2d673-89e6-712d-98c7-fb435ffd8813');
-INSERT INTO public.v2_keys VALUES (1, 'inbox', '01a2f8ee-d8c1-7398-8cdd-e50d76ceb4a4', '01a2f8ee-d8c1-7398-8cdd-e50d76ceb4a4');
-INSERT INTO public.v2_keys VALUES (1, 'parked', '01a2f8ee-d8de-7269-a0af-d1fe0342e7d7', '01a2f8ee-d8de-7269-a0af-d1fe0342e7d7');
-INSERT INTO public.v2_keys VALUES (1, 'summed', '01a2f8ee-d8e2-71e9-83bb-5e749ea6beda', '01a2f8ee-d8e2-71e9-83bb-5e749ea6beda');
-INSERT INTO public.v2_keys VALUES (1, 'tenant', '01a2f8ee-d8e8-75b6-afe6-273faf87bc1b', '01a2f8ee-d8e8-75b6-afe6-273faf87bc1b');
-INSERT INTO public.v2_keys VALUES (1, 'key-timer', '01a2f8ee-d8e9-73f2-affb-b08d400e0048', '01a2f8ee-d8e9-73f2-affb-b08d400e0048');
+INSERT INTO public.v2_keys VALUES (1, 'inbox', '01a2f92a-2250-7009-bbfb-fae1fcf1ba7a', '01a2f92a-2250-7009-bbfb-fae1fcf1ba7a');
+INSERT INTO public.v2_keys VALUES (1, 'parked', '01a2f92a-2265-7485-9076-1ef240a5a057', '01a2f92a-2265-7485-9076-1ef240a5a057');
+INSERT INTO public.v2_keys VALUES (1, 'summed', '01a2f92a-2270-73cb-a43f-c1baf4a40473', '01a2f92a-2270-73cb-a43f-c1baf4a40473');
+INSERT INTO public.v2_keys VALUES (1, 'tenant', '01a2f92a-227e-76e0-a1db-b3840bb7080a', '01a2f92a-227e-76e0-a1db-b3840bb7080a');
+INSERT INTO public.v2_keys VALUES (1, 'key-timer', '01a2f92a-2286-77c1-8afb-b452bf4ac504', '01a2f92a-2286-77c1-8afb-b452bf4ac504');
 INSERT INTO public.v2_locks VALUES (2, 0);
 INSERT INTO public.v2_locks VALUES (4, 0);
 INSERT INTO public.v2_locks VALUES (6, 0);
-INSERT INTO public.v2_messages OVERRIDING SYSTEM VALUE VALUES (1, '01a2f8ee-d8de-7269-a0af-d1fe0342e7d7', '00000000-0000-0000-0000-000000000000', 1799472732398972, 8, 'number', '1');
+INSERT INTO public.v2_messages OVERRIDING SYSTEM VALUE VALUES (1, '01a2f92a-2265-7485-9076-1ef240a5a057', '00000000-0000-0000-0000-000000000000', 1799476617869428, 8, 'number', '1');
 INSERT INTO public.v2_migrations VALUES (1, '0.1.0');
 INSERT INTO public.v2_migrations VALUES (2, '0.2.0');
 INSERT INTO public.v2_ports VALUES ('mail', 'mail', 1, '{"max_sessions":8,"low_threshold":null,"rate_limit":"100/PT1S","stop_after_failures":null,"trial_interval":"PT30S"}', '{"is_blocked":false,"failures_in_a_row":0,"total":0,"errors":0,"times_blocked":0,"reset_at":1798894225809751,"next_by_rate":0,"next_trial":0}');
-INSERT INTO public.v2_results VALUES ('01a2f8ee-d8e2-71e9-83bb-5e749ea6beda', 4953072732495032, 8, '43');
+INSERT INTO public.v2_results VALUES ('01a2f92a-2270-73cb-a43f-c1baf4a40473', 4953076617923680, 8, '43');
 INSERT INTO public.v2_settings VALUES ('history.keep', 3153600000000000);
-INSERT INTO public.v2_signal_keys VALUES ('01a2f8ee-d8de-7269-a0af-d1fe0342e7d7', 'first', '01a2f8ee-d8ed-77d2-9a53-800166144102');
-INSERT INTO public.v2_steps VALUES ('01a2f8ee-d8de-7269-a0af-d1fe0342e7d7', 4294967297, 1799472732475777, 1, 0, 1, 'first', NULL, '41');
-INSERT INTO public.v2_steps VALUES ('01a2f8ee-d8e2-71e9-83bb-5e749ea6beda', 4294967297, 1799472732475777, 1, 0, 1, 'first', NULL, '41');
-INSERT INTO public.v2_steps VALUES ('01a2f8ee-d8e2-71e9-83bb-5e749ea6beda', 4294967299, 1799472732483242, 1, 2, 1, 'number', NULL, '2');
-INSERT INTO public.v2_steps VALUES ('01a2f8ee-d8de-7269-a0af-d1fe0342e7d7', 4294967298, 1799472732485331, 1, 3, 0, 'child', '{"child":"01a2f8ee-d940-74a7-9b6e-eb7d5853a247"}', NULL);
+INSERT INTO public.v2_signal_keys VALUES ('01a2f92a-2265-7485-9076-1ef240a5a057', 'first', '01a2f92a-228b-7225-a0f1-193a2a00aa69');
+INSERT INTO public.v2_steps VALUES ('01a2f92a-2265-7485-9076-1ef240a5a057', 4294967297, 1799476617871527, 1, 0, 1, 'first', NULL, '41');
+INSERT INTO public.v2_steps VALUES ('01a2f92a-2270-73cb-a43f-c1baf4a40473', 4294967297, 1799476617896120, 1, 0, 1, 'first', NULL, '41');
+INSERT INTO public.v2_steps VALUES ('01a2f92a-2265-7485-9076-1ef240a5a057', 4294967298, 1799476617899504, 1, 3, 0, 'child', '{"child":"01a2f92a-2296-764b-a5e0-1e76eaa9d5d8"}', NULL);
+INSERT INTO public.v2_steps VALUES ('01a2f92a-2270-73cb-a43f-c1baf4a40473', 4294967299, 1799476617909602, 1, 2, 1, 'number', NULL, '2');
 INSERT INTO public.v2_subscriptions VALUES ('news', 'orders', 'default', 'step');
 INSERT INTO public.v2_tenants VALUES ('acme', 3, 0, '{}');
 SELECT pg_catalog.setval('public.v2_inbox_seq_seq', 1, true);
