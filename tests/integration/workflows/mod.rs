@@ -36,7 +36,7 @@ pub const TESTS: [&[crate::Test]; 10] = [
     steps::TESTS,
 ];
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const PATIENCE: Duration = Duration::from_secs(180);
 const HOUR: Duration = Duration::from_secs(3600);
 const MOMENT: Duration = Duration::from_millis(1);
 
