@@ -1,7 +1,7 @@
 //! One test's tables, and the engines on them.
 
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use fusee::{
@@ -24,6 +24,7 @@ pub struct Db {
     client: OnceLock<Client>,
     is_audited: AtomicBool,
     server: Option<Arc<Server>>,
+    next_node: AtomicUsize,
     folder: TempDir,
 }
 
@@ -53,6 +54,7 @@ impl Db {
             client: OnceLock::new(),
             is_audited: AtomicBool::new(true),
             server,
+            next_node: AtomicUsize::new(0),
             folder,
         }
     }
@@ -67,9 +69,18 @@ impl Db {
 
     /// The keys that point at these tables, followed by the given ones.
     pub fn pairs(&self, more: &[Setting<'_>]) -> Vec<(String, String)> {
+        let url = self.next_url();
         // A test that fails with a job still waiting should not take a minute to say so.
-        let own = [(URL, &*self.url), (PREFIX, &self.prefix), (SHUTDOWN_WAIT, "PT2S")];
+        let own = [(URL, &*url), (PREFIX, &self.prefix), (SHUTDOWN_WAIT, "PT2S")];
         own.iter().chain(more).map(|&(key, value)| (key.to_owned(), value.to_owned())).collect()
+    }
+
+    /// On a cluster, each engine and client gets another node than the one before.
+    fn next_url(&self) -> String {
+        let Some(server) = self.server.as_ref().filter(|server| !server.nodes.is_empty()) else {
+            return self.url.clone();
+        };
+        server.url_at(server.nodes[self.next_node.fetch_add(1, Ordering::Relaxed) % server.nodes.len()])
     }
 
     pub fn settings(&self, more: &[Setting<'_>]) -> Settings {

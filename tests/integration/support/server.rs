@@ -16,6 +16,8 @@ use super::connection::{self, AnyConnection};
 
 /// Names a MySQL installation to test as well.
 const MYSQL_HOME: &str = "FUSEE_TEST_MYSQL_HOME";
+/// The ports of a Galera cluster's nodes, which then stand in for MariaDB's shared server.
+const GALERA_PORTS: &str = "FUSEE_TEST_GALERA_PORTS";
 /// Servers refuse to run as root.
 const NOBODY: u32 = 65534;
 /// It has a daylight-saving gap, so a time that passed through the server's zone would show.
@@ -76,6 +78,8 @@ pub struct Server {
     daemon: Daemon,
     /// Further arguments for the server.
     options: Vec<String>,
+    /// The ports of all nodes, if it is one of a Galera cluster.
+    pub nodes: Vec<u16>,
 }
 
 impl Server {
@@ -101,7 +105,21 @@ impl Server {
             ));
             server
         };
-        SERVERS[flavor as usize].get_or_init(strict).clone()
+        SERVERS[flavor as usize].get_or_init(|| Self::galera(flavor).unwrap_or_else(strict)).clone()
+    }
+
+    /// The first node of the cluster that `scripts/test --galera` has started. The tests' own connections wait for it to
+    /// catch up. The other nodes keep the default, so that the engine has to see to that itself.
+    fn galera(flavor: Flavor) -> Option<Arc<Self>> {
+        let ports = std::env::var(GALERA_PORTS).ok().filter(|_| flavor.mariadb())?;
+        let nodes = Vec::from_iter(ports.split_whitespace().map(|port| port.parse().unwrap()));
+        let server = Self { port: nodes[0], nodes, ..Self::new(flavor, Daemon::new()) };
+        server.admin().run("SET GLOBAL wsrep_sync_wait = 7");
+        Some(server.into())
+    }
+
+    fn new(flavor: Flavor, daemon: Daemon) -> Self {
+        Self { flavor, port: free_port(), daemon, options: Vec::new(), nodes: Vec::new() }
     }
 
     pub fn create(flavor: Flavor) -> Arc<Self> {
@@ -149,7 +167,7 @@ impl Server {
     fn with_options(flavor: Flavor, options: impl FnOnce(&Daemon) -> Vec<String>) -> Arc<Self> {
         static TEMPLATES: [OnceLock<Server>; 4] = [const { OnceLock::new() }; 4];
         let daemon = Daemon::new();
-        let server = Self { flavor, port: free_port(), options: options(&daemon), daemon };
+        let server = Self { options: options(&daemon), ..Self::new(flavor, daemon) };
         let template = TEMPLATES[flavor as usize].get_or_init(|| Self::initialize(flavor)).file("data");
         server.daemon.run(&mut server.daemon.command(&find("cp"), &["-a", &template, "data"]));
         server.start();
@@ -168,8 +186,7 @@ impl Server {
 
     /// A standby of this PostgreSQL server, for which each commit waits from now on.
     pub fn synchronous_standby(&self) -> Arc<Self> {
-        let standby =
-            Self { port: free_port(), daemon: Daemon::new(), options: self.options.clone(), ..*self };
+        let standby = Self { options: self.options.clone(), ..Self::new(self.flavor, Daemon::new()) };
         let backup = format!("-h 127.0.0.1 -p {} -U root -D data -R -c fast --no-sync", self.port);
         standby.daemon.run(&mut standby.command("pg_basebackup", &Vec::from_iter(backup.split(' '))));
         standby.start();
@@ -193,7 +210,7 @@ impl Server {
 
     /// A server that is never started. Copying its files is far quicker than making them again.
     fn initialize(flavor: Flavor) -> Self {
-        let server = Self { flavor, port: 0, options: Vec::new(), daemon: Daemon::new() };
+        let server = Self::new(flavor, Daemon::new());
         let data = format!("--datadir={}/data", server.daemon.folder.display());
         server.daemon.run(&mut match flavor {
             Flavor::Postgres => server.command(
