@@ -36,6 +36,7 @@ const IGNORED_SETTINGS: [&str; 9] = [
 ];
 
 pub fn run(sources: &Sources, options: &Options, output: Output) -> anyhow::Result<()> {
+    options.check()?;
     let prefix = format!("fusee_load_{:08x}_", fastrand::u32(..));
     let mut sources = if options.tuned { tuned(sources) } else { sources.clone() };
     if options.workload == Workload::Chaos {

@@ -44,13 +44,13 @@ pub struct Options {
     /// Have this many workflows go to sleep for a year first, to see what they cost
     #[arg(long, default_value_t = 0, value_name = "N")]
     pub sleeping: u64,
-    /// Keep a REPEATABLE READ transaction open meanwhile
+    /// For drain, recovery, serial, join, burst and steady: keep a REPEATABLE READ transaction open meanwhile
     #[arg(long)]
     pub open_transaction: bool,
-    /// Keep the dashboard's overview open meanwhile
+    /// For the same workloads: keep the dashboard's overview open meanwhile
     #[arg(long)]
     pub dashboard: bool,
-    /// For latency, http-latency and fairness: enqueue from another process
+    /// For latency, timers, http-latency and fairness: enqueue from another process
     #[arg(long)]
     pub remote: bool,
     /// For steady: how long to go on
@@ -122,6 +122,21 @@ pub enum Workload {
 }
 
 impl Options {
+    /// Refuses an option that the workload would ignore, and whose figures would then mislead.
+    pub fn check(&self) -> anyhow::Result<()> {
+        use Workload::*;
+        let has_background = matches!(self.workload, Drain | Recovery | Serial | Join | Burst | Steady);
+        for (option, is_ignored) in [
+            ("open-transaction", self.open_transaction && !has_background),
+            ("dashboard", self.dashboard && !has_background),
+            ("remote", self.remote && !matches!(self.workload, Latency | Timers | HttpLatency | Fairness)),
+            ("rate", self.rate.is_some() && self.workload != Steady),
+        ] {
+            ensure!(!is_ignored, "--{option} does not apply to this workload; --help says where it does");
+        }
+        Ok(())
+    }
+
     /// The settings for the instance or producer with this number.
     pub fn on_node(&self, sources: &Sources, number: usize) -> Sources {
         let url = self.nodes.iter().cycle().nth(number).map(|url| format!("fusee.dataSource.url={url}"));

@@ -177,9 +177,9 @@ where
         n: u64,
         after_insert: fn(u64) -> JobResult<u64>,
     ) -> Step<'static, u64> {
-        let insert = format!("INSERT INTO {}effects (n) VALUES ({n})", self.prefix);
+        let prefix = self.prefix.clone();
         flow.transactional_step("step", move |connection: &mut C, _| {
-            connection.batch_execute(&insert)?;
+            transfers::record(connection, &prefix, [n].into_iter())?;
             after_insert(n)
         })
     }
@@ -187,7 +187,7 @@ where
     fn probe_handler(&self, after_insert: AfterInsert) -> Handler {
         let prefix = self.prefix.clone();
         Handler::transactional(move |probe: Probe, connection: &mut C, context| {
-            connection.batch_execute(&format!("INSERT INTO {prefix}effects (n) VALUES ({})", probe.n))?;
+            transfers::record(connection, &prefix, [probe.n].into_iter())?;
             after_insert(&probe, context)
         })
     }
@@ -198,8 +198,7 @@ where
             most,
             BATCH_WAIT,
             move |jobs: Vec<BatchJob<Probe>>, connection: &mut C| {
-                let rows = Vec::from_iter(jobs.iter().map(|job| format!("({})", job.payload.n))).join(",");
-                connection.batch_execute(&format!("INSERT INTO {prefix}effects (n) VALUES {rows}"))?;
+                transfers::record(connection, &prefix, jobs.iter().map(|job| job.payload.n))?;
                 after_insert(&jobs)
             },
         )

@@ -5,6 +5,3 @@ pub mod flows;
 pub mod http_worker;
 pub mod shape;
 pub mod transfers;
-
-/// The queue in which `--blocked` stores jobs behind a stopped port.
-pub const STOPPED_QUEUE: &str = "stopped";

@@ -41,7 +41,7 @@ pub struct Shape {
     tenant_rate: Option<Rate>,
     /// Deal the jobs over this many types
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = value_parser!(u64).range(1..=10_000))]
-    types: u64,
+    pub types: u64,
     /// Deal the jobs over this many priorities
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = value_parser!(u64).range(1..=1_000_000))]
     priorities: u64,

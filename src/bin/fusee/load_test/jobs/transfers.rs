@@ -314,7 +314,7 @@ fn book(
     if fastrand::u32(..FAILURE_ODDS) == 0 { Err("a planned failure".into()) } else { Ok(()) }
 }
 
-fn record(
+pub fn record(
     connection: &mut impl DatabaseConnection,
     prefix: &str,
     effects: impl Iterator<Item = u64>,

@@ -69,7 +69,6 @@ impl<'a> Fleet<'a> {
         let mut shape = options.shape.clone();
         shape.own_commits |= !options.tuned;
         let spec = InstanceSpec {
-            has_blocked_jobs: self.bench.options.blocked > 0,
             has_sleepers: self.bench.options.sleeping > 0,
             sources: options.on_node(&self.sources, slot),
             workload: options.workload,

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Context as _;
 use chrono::{DateTime, Utc};
 use crossbeam_channel::RecvTimeoutError;
-use fusee::{Client, Engine, EngineBuilder, ListenerPort, NewJob};
+use fusee::{Client, Engine, EngineBuilder, NewJob};
 use rustix::time::ClockId;
 use serde::{Deserialize, Serialize};
 
@@ -15,7 +15,7 @@ use crate::Sources;
 use crate::load_test::jobs::flows::{Flow, STEPS, value_of};
 use crate::load_test::jobs::shape::{Kind, RUNS, Runs, Shape, clock, tenant_name, unix_millis};
 use crate::load_test::jobs::transfers::{self, EXTERNAL_TYPE};
-use crate::load_test::jobs::{STOPPED_QUEUE, bank, flows, http_worker};
+use crate::load_test::jobs::{bank, flows, http_worker};
 use crate::load_test::options::Workload;
 
 /// For every four instances of the test. More frequent reports from many instances would take a tenth of a small machine.
@@ -36,7 +36,6 @@ pub struct InstanceSpec {
     pub instances: u16,
     /// How many jobs this instance is to enqueue itself.
     pub produce: u64,
-    pub has_blocked_jobs: bool,
     pub has_sleepers: bool,
 }
 
@@ -77,9 +76,6 @@ pub fn run() -> anyhow::Result<()> {
     builder = spec.shape.ports().fold(builder, EngineBuilder::port);
     if is_chaos {
         builder = transfers::ports().into_iter().fold(builder.without_programs(), EngineBuilder::port);
-    }
-    if spec.has_blocked_jobs {
-        builder = builder.port(ListenerPort::new(STOPPED_QUEUE, STOPPED_QUEUE).initially_stopped());
     }
     let engine = builder.open()?;
     publish(&Progress::default())?;

@@ -9,6 +9,7 @@ use fusee::{Action, Client, JobFilter, JobId, JobState, NewTimer, Schedule};
 use parking_lot::Mutex;
 use rustix::process::Signal;
 
+use super::timed::STALL_LIMIT;
 use crate::load_test::audit::invariants::{self, Dialect};
 use crate::load_test::audit::rates;
 use crate::load_test::audit::report::{ChaosReport, Report};
@@ -35,7 +36,6 @@ const TICK: Duration = Duration::from_millis(50);
 const SAMPLE_GAP: Duration = Duration::from_millis(200);
 const AUDIT_GAP: Duration = Duration::from_secs(5);
 const FIRING_GAP: Duration = Duration::from_millis(100);
-const STALL_LIMIT: Duration = Duration::from_secs(120);
 
 /// The progress and the quota that the producers share.
 #[derive(Default)]
@@ -72,6 +72,8 @@ pub fn run(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> {
         });
         let injected = inject_faults(bench, &mut fleet, production);
         production.is_over.store(true, SeqCst);
+        // After an interrupt, a producer may be waiting for a lock that a frozen instance holds.
+        (0..bench.options.instances.into()).for_each(|slot| fleet.signal(slot, Signal::CONT));
         let watched = watcher.join().expect("the watcher does not panic")?;
         injected.map(|(kills, freezes)| ChaosReport { seed, kills, freezes, ..watched })
     })?;

@@ -4,7 +4,7 @@
 use std::time::Instant;
 
 use anyhow::ensure;
-use fusee::{Engine, EngineBuilder};
+use fusee::{Engine, EngineBuilder, Job};
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 use serde::Deserialize;
@@ -15,12 +15,11 @@ use super::timed::{self, STALL_LIMIT};
 use crate::load_test::audit::ledger;
 use crate::load_test::audit::report::{Report, rounded};
 use crate::load_test::jobs::http_worker::{self, Server, Task, Worker};
-use crate::load_test::jobs::shape::{Runs, unix_millis};
+use crate::load_test::jobs::shape::{Probe, Runs, unix_millis};
 use crate::load_test::options::{Bench, Workload};
 use crate::load_test::process::instance;
 
 const CONNECTIONS: usize = 32;
-const JOB_TYPE: &str = "noop";
 
 #[derive(Deserialize)]
 struct Variables {
@@ -35,8 +34,9 @@ struct Variable<T> {
 
 pub fn run(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> {
     let (options, mut sources) = (bench.options, bench.sources.clone());
-    let password = http_worker::declare(&mut sources, JOB_TYPE);
+    let password = http_worker::declare(&mut sources, Probe::TYPE);
     ensure!(options.instances == 1, "the HTTP workloads have one instance");
+    ensure!(options.shape.types == 1, "the HTTP workloads have one job type");
     let is_latency = options.workload == Workload::HttpLatency;
     if !is_latency {
         timed::enqueue_in_bulk(bench, &bench.progress_bar("loading"))?;
@@ -89,7 +89,7 @@ async fn work(worker: &mut Worker, bench: &Bench<'_>, runs: &Mutex<Runs>) -> any
     while (runs.lock().numbers.len() as u64) < bench.jobs {
         bench.check_interrupt()?;
         ensure!(last_job_at.elapsed() < STALL_LIMIT, "a worker has had no job for {STALL_LIMIT:?}");
-        let (tasks, now) = (worker.fetch(JOB_TYPE, STALL_LIMIT).await?, unix_millis());
+        let (tasks, now) = (worker.fetch(Probe::TYPE, STALL_LIMIT).await?, unix_millis());
         for Task { id, variables: Variables { n, t } } in tasks {
             worker.complete(id, json!({})).await?;
             let mut runs = runs.lock();

@@ -1,9 +1,10 @@
 //! The `steady` workload: a producer and the instances run together for a long time.
 
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use super::{background, timed};
+use super::background;
+use super::timed::{self, JOBS_PER_CALL};
 use crate::load_test::audit::ledger::Ledger;
 use crate::load_test::audit::report::{Report, Stage, rounded};
 use crate::load_test::options::Bench;
@@ -12,7 +13,6 @@ use crate::load_test::process::fleet::Fleet;
 const STAGES: u32 = 10;
 /// Without `--rate`, the producer stays at most this many jobs ahead of the instances.
 const LEAD: u64 = 50_000;
-const JOBS_PER_CALL: u64 = 1000;
 
 pub fn run(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> {
     let mut fleet = Fleet::launch(bench, bench.sources.clone(), 0)?;
@@ -37,12 +37,14 @@ pub fn run(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> {
         }
         anyhow::Ok(())
     };
+    let is_over = AtomicBool::new(false);
     std::thread::scope(|scope| {
-        let producer = scope.spawn(|| produce(bench, began, &produced, &finished));
+        let producer = scope.spawn(|| produce(bench, began, &produced, &finished, &is_over));
         // The background activity ends two stages early, so that the report shows the recovery from it.
-        background::during(bench, || watch(0..STAGES - 2, report))?;
-        watch(STAGES - 2..STAGES, report)?;
-        producer.join().expect("the producer does not panic")
+        let watched = background::during(bench, || watch(0..STAGES - 2, report))
+            .and_then(|()| watch(STAGES - 2..STAGES, report));
+        is_over.store(true, SeqCst);
+        watched.and(producer.join().expect("the producer does not panic"))
     })?;
 
     report.jobs = produced.into_inner();
@@ -63,8 +65,9 @@ fn produce(
     began: Instant,
     produced: &AtomicU64,
     finished: &AtomicU64,
+    is_over: &AtomicBool,
 ) -> anyhow::Result<()> {
-    while began.elapsed() < bench.options.duration {
+    while !is_over.load(SeqCst) {
         bench.check_interrupt()?;
         let first = produced.load(SeqCst);
         let end =

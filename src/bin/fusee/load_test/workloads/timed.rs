@@ -3,19 +3,20 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{bail, ensure};
-use fusee::{DatabaseKind, JobFilter, JobState, NewJob};
+use fusee::{DatabaseKind, JobFilter, JobId, JobState, ListenerPort, NewJob};
 use indicatif::ProgressBar;
 use tokio::task::JoinSet;
 
 use super::background;
 use crate::load_test::audit::report::{Report, rounded};
 use crate::load_test::audit::{ledger, serial};
-use crate::load_test::jobs::STOPPED_QUEUE;
 use crate::load_test::jobs::shape::{LARGEST_TENANT, Probe};
 use crate::load_test::options::{Bench, Options, Workload, tuned};
 use crate::load_test::process::fleet::Fleet;
 use crate::load_test::process::instance;
 
+/// The queue in which `--blocked` stores jobs behind a stopped port.
+const STOPPED_QUEUE: &str = "stopped";
 pub const JOBS_PER_CALL: u64 = 1000;
 const BYTES_PER_CALL: u64 = 16 << 20;
 const LOG_POSITION: &str = "SELECT (pg_current_wal_insert_lsn() - '0/0')::bigint AS n";
@@ -26,14 +27,19 @@ const QUIET_PERIOD: Duration = Duration::from_secs(5);
 /// The test fails after this long without progress. It exceeds the default lock time, so that expired locks can be
 /// taken over first.
 pub const STALL_LIMIT: Duration = Duration::from_secs(120);
+/// A workload's own jobs are due within this long of its beginning. The rows that only fill the table are not.
+const WINDOW: Duration = Duration::from_secs(86_400);
 
 pub fn drain(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> {
     enqueue_in_bulk(bench, &bench.progress_bar("loading"))?;
     let database = bench.bank();
     if bench.options.workload == Workload::Recovery {
         // Write the expired locks with SQL, because no real instance would lock this many jobs before it died.
-        database
-            .execute(&format!("UPDATE {}jobs SET locked_until = due_at, lock_version = 1", bench.prefix))?;
+        let (prefix, due_from) = (&bench.prefix, bench.began.timestamp_micros());
+        let due_before = (bench.began + WINDOW).timestamp_micros();
+        database.execute(&format!(
+            "UPDATE {prefix}jobs SET locked_until = due_at, lock_version = 1 WHERE due_at >= {due_from} AND due_at < {due_before}"
+        ))?;
     }
     let fleet = Fleet::launch(bench, bench.sources.clone(), 0)?;
     let log_position = || match bench.client.database_kind() {
@@ -94,6 +100,9 @@ pub fn store_unrunnable_jobs(bench: &Bench<'_>) -> anyhow::Result<()> {
         let timer = probe().after(Duration::from_secs(365 * 86_400 + n));
         if bench.options.timer_queues { timer.queue(format!("timers-{n}")) } else { timer }
     });
+    if bench.options.blocked > 0 {
+        bench.client.ports().declare(ListenerPort::new(STOPPED_QUEUE, STOPPED_QUEUE).initially_stopped())?;
+    }
     // The first blocked job takes the key and never releases it, because no instance has its handler.
     let blocked = (0..bench.options.blocked).map(|n| match n % 3 {
         _ if n == 0 => unknown().exclusive("held"),
@@ -101,11 +110,18 @@ pub fn store_unrunnable_jobs(bench: &Bench<'_>) -> anyhow::Result<()> {
         1 => probe().queue(STOPPED_QUEUE),
         _ => unknown(),
     });
-    let mut jobs = timers.chain(blocked);
-    while !bench.client.enqueue_many(jobs.by_ref().take(JOBS_PER_CALL as usize))?.is_empty() {
+    enqueue_all(bench, timers.chain(blocked)).map(drop)
+}
+
+pub fn enqueue_all(bench: &Bench<'_>, mut jobs: impl Iterator<Item = NewJob>) -> anyhow::Result<Vec<JobId>> {
+    let mut ids = Vec::new();
+    loop {
         bench.check_interrupt()?;
+        match bench.client.enqueue_many(jobs.by_ref().take(JOBS_PER_CALL as usize))? {
+            more if more.is_empty() => return Ok(ids),
+            more => ids.extend(more),
+        }
     }
-    Ok(())
 }
 
 pub fn enqueue_in_bulk(bench: &Bench<'_>, bar: &ProgressBar) -> anyhow::Result<()> {
@@ -212,7 +228,7 @@ fn is_drained(bench: &Bench<'_>, all_reported: bool) -> fusee::Result<bool> {
     let filter = |state| JobFilter {
         state,
         due_from: Some(bench.began),
-        due_before: Some(bench.began + Duration::from_secs(86_400)),
+        due_before: Some(bench.began + WINDOW),
         ..JobFilter::default()
     };
     let has_any = |state| bench.client.jobs().count(&filter(state), 1).map(|count| count.number() > 0);
