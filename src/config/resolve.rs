@@ -7,7 +7,7 @@ use super::placeholder::{Environment, Placeholders};
 use super::source::{Entry, Origin};
 use super::spelling::{self, UnknownKey};
 use super::url::without_passwords;
-use super::{Config, Setting, Settings, other_syntax};
+use super::{Config, INTERNAL, Setting, Settings, other_syntax};
 use crate::error::Result;
 
 /// The last entry that sets each key, indexed by the key's row in the table and the name that its `*` matched.
@@ -15,7 +15,7 @@ type GivenEntries<'a> = BTreeMap<(usize, String), (&'a str, &'a Entry)>;
 
 pub(super) fn resolve(entries: &[Entry], environment: Environment<'_>) -> Result<Settings> {
     let placeholders = Placeholders::new(entries, environment);
-    let (given_entries, warnings) = match_keys(entries, &placeholders)?;
+    let (given_entries, mut warnings) = match_keys(entries, &placeholders)?;
     let mut config = Config::default();
     let mut in_force = Vec::new();
     for (row, key) in KEYS.iter().enumerate() {
@@ -31,6 +31,11 @@ pub(super) fn resolve(entries: &[Entry], environment: Environment<'_>) -> Result
         given_entries.iter().find(|((row, _), _)| KEYS[*row].pattern == pattern).map(|(_, (_, entry))| *entry)
     };
     fit_pool_sizes(&mut config, &mut in_force, given(keys::CORE_POOL_SIZE), given(keys::MAX_POOL_SIZE))?;
+    if config.default_scheduler != INTERNAL {
+        let ignored = keys::OF_INTERNAL_SCHEDULER.into_iter().filter_map(given);
+        let cause = format!("it is ignored; set this under fusee.scheduler.{}", config.default_scheduler);
+        warnings.extend(ignored.map(|entry| entry.error(&cause).to_string()));
+    }
     Ok(Settings { config: config.into(), in_force: in_force.into(), warnings: warnings.into() })
 }
 

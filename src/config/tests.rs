@@ -290,6 +290,14 @@ fn an_unknown_key_that_resembles_none_is_a_warning() {
 }
 
 #[test]
+fn a_key_of_the_internal_scheduler_beside_a_named_one_is_a_warning() {
+    let text = "fusee.timerService.threads=8\nfusee.scheduler.night.pollInterval=9";
+    assert!(read(text).unwrap().warnings.is_empty());
+    let settings = read(format!("{text}\nfusee.timerService.scheduler=night")).unwrap();
+    assert!(matches!(&*settings.warnings, [warning] if warning.contains("under fusee.scheduler.night")));
+}
+
+#[test]
 fn the_environment_goes_over_the_file() {
     for text in ["asyncJobExecutor.queueSize=${SIZE}", r#" {"asyncJobExecutor.queueSize": 7, "theirs": [1]}"#]
     {
