@@ -48,13 +48,19 @@ impl Context {
     /// firing to firing and from step to step. A step gets a new one when its workflow restarts or starts afresh, and a
     /// job when its payload is replaced.
     pub fn idempotency_key(&self) -> Uuid {
-        let id = self.identity().map_or(self.id(), |identity| identity.origin).into();
-        let name = match (&self.attempt.step, self.firing()) {
-            (Some(step), _) => format!("{} {} {}", step.generation.0, step.key.occurrence, step.key.name),
-            (None, Some(firing)) => firing.scheduled_at.timestamp_micros().to_string(),
-            (None, None) => return id,
+        let of_firing = |timer: JobId, time: DateTime<Utc>| {
+            Uuid::new_v5(&timer.into(), time.timestamp_micros().to_string().as_bytes())
         };
-        Uuid::new_v5(&id, name.as_bytes())
+        let job = match (self.lease().firing(), self.identity()) {
+            (Some(firing), _) => of_firing(self.id(), firing.scheduled_at),
+            (None, Some(Identity { origin, scheduled_at: Some(time), .. })) => of_firing(origin, time),
+            (None, Some(Identity { origin, .. })) => origin.into(),
+            (None, None) => self.id().into(),
+        };
+        self.attempt.step.as_ref().map_or(job, |step| {
+            let name = format!("{} {} {}", step.generation.0, step.key.occurrence, step.key.name);
+            Uuid::new_v5(&job, name.as_bytes())
+        })
     }
 
     /// Shows how far the job has come, in [`JobDetail::progress`](crate::JobDetail::progress). The latest value is

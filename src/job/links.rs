@@ -19,7 +19,7 @@ pub(crate) struct Links {
     pub business: Option<JobKey>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_join: bool,
-    /// The job that had started when this one came to replace it. This one is a join that waits for it to end.
+    /// The job that had started when this one took its unique key. This one is a join that waits for it to end.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub predecessor: Option<JobId>,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -18,10 +18,14 @@ pub(crate) fn enqueue(conn: &mut Conn<'_>, jobs: &[ValidJob]) -> QueryResult<Vec
     // Of two jobs with one key in one call, the first asks for the key.
     let wanted: BTreeMap<_, _> = jobs.iter().rev().filter_map(|job| Some((key_of(job)?, job.id))).collect();
     let parent = jobs.iter().find_map(|job| job.links.as_ref()?.parent);
-    let mut holders = find_holders(conn, wanted, parent)?;
+    let (mut holders, parents_key) = find_holders(conn, wanted, parent)?;
 
     let is_new = |job: &&ValidJob| key_of(job).is_none_or(|key| holders[&key] == job.id);
-    arrival::insert(conn, &jobs.iter().filter(is_new).cloned().collect::<Vec<_>>())?;
+    let as_stored = |job: &ValidJob| match parent {
+        Some(parent) if parents_key.is_some() && key_of(job) == parents_key => successor_of(parent, job),
+        _ => job.clone(),
+    };
+    arrival::insert(conn, &jobs.iter().filter(is_new).map(as_stored).collect::<Vec<_>>())?;
     let stand_in = |job: &ValidJob| {
         let Some(key) = key_of(job) else { return Ok(job.id) };
         let holder = holders.get_mut(&key).expect("every key has a holder");
@@ -61,7 +65,7 @@ pub(crate) fn holder(conn: &mut Conn<'_>, key: &str) -> QueryResult<Option<JobId
     Ok(holders(conn, &[key], "")?.pop().map(|(_, job)| job))
 }
 
-/// Asks for keys, and returns the job that stands for each new one.
+/// Asks for keys, and returns the job that stands for each new one, with the key that the `parent` has given up.
 ///
 /// Two holders must not stand for a new job, which would be lost as they end: one that is cancelled, and the `parent`
 /// whose own handler asks for a successor. Their keys are freed and asked for again. So is the key of a holder that has
@@ -70,8 +74,8 @@ fn find_holders(
     conn: &mut Conn<'_>,
     mut wanted: BTreeMap<String, JobId>,
     parent: Option<JobId>,
-) -> QueryResult<HashMap<String, JobId>> {
-    let (mut holders, mut examined) = (HashMap::new(), HashSet::new());
+) -> QueryResult<(HashMap<String, JobId>, Option<String>)> {
+    let (mut holders, mut examined, mut parents_key) = (HashMap::new(), HashSet::new(), None);
     while !wanted.is_empty() {
         holders.extend(take(conn, wanted.clone())?);
         // A holder that a caller's old snapshot does not show comes back each time, and then stands.
@@ -80,11 +84,25 @@ fn find_holders(
         let active = rivals.iter().filter(|row| !row.visible_state().has_ended());
         let (leaving, staying): (Vec<_>, Vec<_>) =
             active.partition(|row| row.is_cancelled() || Some(row.token.id) == parent);
-        leaving.iter().try_for_each(|row| free(conn, row.unique_key().unwrap_or_default(), row.token.id))?;
+        for row in leaving {
+            let key = row.unique_key().unwrap_or_default();
+            free(conn, key, row.token.id)?;
+            if Some(row.token.id) == parent {
+                parents_key = Some(key.to_owned());
+            }
+        }
         let staying: HashSet<_> = staying.iter().map(|row| row.token.id).collect();
         wanted.retain(|key, _| !staying.contains(&holders[key]));
     }
-    Ok(holders)
+    Ok((holders, parents_key))
+}
+
+/// The job as one that waits for the former holder of its key to end. Otherwise the two could run at the same time.
+fn successor_of(predecessor: JobId, job: &ValidJob) -> ValidJob {
+    let mut successor = job.clone();
+    let links = successor.links.get_or_insert_default();
+    (links.is_join, links.predecessor) = (true, Some(predecessor));
+    successor
 }
 
 /// Makes sure that a new job's payload runs, and returns the job that will run it. That is the key's holder if it has
@@ -95,10 +113,7 @@ fn replace(conn: &mut Conn<'_>, mut holder: JobId, key: &str, job: &ValidJob) ->
         free(conn, key, predecessor)?;
         holder = take(conn, [(key.to_owned(), job.id)].into())?[key];
         if holder == job.id {
-            let mut successor = job.clone();
-            let links = successor.links.get_or_insert_default();
-            (links.is_join, links.predecessor) = (true, Some(predecessor));
-            arrival::insert(conn, &[successor])?;
+            arrival::insert(conn, &[successor_of(predecessor, job)])?;
             break;
         }
     }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fusee::{
-    Action, Context, Engine, Handler, JobError, JobResult, Missed, NewJob, NewTimer, RetryPolicy, Schedule,
-    Workflow,
+    Action, Context, Engine, Handler, JobError, JobResult, JobState, Missed, NewJob, NewTimer, RetryPolicy,
+    Schedule, Workflow,
 };
 use parking_lot::Mutex;
 
@@ -22,6 +22,9 @@ crate::tests! {
         a_replacement_keeps_its_exclusive_key,
         a_repeated_firing_does_not_run_its_finished_workflow_again,
         a_workflow_can_detach_its_successor,
+        a_successor_waits_for_its_handler_and_a_retry_adds_no_other,
+        the_steps_of_two_revived_firings_have_keys_of_their_own,
+        a_join_counts_a_repeated_member_once,
     ],
 }
 
@@ -120,5 +123,55 @@ fn a_workflow_can_detach_its_successor(db: &Db) {
     });
     let _engine = Engine::builder(&db.settings(&QUICK_POLLS)).handler(handler).open().unwrap();
     wait_until("the workflow's end", || db.state(first).is_none());
-    assert_eq!(db.counts().ready, 1);
+    wait_until("its successor", || db.counts().ready == 1);
+}
+
+fn a_successor_waits_for_its_handler_and_a_retry_adds_no_other(db: &Db) {
+    let first =
+        db.enqueue(NewJob::from_json("first", "null").unique("key").retry(RetryPolicy::forever(TENTH)));
+    let (client, seen) = (db.client().clone(), Arc::<Mutex<Vec<_>>>::default());
+    let shared = seen.clone();
+    let handler = Handler::blocking(move |Blank, context| {
+        let successor = context.client().enqueue(blocking(0, &[]).unique("key"))?;
+        shared.lock().push((successor, client.jobs().get(successor)?.map(|job| job.state)));
+        if context.attempt() < 3 { Err("not yet".into()) } else { Ok(()) }
+    });
+    let _engine = db.builder("a", &QUICK_POLLS).handler(handler.for_type("first")).open().unwrap();
+    db.await_jobs_left(0);
+    let successor = db.journal.starts_of(0)[0].id;
+    assert_ne!(successor, first);
+    assert_eq!(*seen.lock(), [(successor, Some(JobState::Waiting)); 3]);
+}
+
+fn the_steps_of_two_revived_firings_have_keys_of_their_own(db: &Db) {
+    let (engine, _) = failing(db, |_| (), || JobError::give_up("no"));
+    let timer = db.client().timers().create(NewTimer::new(Blank, Schedule::every(TENTH))).unwrap();
+    let dead = wait_for("two dead firings", || db.dead_letters().first_chunk::<2>().copied());
+    db.client().timers().cancel(timer).unwrap();
+    engine.shutdown();
+    let keys = Arc::<Mutex<BTreeSet<_>>>::default();
+    let shared = keys.clone();
+    let handler = Handler::workflow(move |Blank, flow: Workflow| {
+        let keys = shared.clone();
+        flow.blocking_step("step", move |context| Ok(keys.lock().insert(context.idempotency_key())))
+    });
+    let _engine = Engine::builder(&db.settings(&QUICK_POLLS)).handler(handler).open().unwrap();
+    for (count, id) in (1..).zip(dead) {
+        db.client().jobs().apply(id, Action::Revive).unwrap();
+        wait_until("a key that is new", || keys.lock().len() == count);
+    }
+}
+
+fn a_join_counts_a_repeated_member_once(db: &Db) {
+    let [early, late] = [0, 1].map(|n| db.enqueue(blocking(n, &[]).after(Duration::from_secs(3600))));
+    let members = std::iter::repeat_n(early, 100_001).chain([late]);
+    let join = db.enqueue(blocking(2, &[]).after_all(members));
+    let _engine = db.engine(&QUICK_POLLS);
+    db.client().jobs().apply(early, Action::RunNow).unwrap();
+    db.await_jobs_left(2);
+    db.let_instances_look();
+    assert_eq!(db.state(join), Some(JobState::Waiting));
+    db.client().jobs().apply(late, Action::RunNow).unwrap();
+    db.await_jobs_left(0);
+    assert_eq!(db.journal.order(), [0, 1, 2]);
 }
