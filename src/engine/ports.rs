@@ -120,7 +120,7 @@ impl Topics<'_> {
     /// Ends a subscription, until it is declared again. Its jobs stay.
     pub fn unsubscribe(&mut self, name: &str) -> Result<()> {
         let name: SubscriptionName = name.parse()?;
-        self.client.check_reach(&self.via)?;
+        self.client.check_reach(&self.via).and(self.client.check_write(&self.via))?;
         if !self.client.store().unsubscribe(&mut self.via, &name)? {
             return Err(Error::NotFound(format!("there is no subscription named {name}")));
         }

@@ -92,6 +92,7 @@ impl Tasks<'_> {
 
     /// Removes a leftover. A task that is still declared gives [`Error::Conflict`].
     pub fn remove(&self, name: &str) -> Result<()> {
+        self.0.check_write(&Via::Engine)?;
         let task = self.get(name)?.ok_or_else(|| Error::undeclared("task", name))?;
         if !task.leftover {
             return Err(Error::Conflict(format!(
@@ -155,6 +156,7 @@ impl Tasks<'_> {
         edit: impl Fn(&mut Series, DbTime) -> Result<()> + Clone + Send + 'static,
     ) -> Result<()> {
         let id = task::id_of(&name.parse()?);
+        self.0.check_write(&Via::Engine)?;
         for tables in self.0.table_sets().all()? {
             let edit = edit.clone();
             let edit_row = move |row: &mut TimerRow, now| edit(&mut row.series, now);

@@ -29,11 +29,16 @@ impl Job for Probe {
 
 fn a_transactional_handler_that_forgets_within_is_refused(db: &Db) {
     let forgetful = with_connection_type!(db.url, C => Handler::transactional(|Probe, _: &mut C, context| {
-        Ok(context.client().enqueue(blocking(0, &[])).map(drop)?)
+        let client = context.client();
+        for refused in [client.tasks().run_now("task"), client.topics().unsubscribe("subscription")] {
+            assert_mentions(refused.unwrap_err(), &["Client::detached"]);
+        }
+        Ok(client.enqueue(blocking(0, &[])).map(drop)?)
     }));
     let engine = db.builder("a", &[(RETRY, "R1/PT0S")]).handler(forgetful).open().unwrap();
     let dead = db.await_dead(engine.client().enqueue(Probe).unwrap());
     assert_mentions(&dead.failures[0].message, &["Client::within", "Client::detached"]);
+    assert!(!dead.failures[0].message.contains("panicked"));
     assert_eq!((db.counts().total(), db.journal.order().len()), (1, 0));
 }
 
