@@ -169,7 +169,8 @@ impl Handler {
 /// Encodes a handler's value, if someone may want it. A value of no size, such as `()`, is worth storing only for
 /// someone who is known to wait, and leaving it out keeps a job with a key on the fast paths.
 pub(super) fn encoder<T: Serialize>(lease: &Lease) -> impl FnOnce(JobResult<T>) -> Returned + use<T> {
-    let is_wanted = if size_of::<T>() == 0 { lease.is_awaited() } else { lease.may_be_awaited() };
+    let flags = lease.stored_flags;
+    let is_wanted = if size_of::<T>() == 0 { flags.is_awaited() } else { flags.may_be_awaited() };
     move |result| result.and_then(|value| is_wanted.then(|| payload::encode_value(&value)).transpose())
 }
 

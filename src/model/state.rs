@@ -105,6 +105,22 @@ bitflags::bitflags! {
     }
 }
 
+impl Flags {
+    /// Whether someone waits for the job's value.
+    pub fn is_awaited(self) -> bool {
+        self.intersects(Self::KEEPS_RESULT | Self::CHILD)
+    }
+
+    /// Whether someone may want the job's value by the time that it ends. A caller can come to wait for a job that is
+    /// running, by enqueueing another with its unique key.
+    pub fn may_be_awaited(self) -> bool {
+        self.is_awaited() || self.contains(Self::HAS_KEYS)
+    }
+}
+
+/// The longest that a crash suspect waits for its turn to run. An engine with one that is due this soon is not idle.
+pub(crate) const LONGEST_DEFERRAL: std::time::Duration = std::time::Duration::from_secs(4);
+
 /// Taking over an expired lock counts as a crash until a job has this many. Beyond that only recorded starts count,
 /// because a job that merely sat in a crashed instance's queue must not become a dead letter.
 pub(crate) const TAKEOVERS_COUNTED: u32 = 2;

@@ -249,6 +249,9 @@ impl Driver {
             Answer::Saved(_, false) => self.cut_off(self.run.interrupted()),
             Answer::Saved(checkpoint, true) => {
                 self.shared.history.lock().saved(&checkpoint);
+                if checkpoint.resets_crashes {
+                    self.run.note_progress();
+                }
                 if crashes_at(&self.shared, checkpoint.records.iter().map(|record| &record.entry), true) {
                     self.cut_off(self.run.crashed());
                 }

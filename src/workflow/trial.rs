@@ -134,6 +134,7 @@ impl Trial {
     }
 
     fn committed(&self, entry: Entry) -> Verdict {
+        self.run.note_progress();
         match crashes_at(&self.shared, [&entry].into_iter(), true) {
             true => self.leave(self.run.crashed()),
             false => Verdict::Committed(entry),

@@ -29,7 +29,7 @@ const BUSY_LIMIT: Duration = Duration::from_secs(30);
 pub(crate) enum Verb {
     /// With its value as JSON, if it has one.
     Complete(Option<Arc<str>>),
-    /// Without a number of `retries`, the job's retry policy decides, and so it does for a missing delay.
+    /// Without a number of `retries`, the job's retry policy decides, and gives a missing delay. With one, that is zero.
     Fail {
         error: String,
         retries: Option<u32>,
@@ -217,8 +217,7 @@ impl Replies {
         let outcome = match &reply.verb {
             &Verb::Extend(lock_time) => return Write::Renew(lock_time),
             Verb::Complete(value) => {
-                let is_wanted = lock.flags.intersects(Flags::KEEPS_RESULT | Flags::CHILD | Flags::HAS_KEYS);
-                RunOutcome::Finished(value.clone().filter(|_| is_wanted))
+                RunOutcome::Finished(value.clone().filter(|_| lock.flags.may_be_awaited()))
             }
             Verb::Fail { error, retries, delay } => {
                 let by_policy = outcome::delay_after(

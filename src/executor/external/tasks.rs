@@ -126,7 +126,7 @@ impl Delivery {
                 return Err(outcome::deferred(1));
             }
         }
-        Ok(record.or(job.flags.contains(Flags::RECORDS_START).then_some(job.crashes)))
+        Ok(suspects::start_to_record(record, job.flags, job.crashes))
     }
 
     fn give_back(&mut self, token: LockToken) {

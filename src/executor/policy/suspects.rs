@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use crate::job::JobId;
+use crate::model::Flags;
 
 /// The lowest count that only a real start can have written.
 const STARTED: u32 = 3;
@@ -63,6 +64,11 @@ pub(crate) fn start_rule(crashes: u32, at_most_once: bool) -> StartRule {
         0 | 1 => StartRule::MayStart { record: None, isolation },
         _ => StartRule::MayStart { record: Some(crashes + 1), isolation },
     }
+}
+
+/// The count of crashes to commit before a job starts, given what its [`StartRule`] records. `None` if nothing need be.
+pub(crate) fn start_to_record(record: Option<u32>, flags: Flags, crashes: u32) -> Option<u32> {
+    record.or(flags.contains(Flags::RECORDS_START).then_some(crashes))
 }
 
 /// Keeps a suspect that must run alone apart from the others.

@@ -59,7 +59,7 @@ pub(crate) struct LeaseFlags {
     pub cancelled: AtomicBool,
     /// The workflow has mail or has been cancelled, and has not looked since.
     pub notified: AtomicBool,
-    /// The workflow was a suspect, and has made a checkpoint since.
+    /// A checkpoint has cleared the workflow's count of crashes.
     pub has_progressed: AtomicBool,
     /// The handler was told to stop for a reason that is not the job's fault.
     pub interrupted: AtomicBool,
@@ -73,17 +73,6 @@ pub(crate) struct LeaseFlags {
 impl Lease {
     pub fn is_valid(&self, now: Instant) -> bool {
         !self.flags.lost.load(SeqCst) && !self.valid_until.has_passed(now)
-    }
-
-    /// Whether someone waits for the job's value.
-    pub fn is_awaited(&self) -> bool {
-        self.stored_flags.intersects(Flags::KEEPS_RESULT | Flags::CHILD)
-    }
-
-    /// Whether someone may want the job's value by the time that it ends. A caller can come to wait for a job that is
-    /// running, by enqueueing another with its unique key.
-    pub fn may_be_awaited(&self) -> bool {
-        self.is_awaited() || self.stored_flags.contains(Flags::HAS_KEYS)
     }
 
     pub fn has_history(&self) -> bool {

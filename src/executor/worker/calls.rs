@@ -163,11 +163,6 @@ fn count_as_finished(group: Vec<Run>, Committed { value, wake_hints }: Committed
 }
 
 impl Run {
-    /// Ends a job whose transaction was rolled back for another's sake, which uses no attempt.
-    fn give_way(mut self) {
-        self.ending = Ending::Outcome(outcome::interrupted(&self.job.lease, self.handler()));
-    }
-
     fn has_timed_out(&self) -> bool {
         self.job.lease.flags.timeout_at.has_passed(Instant::now())
     }
@@ -226,8 +221,8 @@ impl Calls {
             NotCommitted::Work { error: None, .. } => self.0.push(group),
             // Dropping a run releases its job. The store refuses that if the lock is lost, and ends a cancelled job.
             NotCommitted::LockLost(places) => self.repeat_without(group, &places, drop),
-            NotCommitted::RowHeld(places) => self.repeat_without(group, &places, Run::give_way),
-            NotCommitted::Conflict(_) => group.into_iter().for_each(Run::give_way),
+            NotCommitted::RowHeld(places) => self.repeat_without(group, &places, |mut run| run.give_way()),
+            NotCommitted::Conflict(_) => group.iter_mut().for_each(Run::give_way),
             NotCommitted::Work { cut_off: true, .. } | NotCommitted::Commit { cut_off: true, .. }
                 if is_excused =>
             {

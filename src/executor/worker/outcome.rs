@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use crate::executor::policy::OUTCOME_UNKNOWN;
 use crate::executor::state::{JobSource, Lease, Registered, Returned};
 use crate::job::{ErrorKind, Failure, JobError, JobId, JobType, RetryPolicy};
-use crate::model::RunOutcome;
+use crate::model::{LONGEST_DEFERRAL, RunOutcome};
 use crate::time::format_duration;
 
 pub(crate) fn outcome_of(
@@ -53,9 +53,10 @@ pub(crate) fn interrupted(lease: &Lease, handler: &Registered) -> RunOutcome {
 /// instance.
 ///
 /// The more suspects there are, the longer each waits. Thousands that were claimed and given back several times a second
-/// would leave the database no time for work. The delay must stay under 5 s, or the engine would count as idle meanwhile.
+/// would leave the database no time for work.
 pub(crate) fn deferred(suspects: usize) -> RunOutcome {
-    RunOutcome::Deferred(Duration::from_millis(fastrand::u64(100..(4 * suspects as u64).clamp(500, 4000))))
+    let longest = (4 * suspects as u64).clamp(500, LONGEST_DEFERRAL.as_millis() as u64);
+    RunOutcome::Deferred(Duration::from_millis(fastrand::u64(100..longest)))
 }
 
 /// A handler's connection died. That spends no attempt, but it counts as a crash in case the handler is the cause.

@@ -47,7 +47,7 @@ pub(crate) fn run(words: &[String], payload: String, attempt: &Attempt) -> Retur
         .env("FUSEE_TENANT", lease.tenant.as_ref().map_or("", |tenant| tenant.as_str()))
         .env("FUSEE_METADATA", lease.metadata.as_deref().unwrap_or("{}"))
         .stdin(Stdio::piped())
-        .stdout(if lease.is_awaited() { Stdio::piped() } else { Stdio::inherit() })
+        .stdout(if lease.stored_flags.is_awaited() { Stdio::piped() } else { Stdio::inherit() })
         .stderr(Stdio::piped())
         .process_group(0)
         .spawn()

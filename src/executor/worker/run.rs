@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
-use crate::executor::policy::{Isolation, StartRule};
+use crate::executor::policy::{Isolation, StartRule, suspects};
 use crate::executor::signal::catch_panic_async;
 use crate::executor::state::{
     Attempt, ExecutorState, JobSource, Outcome, OwnCommit, OwnTransaction, OwnWrite, QueuedJob, Registered,
@@ -12,7 +12,7 @@ use crate::executor::state::{
 };
 use crate::executor::worker::outcome;
 use crate::job::{Placement, Series, TaskName};
-use crate::model::{Flags, RunOutcome, WakeHints};
+use crate::model::{RunOutcome, WakeHints};
 
 /// A faulty timer is postponed and not put aside for good, because another instance may know its zone or its syntax.
 const FAULTY_RECHECK: Duration = Duration::from_secs(600);
@@ -70,11 +70,9 @@ impl Run {
         }
     }
 
-    /// The count of crashes to record with the start, if the start must be recorded at all.
     fn start_to_record(&self) -> Option<u32> {
         let lease = &self.job.lease;
-        self.crashes_if_started()
-            .or(lease.stored_flags.contains(Flags::RECORDS_START).then_some(lease.crashes))
+        suspects::start_to_record(self.crashes_if_started(), lease.stored_flags, lease.crashes)
     }
 
     pub fn may_start(&self) -> bool {
@@ -227,9 +225,7 @@ impl Run {
         let result = span.around(catch_panic_async(until_stopped)).await;
         match attempt.own_commit.and_then(|own_commit| own_commit.close()) {
             Some(OwnWrite::Made(_, wake_hints)) => self.end_after_own_write(result, wake_hints).await,
-            Some(OwnWrite::Refused) => {
-                self.ending = Ending::Outcome(outcome::interrupted(&self.job.lease, self.handler()))
-            }
+            Some(OwnWrite::Refused) => self.give_way(),
             Some(OwnWrite::Begun | OwnWrite::Failed(_)) => {
                 self.end_with(result.and(Err(OwnCommit::NOT_COMMITTED.into())))
             }
@@ -242,7 +238,8 @@ impl Run {
         let (lease, source) = (&self.job.lease, Some(self.source()).filter(|it| it.memory.is_none())?);
         let owned = lease.clone();
         OwnCommit::new(&source.store, lease.token, move |value| {
-            let is_wanted = owned.is_awaited() || owned.may_be_awaited() && &*value != "null";
+            let flags = owned.stored_flags;
+            let is_wanted = flags.is_awaited() || flags.may_be_awaited() && &*value != "null";
             owned.ending(RunOutcome::Finished(is_wanted.then_some(value)))
         })
     }
@@ -275,6 +272,11 @@ impl Run {
         self.ending = Ending::Settled;
     }
 
+    /// Ends a job whose transaction was rolled back through no fault of its own, which uses no attempt.
+    pub fn give_way(&mut self) {
+        self.ending = Ending::Outcome(outcome::interrupted(&self.job.lease, self.handler()));
+    }
+
     pub fn handler(&self) -> &Registered {
         &self.state.handlers[self.job.lease.handler]
     }
@@ -297,8 +299,7 @@ impl Run {
     }
 
     fn attempt(&self) -> Attempt {
-        let (lease, source) = (&self.job.lease, self.source());
-        let handler = &self.state.handlers[lease.handler];
+        let (lease, source, handler) = (&self.job.lease, self.source(), self.handler());
         Attempt {
             lease: lease.clone(),
             transaction: handler.database.map(|_| OwnTransaction { is_foreign: source.is_foreign }),

@@ -12,7 +12,8 @@ use crate::store::{Committed, NotCommitted, Transaction};
 
 type Step = Box<dyn TransactionalStep>;
 type SharedSteps = Company<Step, Arc<Checkpoint>>;
-/// `None` if the workflow had to stop before there was a connection. Work that ends without an error must not commit.
+/// `None` if the workflow had to stop before there was a connection. [`NotCommitted::Work`] has no error if the step was
+/// withheld, or if another step is at fault.
 type Ended = Option<Result<Committed<Arc<Checkpoint>>, NotCommitted<Option<JobError>>>>;
 
 impl WorkflowRun {

@@ -47,9 +47,14 @@ impl WorkflowRun {
         let is_suspect =
             self.lease().crashes > 0 && !self.handler().at_most_once && !checkpoint.records.is_empty();
         Checkpoint {
-            resets_crashes: is_suspect && !self.lease().flags.has_progressed.swap(true, SeqCst),
+            resets_crashes: is_suspect && !self.lease().flags.has_progressed.load(SeqCst),
             ..checkpoint
         }
+    }
+
+    /// Notes that such a checkpoint has committed. Later ones need not clear the count, and so can take the fast path.
+    pub fn note_progress(&self) {
+        self.lease().flags.has_progressed.store(true, SeqCst);
     }
 
     /// Commits a checkpoint together with those of other workflows. False if it will never be written.
@@ -118,10 +123,7 @@ impl WorkflowRun {
 
     /// The outcome of a workflow that does not know what its last commit did.
     pub fn crashed(&self) -> RunOutcome {
-        match self.lease().flags.has_progressed.load(SeqCst) {
-            true => outcome::cut_off(self.lease(), Some(1)),
-            false => outcome::cut_off(self.lease(), self.recorded_crashes),
-        }
+        outcome::cut_off(self.lease(), self.recorded_crashes)
     }
 
     /// Whether the workflow has been notified of mail or of its cancellation since this was last asked.

@@ -32,9 +32,13 @@ impl Draft<'_> {
     }
 
     /// A handler that reports an outcome has not crashed its instance, so the count starts again.
+    ///
+    /// An owner counts from its claim. A checkpoint may have cleared the count since, even one whose answer was lost, and
+    /// only the row shows that. Bringing the old count back would make a dead letter of a workflow that is getting on.
     fn crashes_after(&self, outcome: &RunOutcome) -> u32 {
         match *outcome {
-            RunOutcome::Released { crashes } | RunOutcome::ConnectionLost { crashes } => crashes,
+            RunOutcome::Released { crashes } => crashes.min(self.row.crashes),
+            RunOutcome::ConnectionLost { crashes } => crashes.min(self.row.crashes + 1),
             RunOutcome::Deferred(_) => self.row.crashes,
             _ => 0,
         }

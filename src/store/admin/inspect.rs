@@ -112,7 +112,7 @@ fn read_info(row: &dyn Row, bookmark: Bookmark) -> QueryResult<JobInfo> {
 /// Whether any of these jobs is due, locked or not. The job pool's two kinds are asked about in one statement, so that
 /// no job slips by as it changes from one to the other.
 ///
-/// Crash suspects that were deferred, which is for under a second, and rechecks that found a row held count as due.
+/// Crash suspects that were deferred, and rechecks that found a row held count as due.
 /// They wait for no outside event, so an engine with any of them is not idle.
 pub(crate) fn has_due_jobs(
     conn: &mut Conn<'_>,
@@ -135,7 +135,7 @@ pub(crate) fn has_due_jobs(
                 "queue NOT IN (SELECT p.queue FROM {ports} p WHERE p.is_stopped = 1)
                  AND (tenant IS NULL OR tenant NOT IN (SELECT t.name FROM {tenants} t WHERE t.is_stopped = 1))
                  AND (state IN ({State::Async}, {State::TenantAsync})
-                    OR (state IN ({State::Timer}, {State::TenantTimer}) AND due_at <= {now} + 5000000
+                    OR (state IN ({State::Timer}, {State::TenantTimer}) AND due_at <= {now} + {LONGEST_DEFERRAL}
                         AND (due_at <= {now} OR crashes > 0))
                     OR ((state IN ({State::Waiting}, {State::KeyTimer}, {State::Joining})
                         OR state IN ({State::Timer}, {State::TenantTimer}) AND flags & {Flags::PARKED} <> 0) AND ",

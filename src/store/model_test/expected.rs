@@ -83,6 +83,7 @@ pub enum End {
     Defer(u32),
     Release {
         crashes: u32,
+        is_a_crash: bool,
     },
     Die,
     Park(u32),
@@ -296,7 +297,7 @@ impl Expected {
         let job = self.job(id);
         job.unlock();
         job.crashes = match end {
-            End::Release { crashes } => crashes,
+            End::Release { crashes, is_a_crash } => crashes.min(job.crashes + u32::from(is_a_crash)),
             End::Defer(_) => job.crashes,
             _ => 0,
         };

@@ -230,8 +230,13 @@ impl Game {
             8 => (RunOutcome::Retry(failure, HOUR * hours), End::Retry(hours)),
             9 => (RunOutcome::Snoozed(HOUR * hours), End::Snooze(hours)),
             10 => (RunOutcome::Deferred(HOUR * hours), End::Defer(hours)),
-            11 if self.one_in(2) => (RunOutcome::ConnectionLost { crashes: 4 }, End::Release { crashes: 4 }),
-            11 => (RunOutcome::Released { crashes: claim.crashes }, End::Release { crashes: claim.crashes }),
+            11 if self.one_in(2) => {
+                (RunOutcome::ConnectionLost { crashes: 4 }, End::Release { crashes: 4, is_a_crash: true })
+            }
+            11 => {
+                let crashes = claim.crashes;
+                (RunOutcome::Released { crashes }, End::Release { crashes, is_a_crash: false })
+            }
             _ => (RunOutcome::Dead(failure), End::Die),
         };
         (Write::End(outcome, claim.plan.map(Box::new)), Some(end))

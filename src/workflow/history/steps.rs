@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{History, Phase, Slot};
+use super::{Call, History, Phase, Slot};
 use crate::executor::StepAttempt;
 use crate::job::{Due, JobId};
 use crate::model::{Checkpoint, Detail, Entry, Record, Stage, StepKey, StepKind};
@@ -27,7 +27,7 @@ impl History {
             return false;
         }
         while let Some(key) = self.queued.pop_front() {
-            let call = self.slots.get_mut(&key).and_then(|slot| slot.call.as_mut());
+            let call = self.call_mut(&key);
             let Some(call) = call.filter(|call| call.phase == Phase::Queued) else { continue };
             let entry =
                 |stage, text: Option<String>| Entry::new(key.clone(), call.kind, stage, text.map(Arc::from));
@@ -53,9 +53,7 @@ impl History {
 
     /// A step's attempt goes to the pool, where dropping the step cannot stop it.
     pub fn runs_on_pool(&mut self, attempt: &Arc<StepAttempt>) {
-        if let Some(call) = self.slots.get_mut(&attempt.key).and_then(|slot| slot.call.as_mut()) {
-            call.on_pool = Some(attempt.clone());
-        }
+        self.update_call(&attempt.key, |call| call.on_pool = Some(attempt.clone()));
     }
 
     /// The checkpoint for a transactional step, which has its place among the endings from now on. While it is unknown
@@ -80,8 +78,7 @@ impl History {
 
     pub fn end_attempt(&mut self, key: &StepKey, verdict: Verdict) {
         self.running -= 1;
-        let call =
-            self.slots.get_mut(key).and_then(|slot| slot.call.as_mut()).expect("a running step is awaited");
+        let call = self.call_mut(key).expect("a running step is awaited");
         let (is_dropped, kind) =
             (call.on_pool.take().is_some_and(|attempt| attempt.is_withdrawn()), call.kind);
         call.phase = Phase::Idle;
@@ -117,8 +114,12 @@ impl History {
         self.queued.push_back(key.clone());
     }
 
-    fn update_call(&mut self, key: &StepKey, update: impl FnOnce(&mut super::Call)) {
-        self.slots.get_mut(key).and_then(|slot| slot.call.as_mut()).map(update);
+    pub(super) fn call_mut(&mut self, key: &StepKey) -> Option<&mut Call> {
+        self.slots.get_mut(key)?.call.as_mut()
+    }
+
+    fn update_call(&mut self, key: &StepKey, update: impl FnOnce(&mut Call)) {
+        self.call_mut(key).map(update);
     }
 
     /// An entry for a known step, which keeps its count of attempts and its child.

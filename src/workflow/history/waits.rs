@@ -173,7 +173,6 @@ impl History {
         let occurrence = *self.waits.receivers[&name].first().expect("a name with no receiver is removed");
         let message = self.waits.take_message(&name).expect("it has just been looked at");
         self.receive(&StepKey { name, occurrence }, message);
-        self.waits.has_signal_in_hand = true;
     }
 
     fn receive_child(&mut self) {
@@ -213,7 +212,7 @@ impl History {
     pub fn hear(&mut self, now: DbTime, mail: HashMap<Arc<str>, Mail>) {
         self.waits.news = Some((now, mail));
         for key in std::mem::take(&mut self.waits.arming) {
-            let call = self.slots.get_mut(&key).and_then(|slot| slot.call.as_mut());
+            let call = self.call_mut(&key);
             let Some(call) = call.filter(|call| call.phase == Phase::Unarmed) else { continue };
             let (due_at, retry) = (call.limit.map(|limit| limit.time(now)), call.retry.take());
             // The next attempt may be transactional, and supersede this entry in a commit of its own.

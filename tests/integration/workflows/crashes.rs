@@ -1,19 +1,25 @@
 //! Kills and freezes an instance at each commit of a workflow in turn, and crashes its database.
 
+use diesel::connection::SimpleConnection;
 use rustix::process::Signal as Unix;
 
 use super::*;
 use crate::support::process::Process;
 use crate::support::proxy::Proxy;
 use crate::support::saga::{EFFECTS, RESULT, Saga, StepRun};
-use crate::support::{LOCK, NO_POLLING, TIMER_LOCK, TIMER_WAIT, URL, WAIT, size, wait_for};
+use crate::support::{LOCK, NO_POLLING, TIMER_LOCK, TIMER_WAIT, URL, WAIT, assert_mentions, size, wait_for};
 
 crate::tests! {
-    all: [a_crash_at_any_commit_changes_nothing, a_takeover_at_any_commit_changes_nothing],
+    all: [
+        a_crash_at_any_commit_changes_nothing,
+        a_takeover_at_any_commit_changes_nothing,
+        a_shutdown_does_not_bring_back_the_crashes_that_a_step_has_cleared,
+    ],
     servers: [
         workflows_finish_when_the_database_restarts_during_their_recovery,
         a_checkpoint_whose_answer_is_lost_is_written_once,
     ],
+    postgres: [a_step_that_always_loses_its_connection_ends_as_a_dead_letter],
 }
 
 const SETTINGS: [Setting<'_>; 4] = [(LOCK, "1000"), (TIMER_LOCK, "1000"), (WAIT, "20"), (TIMER_WAIT, "20")];
@@ -139,4 +145,32 @@ fn a_checkpoint_whose_answer_is_lost_is_written_once(db: &Db) {
     assert!(proxy.has_fallen_silent());
     assert_eq!(log.lines(), ["from the top", "started", "go", "second"]);
     assert_eq!(db.steps(id).len(), 2);
+}
+
+/// The server ends the session after the step's code has returned its value, so each start prepares a checkpoint.
+fn a_step_that_always_loses_its_connection_ends_as_a_dead_letter(db: &Db) {
+    let (id, log) = (db.start(0), Log::new());
+    let _engine = db.running(move |_, flow| {
+        flow.transactional_step("step", move |connection: &mut diesel::PgConnection, _| {
+            log.add("step");
+            _ = connection.batch_execute("SELECT pg_terminate_backend(pg_backend_pid())");
+            Ok(())
+        })
+    });
+    assert_mentions(db.error(id), &["the job crashed"]);
+    assert_eq!(log.count("step"), 5);
+}
+
+fn a_shutdown_does_not_bring_back_the_crashes_that_a_step_has_cleared(db: &Db) {
+    let (id, log) = (db.start(0), Log::new());
+    db.sql("UPDATE {}jobs SET crashes = 4");
+    let engine = db.running(async move |_, flow| -> JobResult {
+        loop {
+            log.step(&flow, "step").await?;
+        }
+    });
+    wait_until("a committed step", || log.count("step") > 1);
+    engine.shutdown();
+    assert_eq!(db.state(id), Some(JobState::Ready));
+    assert_eq!(db.numbers("SELECT COUNT(*) AS n FROM {}jobs WHERE crashes = 0"), [1]);
 }
