@@ -52,6 +52,7 @@ pub fn read(db: &Db, file: &str) -> String {
 }
 
 fn only_run_and_migrate_create_tables(db: &Db) {
+    db.keep_to_one_node();
     for arguments in [&["status"][..], &["enqueue", "job"]] {
         assert_mentions(exits_with(1, fusee(db, &[]).args(arguments)).1, &["there ", "fusee migrate"]);
     }

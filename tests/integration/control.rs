@@ -263,6 +263,7 @@ fn a_suspended_join_remembers_a_cancelled_job(db: &Db) {
 }
 
 fn an_open_transaction_on_a_join_or_a_unique_key_holds_up_no_other_outcome(db: &Db) {
+    db.keep_to_one_node();
     let ids = db.enqueue_many([blocking(0, &[Step::Gate]), blocking(1, &[Step::Gate]).unique("k")]);
     let join = db.enqueue(blocking(9, &[]).after_all([ids[0]]));
     let _engine = db.engine(&QUICK);

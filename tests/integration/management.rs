@@ -94,6 +94,7 @@ fn a_cancelled_handler_is_told_on_another_instance(db: &Db) {
 }
 
 fn a_deadline_or_its_cancellation_wins_and_the_caller_learns_which(db: &Db) {
+    db.keep_to_one_node();
     let engine = db.engine(&[]);
     let mut connection = db.connect();
     let mut too_late = Vec::new();

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use fusee::{Engine, Error, Handler, JobState, RetryPolicy};
+use fusee::{Client, Engine, Error, Handler, JobState, RetryPolicy};
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::Semaphore;
 use tokio::task::{LocalSet, spawn_blocking, spawn_local};
@@ -149,7 +149,15 @@ fn async_calls_leave_any_runtime_free_while_they_wait(db: &Db) {
         client.tenants_async().set_weight("acme", 3).await.unwrap();
         assert_eq!(client.tenants_async().get("acme").await.unwrap().settings.weight, 3);
         let engine = db.builder("a", &[]).open_async().await.unwrap();
-        engine.client().enqueue_async(Blank).await.unwrap();
+        let other = Client::connect_async(&db.settings(&[])).await.unwrap();
+        for commits in [false, true] {
+            let within = other.clone();
+            let work = move |connection: &mut diesel::SqliteConnection| {
+                let id = within.within(connection).enqueue(Blank)?;
+                commits.then_some(id).ok_or(Error::Invalid("it is rolled back".to_owned()))
+            };
+            assert_eq!(other.transaction_async(work).await.is_ok(), commits);
+        }
         engine.wait_until_idle_async().await.unwrap();
         assert_eq!(engine.stats().finished, 1);
         engine.shutdown_async().await;

@@ -126,6 +126,7 @@ fn a_job_that_is_cancelled_before_the_shared_commit_leaves_no_writes(db: &Db) {
 }
 
 fn a_job_whose_row_is_held_holds_up_no_neighbour(db: &Db) {
+    db.keep_to_one_node();
     let holder = Arc::new(Mutex::new(db.connect()));
     holder.lock().begin();
     let (client, holding) = (db.client().clone(), holder.clone());

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fusee::{Handler, Job, JobError, JobResult, NewJob, Signal, StepState, TestEngine, Workflow};
+use fusee::{Action, Handler, Job, JobError, JobResult, NewJob, Signal, StepState, TestEngine, Workflow};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
@@ -49,6 +49,36 @@ fn a_workflow_of_thirty_days_can_be_crashed_at_any_step() {
             assert_eq!((runs[crashed], runs.values().sum::<u32>()), (runs_of_crashed, runs_of_crashed + 2));
         }
     }
+}
+
+#[test]
+fn waits_and_deadlines_can_be_given_as_times() {
+    let began = Arc::new(std::sync::OnceLock::<chrono::DateTime<chrono::Utc>>::new());
+    let shared = began.clone();
+    let timed = move |Order(n): Order, flow: Workflow| {
+        let began = *shared.get().unwrap();
+        async move {
+            flow.deadline_at(began + 5 * DAY);
+            flow.sleep_until("sleep", began + DAY).await?;
+            let woke = flow.now("woke").await?;
+            let answer = flow.signal_until::<bool>("answer", began + n * DAY).await?;
+            Ok((woke, answer, flow.now("end").await?))
+        }
+    };
+    let mut test = TestEngine::new(|engine| engine.handler(Handler::workflow(timed)));
+    let began = *began.get_or_init(|| test.now());
+    let [silent, answered, late] =
+        [3, 4, 9].map(|days| test.client().enqueue(NewJob::new(Order(days)).keep_result()).unwrap());
+    test.advance(2 * DAY);
+    test.client().signal(answered, Signal::new("answer", true)).unwrap();
+    test.advance(4 * DAY);
+    let value = |test: &TestEngine, id| test.client().wait_for::<(_, Option<bool>, _)>(id, Duration::ZERO);
+    assert_eq!(value(&test, silent).unwrap(), (began + DAY, None, began + 3 * DAY));
+    assert_eq!(value(&test, answered).unwrap(), (began + DAY, Some(true), began + 2 * DAY));
+    assert!(value(&test, late).unwrap_err().to_string().contains("deadline"));
+    test.client().jobs().apply(late, Action::Revive).unwrap();
+    test.advance(Duration::ZERO);
+    assert!(value(&test, late).unwrap_err().to_string().contains("deadline"));
 }
 
 /// A workflow's code as data. Each number is unique in its program, and names a step.

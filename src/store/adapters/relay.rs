@@ -15,7 +15,6 @@ use crate::config::DatabaseKind;
 use crate::error::Result;
 use crate::job::ValidJob;
 use crate::store::handle::Store;
-use crate::store::rows::insert;
 use crate::store::sql::driver::{AsConnection, Driver, DriverRef};
 use crate::store::sql::fault::connection_lost;
 use crate::store::sql::{Row, Statement};
@@ -57,7 +56,7 @@ impl Store {
         work: impl FnOnce(&mut dyn AsConnection, Vec<ValidJob>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let mut adapter = connection.adapter().0;
-        if !adapter.is_in_transaction() || !insert::is_one_statement(self.backend, &jobs) {
+        if !adapter.is_in_transaction() || !self.is_bare_insert(&jobs) {
             drop(adapter);
             return self.relay(connection, |connection| work(connection, jobs)).await;
         }

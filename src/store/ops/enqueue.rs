@@ -60,6 +60,12 @@ impl Store {
         .map_err(|error| in_doubt(error, ids))
     }
 
+    /// Whether these jobs take one statement on a caller's connection, with none before or after it. On Galera, each
+    /// statement must know whether it is in a transaction, which takes more.
+    pub(in crate::store) fn is_bare_insert(&self, jobs: &[ValidJob]) -> bool {
+        insert::is_one_statement(self.backend, jobs) && !self.connections.scope.server.is_galera
+    }
+
     /// As [`Store::insert`] on the caller's connection. It announces these kinds with the caller's commit.
     pub fn insert_on(
         &self,
@@ -75,7 +81,7 @@ impl Store {
             self.clock(&mut Via::Engine)?;
         }
         let commits_by_itself = !conn.is_in_transaction();
-        let stored = match insert::is_one_statement(conn.backend, jobs) && !conn.scope.server.is_galera {
+        let stored = match self.is_bare_insert(jobs) {
             true => arrival::enqueue(conn, jobs),
             false => conn.atomically(|conn| arrival::enqueue(conn, jobs)),
         };

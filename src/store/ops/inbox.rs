@@ -46,8 +46,8 @@ impl Store {
     /// Takes the next batch in, and says whether the pass goes on. It ends with an error if it had to leave a row.
     pub fn take_from_inbox(&self, pass: &mut InboxPass) -> Result<bool> {
         let InboxPass { after, batch_size, .. } = *pass;
-        // A batch's error is returned as a value. Inside the transaction in which `Store::call` repeats its work, that would
-        // commit the deletion of the rows without their jobs.
+        // A batch's error is returned as a value, so this cannot be `Store::call`. That repeats its work inside a transaction,
+        // which would commit the deletion of the rows without their jobs.
         let (seqs, taken) =
             self.connections.call(Caller::Client, Access::Write, self.connections.timeout, move |conn| {
                 let mut seqs = Vec::new();

@@ -59,8 +59,8 @@ pub(crate) struct Committed<T> {
 
 /// Why a transaction is not known to have committed.
 ///
-/// With `cut_off`, its connection died or turned read-only, or a cluster ended it. The error may then be the database's fault, and a commit
-/// may have gone through.
+/// With `cut_off`, its connection died or turned read-only, or a cluster ended it. The error may then be the database's
+/// fault, and a commit may have gone through.
 pub(crate) enum NotCommitted<E> {
     Work {
         error: E,
@@ -100,44 +100,15 @@ impl Store {
         let mut transaction = Transaction { conn: loan.conn(&self.connections.scope), is_shared: false };
         let result = work(&mut transaction);
         let longest_wait = if transaction.is_shared { SHARED_WAIT } else { limit / 2 };
-        let finish = result.as_ref().ok().map(|value| Vec::from_iter(finish(value)));
-        let ending = self.connections.limited(&turn.checkout, limit, move |scope| {
-            let conn = &mut loan.conn(scope);
-            let has_failed = finish.is_none();
-            let commit_result =
-                finish.map_or(Ok(Fence::Lost(Vec::new())), |finish| commit(conn, &finish, longest_wait));
-            let abort = match &commit_result {
-                Err(error) if Fault::of(error) == Fault::Deadlock => {
-                    scope.server.is_galera.then_some(Abort::Conflict)
-                }
-                Ok(_) if !has_failed => None,
-                _ => conn.backend.abort(conn),
-            };
-            // An abort may have cut one of the application's cached reads short, and libmariadb would hang on its next use.
-            let may_hang = has_failed && abort.is_some();
-            let is_fit = tidy_up(conn, matches!(commit_result, Ok(Fence::Passed))).is_ok();
-            let wake_hints = conn.wake_hints;
-            if is_fit && !may_hang {
+        let writes = result.as_ref().ok().map(|value| Vec::from_iter(finish(value)));
+        let closing = self.connections.limited(&turn.checkout, limit, move |scope| {
+            let closing = close(&mut loan.conn(scope), writes.as_deref(), longest_wait);
+            if closing.is_reusable {
                 loan.give_back();
             }
-            // The database may be writable again when the connection is tested, so the error counts as evidence too.
-            let cut_off = !is_fit
-                || abort == Some(Abort::Unexplained)
-                || commit_result.as_ref().is_err_and(|error| Fault::of(error) == Fault::ReadOnly);
-            Ok((commit_result.map_err(Error::from), cut_off, abort, wake_hints))
+            Ok(closing)
         });
-        let (commit_result, cut_off, abort, wake_hints) =
-            ending.unwrap_or_else(|error| (Err(error), true, None, WakeHints::default()));
-        Ok(Some(match (result, commit_result) {
-            (result, _) if abort == Some(Abort::Conflict) && !cut_off => {
-                Err(NotCommitted::Conflict(result.err()))
-            }
-            (Ok(value), Ok(Fence::Passed)) => Ok(Committed { value, wake_hints }),
-            (Ok(_), Ok(Fence::Held(places))) => Err(NotCommitted::RowHeld(places)),
-            (Ok(_), Ok(Fence::Lost(places))) => Err(NotCommitted::LockLost(places)),
-            (Ok(_), Err(error)) => Err(NotCommitted::Commit { error, cut_off }),
-            (Err(error), _) => Err(NotCommitted::Work { error, cut_off }),
-        }))
+        Ok(Some(closing.unwrap_or_else(Closing::abandoned).with_result(result)))
     }
 
     /// Makes an owner's write in the caller's open transaction, and returns whom to wake once that has committed. `None`
@@ -191,6 +162,65 @@ impl Store {
             NotCommitted::Commit { error, .. } => enqueue::in_doubt(error, Vec::new()).into(),
             NotCommitted::LockLost(_) | NotCommitted::RowHeld(_) => unreachable!("it names no job"),
         })
+    }
+}
+
+/// How a transaction has ended on the server.
+struct Closing {
+    fence: Result<Fence>,
+    abort: Option<Abort>,
+    cut_off: bool,
+    /// Whether its connection may go back to the pool.
+    is_reusable: bool,
+    wake_hints: WakeHints,
+}
+
+impl Closing {
+    /// The server has not answered in time.
+    fn abandoned(error: Error) -> Self {
+        Self {
+            fence: Err(error),
+            abort: None,
+            cut_off: true,
+            is_reusable: false,
+            wake_hints: WakeHints::default(),
+        }
+    }
+
+    fn with_result<T, E>(self, result: Result<T, E>) -> Result<Committed<T>, NotCommitted<E>> {
+        let Self { fence, abort, cut_off, wake_hints, .. } = self;
+        match (result, fence) {
+            (result, _) if abort == Some(Abort::Conflict) && !cut_off => {
+                Err(NotCommitted::Conflict(result.err()))
+            }
+            (Ok(value), Ok(Fence::Passed)) => Ok(Committed { value, wake_hints }),
+            (Ok(_), Ok(Fence::Held(places))) => Err(NotCommitted::RowHeld(places)),
+            (Ok(_), Ok(Fence::Lost(places))) => Err(NotCommitted::LockLost(places)),
+            (Ok(_), Err(error)) => Err(NotCommitted::Commit { error, cut_off }),
+            (Err(error), _) => Err(NotCommitted::Work { error, cut_off }),
+        }
+    }
+}
+
+/// Commits with these writes, or rolls back. There are none if the application's code has failed.
+fn close(conn: &mut Conn<'_>, writes: Option<&[(LockToken, Write)]>, longest_wait: Duration) -> Closing {
+    let has_failed = writes.is_none();
+    let fence = writes.map_or(Ok(Fence::Lost(Vec::new())), |writes| commit(conn, writes, longest_wait));
+    let fault = fence.as_ref().err().map(Fault::of);
+    let abort = match fault {
+        Some(Fault::Deadlock) => conn.scope.server.is_galera.then_some(Abort::Conflict),
+        None if !has_failed => None,
+        _ => conn.backend.abort(conn),
+    };
+    let is_fit = tidy_up(conn, matches!(fence, Ok(Fence::Passed))).is_ok();
+    Closing {
+        fence: fence.map_err(Error::from),
+        abort,
+        // The database may be writable again when the connection is tested, so the error counts as evidence too.
+        cut_off: !is_fit || abort == Some(Abort::Unexplained) || fault == Some(Fault::ReadOnly),
+        // An abort may have cut one of the application's cached reads short, and libmariadb would hang on its next use.
+        is_reusable: is_fit && !(has_failed && abort.is_some()),
+        wake_hints: conn.wake_hints,
     }
 }
 

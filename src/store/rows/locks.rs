@@ -20,8 +20,8 @@ pub(crate) enum Lock {
 pub(crate) fn try_hold(conn: &mut Conn<'_>, lock: Lock) -> QueryResult<bool> {
     let sql = conn.sql("SELECT id FROM {locks} WHERE id = ? {skip_locked}", values![lock as i64]);
     let is_held = conn.optional_row(sql, |_| Ok(()))?.is_some();
-    if is_held && conn.scope.server.is_galera {
-        touch(conn, lock)?;
+    if is_held {
+        extend(conn, lock)?;
     }
     Ok(is_held)
 }
@@ -32,12 +32,13 @@ pub(crate) fn exclusively(
     conn: &mut Conn<'_>,
     mut work: impl FnMut(&mut Conn<'_>) -> QueryResult<()>,
 ) -> QueryResult<()> {
-    conn.backend.with_schema_lock(conn, &mut |conn| {
-        if conn.scope.server.is_galera {
-            touch(conn, Lock::Declarations)?;
-        }
-        work(conn)
-    })
+    conn.backend
+        .with_schema_lock(conn, &mut |conn| extend(conn, Lock::Declarations).and_then(|()| work(conn)))
+}
+
+/// Makes a lock count on Galera's other nodes too, which notice only what a transaction has changed.
+fn extend(conn: &mut Conn<'_>, lock: Lock) -> QueryResult<()> {
+    if conn.scope.server.is_galera { touch(conn, lock) } else { Ok(()) }
 }
 
 pub(crate) fn touch(conn: &mut Conn<'_>, lock: Lock) -> QueryResult<()> {

@@ -175,7 +175,7 @@ fn replace_payload(conn: &mut Conn<'_>, id: JobId, write: &Write) -> QueryResult
 
 /// The copy keeps the scheduler's queue, because the job pool may not read these tables.
 fn copy_dead_firing(conn: &mut Conn<'_>, timer: JobId, write: &Write, attempts: u32) -> QueryResult<()> {
-    let Write::End(_, plan) = write else { return Ok(()) };
+    let Write::End(_, plan) = write else { unreachable!("only the end of a lock makes a dead firing") };
     let scheduled_at = plan.as_ref().and_then(|plan| plan.firing).map(|firing| firing.scheduled_at);
     let identity = Identity { job: JobId::generate(), origin: timer, scheduled_at };
     let select = conn.sql("SELECT metadata FROM {jobs} WHERE id = ?", values![timer]);

@@ -73,6 +73,7 @@ fn a_cancelled_job_does_not_come_back_through_its_key(db: &Db) {
 
 /// This is the recipe of `docs/control.md`, where both sides also write to the loan's row.
 fn an_approval_and_its_deadline_that_update_one_row_have_one_winner(db: &Db) {
+    db.keep_to_one_node();
     let races: u32 = std::env::var(RACES).map_or(40, |races| races.parse().expect("a number of races"));
     let engine = db.engine(&QUICK_POLLS);
     db.sql("CREATE TABLE {}loans (id BIGINT PRIMARY KEY, outcome BIGINT NOT NULL)");

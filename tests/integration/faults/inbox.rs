@@ -51,25 +51,28 @@ fn bytes_that_are_not_utf8_make_a_dead_letter(db: &Db) {
 
 fn a_row_that_cannot_be_taken_shows_in_health_and_stops_no_other(db: &Db) {
     insert(db, &["('blank', 'null', NULL)"; 9].join(","));
-    db.sql(match db.flavor {
+    let third = db.numbers("SELECT seq AS n FROM {}inbox ORDER BY seq")[2];
+    let refer = match db.flavor {
         Flavor::Sqlite => {
-            "CREATE TRIGGER {}refer BEFORE DELETE ON {}inbox WHEN OLD.seq = 3 BEGIN SELECT RAISE(ABORT, 'kept'); END"
+            "CREATE TRIGGER {}refer BEFORE DELETE ON {}inbox WHEN OLD.seq = THIRD BEGIN SELECT RAISE(ABORT, 'kept'); END"
         }
         _ => {
             "CREATE TABLE {}refer (seq BIGINT PRIMARY KEY, FOREIGN KEY (seq) REFERENCES {}inbox (seq));
-             INSERT INTO {}refer VALUES (3)"
+             INSERT INTO {}refer VALUES (THIRD)"
         }
-    });
+    };
+    db.sql(&refer.replace("THIRD", &third.to_string()));
     let engine = db.engine(&[]);
     wait_until("the other rows", || engine.stats().finished == 8);
     wait_until("bad health", || engine.health().acquisition == Progress::Failing);
-    assert_mentions(engine.health().last_error.unwrap().message, &["inbox", "seq 3"]);
+    assert_mentions(engine.health().last_error.unwrap().message, &["inbox", &format!("seq {third}")]);
     db.sql(if db.flavor.sqlite() { "DROP TRIGGER {}refer" } else { "DELETE FROM {}refer" });
     db.await_jobs_left(0);
     wait_until("health to recover", || engine.health().is_ok());
 }
 
 fn a_row_whose_unique_key_is_held_stops_no_other(db: &Db) {
+    db.keep_to_one_node();
     let mut caller = db.connect();
     caller.begin();
     caller.enqueue(db.client(), vec![NewJob::new(&Blank).unique("7")]).unwrap();

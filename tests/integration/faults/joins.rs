@@ -71,6 +71,7 @@ fn a_join_on_a_cancelled_job_that_still_runs_dies(db: &Db) {
 }
 
 fn a_join_dies_with_a_cancellation_that_commits_after_it(db: &Db) {
+    db.keep_to_one_node();
     let member = db.enqueue(blocking(0, &[]).after(HOUR));
     let _engine = db.engine(&QUICK_POLLS);
     let mut connection = db.connect();

@@ -118,6 +118,7 @@ fn replace_a_started_job(db: &Db, ending: Ending) {
 }
 
 fn an_open_replacement_holds_up_no_other_key(db: &Db) {
+    db.keep_to_one_node();
     let engine = db.engine(&[]);
     db.enqueue(transactional(0, &[Step::Gate]).unique_replacing("index"));
     db.journal.await_starts(1);

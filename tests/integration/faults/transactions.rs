@@ -66,6 +66,7 @@ fn two_connections_serve_sixteen_handlers(db: &Db) {
 }
 
 fn a_row_that_an_outsider_holds_stops_nothing_else(db: &Db) {
+    db.keep_to_one_node();
     let running = db.enqueue_many(many(blocking, 0..5, &[Step::Gate]));
     let engine = db.engine(&[(MAX, "5"), (WAIT, "100")]);
     db.journal.await_starts(5);
@@ -126,7 +127,8 @@ fn a_transaction_that_was_lost_on_the_way_commits_nothing(db: &Db) {
     let steps = [mishap.to_owned(), db.expand("INSERT INTO {}effects VALUES (1)")].map(Step::Careless);
     let id = db.enqueue(transactional(0, &steps));
     let _engine = db.engine(&[(RETRY, "R2/PT0S")]);
-    assert_eq!((db.await_dead(id).attempts, db.effects()), (2, vec![]));
+    // On Galera, a rollback that the server does not explain counts as a crash, and only the last of those uses an attempt.
+    assert_eq!((db.await_dead(id).attempts, db.effects()), (if db.is_on_cluster() { 1 } else { 2 }, vec![]));
 
     let result = with_connection_type!(db.url, C => db.client().transaction(|connection: &mut C| {
         let id = db.client().within(connection).enqueue(Blank);

@@ -24,6 +24,7 @@ pub struct Db {
     client: OnceLock<Client>,
     is_audited: AtomicBool,
     server: Option<Arc<Server>>,
+    is_spread: AtomicBool,
     next_node: AtomicUsize,
     folder: TempDir,
 }
@@ -54,6 +55,7 @@ impl Db {
             client: OnceLock::new(),
             is_audited: AtomicBool::new(true),
             server,
+            is_spread: AtomicBool::new(true),
             next_node: AtomicUsize::new(0),
             folder,
         }
@@ -75,12 +77,23 @@ impl Db {
         own.iter().chain(more).map(|&(key, value)| (key.to_owned(), value.to_owned())).collect()
     }
 
+    pub fn is_on_cluster(&self) -> bool {
+        self.server.as_ref().is_some_and(|server| !server.nodes.is_empty())
+    }
+
     /// On a cluster, each engine and client gets another node than the one before.
     fn next_url(&self) -> String {
-        let Some(server) = self.server.as_ref().filter(|server| !server.nodes.is_empty()) else {
+        if !(self.is_on_cluster() && self.is_spread.load(Ordering::Relaxed)) {
             return self.url.clone();
-        };
+        }
+        let server = self.server();
         server.url_at(server.nodes[self.next_node.fetch_add(1, Ordering::Relaxed) % server.nodes.len()])
+    }
+
+    /// Keeps all engines and clients on the node of the test's own connections. It is for tests that name that node,
+    /// and for tests of an open transaction's row locks, which reach no other.
+    pub fn keep_to_one_node(&self) {
+        self.is_spread.store(false, Ordering::Relaxed);
     }
 
     pub fn settings(&self, more: &[Setting<'_>]) -> Settings {

@@ -112,8 +112,14 @@ impl Server {
     /// catch up. The other nodes keep the default, so that the engine has to see to that itself.
     fn galera(flavor: Flavor) -> Option<Arc<Self>> {
         let ports = std::env::var(GALERA_PORTS).ok().filter(|_| flavor.mariadb())?;
-        let nodes = Vec::from_iter(ports.split_whitespace().map(|port| port.parse().unwrap()));
-        let server = Self { port: nodes[0], nodes, ..Self::new(flavor, Daemon::new()) };
+        let nodes: Vec<u16> = ports.split_whitespace().map(|port| port.parse().unwrap()).collect();
+        let mut server = Self { nodes: nodes.clone(), ..Self::new(flavor, Daemon::new()) };
+        for port in nodes.into_iter().rev() {
+            server.port = port;
+            server.admin().run(
+                "SET GLOBAL innodb_flush_log_at_trx_commit = 0, GLOBAL log_bin_trust_function_creators = ON",
+            );
+        }
         server.admin().run("SET GLOBAL wsrep_sync_wait = 7");
         Some(server.into())
     }

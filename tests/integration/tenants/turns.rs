@@ -96,6 +96,7 @@ fn a_job_that_is_released_behind_a_large_backlog_runs_again(db: &Db) {
 }
 
 fn a_job_that_an_open_transaction_holds_does_not_hold_up_its_tenant(db: &Db) {
+    db.keep_to_one_node();
     let ids = db.enqueue_many(jobs_of("a", 100..108, &[]));
     let mut connection = db.connect();
     connection.batch_execute("BEGIN").unwrap();
