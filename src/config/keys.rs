@@ -12,12 +12,6 @@ use crate::time::{LONGEST_DELAY, parse_duration};
 
 pub(super) const CORE_POOL_SIZE: &str = "asyncJobExecutor.corePoolSize";
 pub(super) const MAX_POOL_SIZE: &str = "asyncJobExecutor.maxPoolSize";
-pub(super) const OF_INTERNAL_SCHEDULER: [&str; 4] = [
-    "fusee.timerService.dataSource",
-    "fusee.timerService.tablePrefix",
-    "fusee.timerService.pollInterval",
-    "fusee.timerService.threads",
-];
 const MAX_RETRIES: &str = "fusee.timerService.nonPersistent.maxRetries";
 
 const SECOND: Duration = Duration::from_secs(1);

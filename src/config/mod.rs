@@ -147,6 +147,8 @@ impl SettingsBuilder {
         let config = Arc::get_mut(&mut settings.config).expect("just built");
         (config.start_on_open, config.executor.clock) = (false, clock);
         config.data_source.url = DatabaseUrl::Sqlite(database.into());
+        // No worker reaches a test, so an external type must be free to take a handler.
+        config.handlers.values_mut().for_each(|options| options.is_external = false);
         for (number, source) in config.data_sources.values_mut().enumerate() {
             (source.url, source.create_tables) =
                 (DatabaseUrl::Sqlite(database.with_extension(number.to_string())), true);

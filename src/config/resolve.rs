@@ -31,12 +31,26 @@ pub(super) fn resolve(entries: &[Entry], environment: Environment<'_>) -> Result
         given_entries.iter().find(|((row, _), _)| KEYS[*row].pattern == pattern).map(|(_, (_, entry))| *entry)
     };
     fit_pool_sizes(&mut config, &mut in_force, given(keys::CORE_POOL_SIZE), given(keys::MAX_POOL_SIZE))?;
-    if config.default_scheduler != INTERNAL {
-        let ignored = keys::OF_INTERNAL_SCHEDULER.into_iter().filter_map(given);
-        let cause = format!("it is ignored; set this under fusee.scheduler.{}", config.default_scheduler);
-        warnings.extend(ignored.map(|entry| entry.error(&cause).to_string()));
+    for (&(row, _), (_, entry)) in &given_entries {
+        // A copy of the example file spells out every default, which is no mistake.
+        let is_default = matches!(KEYS[row].default, Fallback::Text(text) if text == entry.value.trim());
+        let cause = why_ignored(KEYS[row].pattern, &config).filter(|_| !is_default);
+        warnings.extend(cause.map(|cause| entry.error(format_args!("it is ignored{cause}")).to_string()));
     }
     Ok(Settings { config: config.into(), in_force: in_force.into(), warnings: warnings.into() })
+}
+
+/// Why the other settings leave this key without effect, if they do.
+fn why_ignored(key: &str, config: &Config) -> Option<String> {
+    match key.strip_prefix("fusee.timerService.")? {
+        "dataSource" | "tablePrefix" | "pollInterval" | "threads" if config.default_scheduler != INTERNAL => {
+            Some(format!("; set it under fusee.scheduler.{}", config.default_scheduler))
+        }
+        "nonPersistent.threads" if !config.in_memory.has_own_pool => {
+            Some(" unless threadPool is separate".to_owned())
+        }
+        _ => None,
+    }
 }
 
 fn match_keys<'a>(

@@ -295,6 +295,7 @@ fn a_key_of_the_internal_scheduler_beside_a_named_one_is_a_warning() {
     assert!(read(text).unwrap().warnings.is_empty());
     let settings = read(format!("{text}\nfusee.timerService.scheduler=night")).unwrap();
     assert!(matches!(&*settings.warnings, [warning] if warning.contains("under fusee.scheduler.night")));
+    assert!(read("fusee.timerService.nonPersistent.threads=3").unwrap().warnings[0].contains("separate"));
 }
 
 #[test]

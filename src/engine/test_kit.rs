@@ -246,7 +246,8 @@ impl TestEngine {
     #[track_caller]
     fn pending<J: Job>(&self) -> Vec<JobDetail> {
         let filter = JobFilter { job_type: Some(expect(J::TYPE.parse())), ..JobFilter::default() };
-        let found = expect(self.client().jobs().find(&filter, None, u32::MAX));
+        let mut found = expect(self.client().jobs().find(&filter, None, u32::MAX));
+        found.sort_by_key(|job| job.due_at);
         let pending = found.iter().filter(|job| !JobState::has_ended(job.state));
         pending.filter_map(|job| expect(self.client().jobs().get(job.id))).collect()
     }

@@ -132,3 +132,13 @@ fn a_failed_assertion_shows_what_was_enqueued() {
     test.client().enqueue(Order(1)).unwrap();
     test.assert_enqueued(Order(2));
 }
+
+#[test]
+fn an_external_type_takes_a_handler_in_a_test() {
+    let settings = Settings::builder().set("fusee.handler.expire.external", true);
+    let with_handler = |engine: EngineBuilder| engine.handler(Handler::blocking(|Expire(_), _| Ok(())));
+    let mut test = TestEngine::starting_at(chrono::Utc::now(), settings, with_handler);
+    test.client().enqueue_many([3, 1].map(|days| NewJob::new(Expire(days)).after(days * DAY))).unwrap();
+    assert_eq!(test.enqueued::<Expire>(), [Expire(1), Expire(3)]);
+    assert_eq!(test.advance(3 * DAY).len(), 2);
+}
