@@ -37,10 +37,14 @@ impl Tables {
 
     /// The SQL that creates them in an empty database, for those who apply it themselves. It needs no connection.
     pub fn creation_sql(&self) -> Result<String> {
-        let scripts = self
-            .sources()
-            .into_iter()
-            .map(|source| Ok(format!("-- {}\n{}", describe(&source), Store::installation_script(&source)?)));
+        self.upgrade_sql(0)
+    }
+
+    /// As [`Tables::creation_sql`], for tables that are at this schema version. The changelog gives each release's.
+    pub fn upgrade_sql(&self, from: usize) -> Result<String> {
+        let scripts = self.sources().into_iter().map(|source| {
+            Ok(format!("-- {}\n{}", describe(&source), Store::migration_script(&source, from)?))
+        });
         scripts.collect::<Result<Vec<_>>>().map(|scripts| scripts.join("\n"))
     }
 

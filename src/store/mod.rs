@@ -98,7 +98,13 @@ impl Store {
         Ok(Self { connections, backend, kind, database })
     }
 
-    pub fn installation_script(config: &DataSourceConfig) -> Result<String> {
-        Ok(schema::script(backend::of(config.url.kind())?, &config.table_prefix, 0))
+    pub fn migration_script(config: &DataSourceConfig, from: usize) -> Result<String> {
+        let backend = backend::of(config.url.kind())?;
+        match backend.migrations().len() {
+            latest if from > latest => {
+                Err(Error::Invalid(format!("the latest schema version is {latest}, not {from}")))
+            }
+            _ => Ok(schema::script(backend, &config.table_prefix, from)),
+        }
     }
 }

@@ -3,17 +3,21 @@
 use std::sync::Arc;
 
 use fusee::{
-    Action, Engine, Handler, Job, JobFilter, JobId, JobState, PortState, Schedule, Tables, Workflow,
+    Action, Engine, Handler, Job, JobFilter, JobId, JobState, Migration, PortState, Schedule, Tables,
+    Workflow,
 };
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use crate::cli::exits_with;
+use crate::support::process::fusee;
 use crate::support::*;
 
 crate::tests! {
     all: [
         version_1_opens_and_runs_to_the_end,
         version_2_opens_and_runs_to_the_end,
+        the_printed_upgrade_can_be_applied_by_hand,
         an_upgrade_can_be_cut_off_after_any_statement,
         an_upgrade_stops_the_statements_of_the_first_release,
     ],
@@ -71,6 +75,17 @@ fn version_2_opens_and_runs_to_the_end(db: &Db) {
     assert_eq!(client.tenants().get("acme").unwrap().settings.weight, 3);
     run_to_the_end(db, &["child", "key-timer", "tenant"]);
     assert_eq!(result(parked), 42);
+}
+
+fn the_printed_upgrade_can_be_applied_by_hand(db: &Db) {
+    load(db, 1);
+    let print =
+        |from, status| exits_with(status, fusee(db, &[]).args(["migrate", "--print", "--from", from]));
+    assert_mentions(print("3", 2).1, &["the latest schema version is 2"]);
+    let unsafe_updates = if db.flavor.mysql_like() { "SET sql_safe_updates = 0;\n" } else { "" };
+    db.connect().run(&format!("{unsafe_updates}{}", print("1", 0).0));
+    assert_eq!(Tables::new(&db.settings(&[])).migrate().unwrap(), Migration::UpToDate);
+    run_to_the_end(db, &[]);
 }
 
 /// MySQL commits each statement by itself. So each attempt starts from what the one before has left, and gets one further.

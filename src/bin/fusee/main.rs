@@ -77,6 +77,9 @@ enum Command {
         /// Print the SQL and change nothing
         #[arg(long)]
         print: bool,
+        /// Print the SQL that upgrades tables from this schema version
+        #[arg(long, requires = "print", value_name = "VERSION")]
+        from: Option<usize>,
     },
     /// Find jobs and act on them
     Jobs {
@@ -199,7 +202,10 @@ fn execute(Cli { sources, json, command }: Cli) -> anyhow::Result<()> {
         Command::Completions { shell } => help::completions(Cli::command(), shell),
         Command::Status => inspect::status(&sources.load()?, output),
         Command::Config => inspect::config(&sources.load()?, output),
-        Command::Migrate { print } => run::migrate(&sources.load()?, print, output),
+        Command::Migrate { print: true, from } => {
+            run::print_migration(&sources.load()?, from.unwrap_or(0), output)
+        }
+        Command::Migrate { .. } => run::migrate(&sources.load()?, output),
         Command::Jobs { command } => jobs::jobs(&sources.load()?, command, output),
         Command::Ports { command } => ports::ports(&sources.load()?, command, output),
         Command::Tenants { command } => tenants::tenants(&sources.load()?, command, output),

@@ -20,6 +20,7 @@ const REFUSAL_LIMIT: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 #[group(skip)]
+#[command(group = clap::ArgGroup::new("dashboard").args(["host", "read_only", "hide_payloads"]).multiple(true).requires("listen"))]
 pub struct Options {
     /// End when no job that this instance could run is due, or locked by any instance
     #[arg(long)]
@@ -101,12 +102,13 @@ pub fn run(settings: &Settings, options: &Options) -> anyhow::Result<()> {
     is_idle.map(drop)
 }
 
-pub fn migrate(settings: &Settings, print: bool, output: Output) -> anyhow::Result<()> {
+pub fn print_migration(settings: &Settings, from: usize, output: Output) -> anyhow::Result<()> {
+    let sql = Tables::new(settings).upgrade_sql(from)?;
+    output.show(&json!({ "sql": sql }), || sql.clone())
+}
+
+pub fn migrate(settings: &Settings, output: Output) -> anyhow::Result<()> {
     let tables = Tables::new(settings);
-    if print {
-        let sql = tables.creation_sql()?;
-        return output.show(&json!({ "sql": sql }), || sql.clone());
-    }
     let result = tables.migrate()?.to_string();
     output
         .show(&json!({ "tables": tables.to_string(), "result": result }), || format!("{tables}: {result}\n"))
