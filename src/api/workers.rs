@@ -11,6 +11,7 @@ use axum::routing::post;
 use axum::{Json, Router};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use uuid::Uuid;
 
 use super::failure::{Answer, Failure};
 use super::variables::{self, Variables};
@@ -80,6 +81,8 @@ struct LockedTask<'a> {
     process_instance_id: JobId,
     execution_id: JobId,
     activity_id: JobType,
+    /// The idempotency key.
+    activity_instance_id: Uuid,
     extension_properties: Metadata,
 }
 
@@ -176,6 +179,7 @@ fn locked_task<'a>(task: Task, asked: &TopicRequest, worker_id: &'a str) -> Lock
         process_instance_id: task.workflow.unwrap_or(task.id),
         execution_id: task.id,
         activity_id: task.lane.job_type.clone(),
+        activity_instance_id: task.idempotency_key,
         extension_properties: match asked.include_extension_properties {
             Some(true) => task.metadata,
             _ => Metadata::new(),

@@ -14,7 +14,7 @@ use crate::blocking::off_the_runtime;
 use crate::config::{DatabaseKind, Settings};
 use crate::error::{Error, Result};
 use crate::executor::{Attempt, Lease, OwnTransaction};
-use crate::job::{IntoJob, JobId, NewJob, Recipient, Signal, ValidJob};
+use crate::job::{Identity, IntoJob, JobId, Missed, NewJob, Recipient, Signal, ValidJob};
 use crate::model::{InboxGroup, InstanceInfo, Period, Status, WakeTopic, WorkerInfo};
 use crate::store::{AsConnection, DatabaseConnection, Store, Via};
 use crate::trace::JobSpan;
@@ -287,19 +287,20 @@ impl Client {
         self.table_sets().main.enqueuer.enqueue_via(via, jobs)
     }
 
-    /// Enqueues a job in place of a timer's firing. It starts once the last such job has ended, and firings that come
-    /// meanwhile are merged into one. A firing that is repeated after a crash enqueues nothing, even if its job has ended.
+    /// Enqueues a job in place of a timer's firing. It starts once the last such job has ended. Firings that come meanwhile
+    /// are merged into one, unless the timer catches up on all. A firing that is repeated after a crash enqueues nothing,
+    /// even if its job has ended.
     pub(crate) fn enqueue_for_firing(&self, lease: &Lease, json: String) -> Result<()> {
+        let identity = lease.identity();
         let job = NewJob::from_json(&lease.lane.job_type, json)
-            .unique_replacing(format!("timer {}", lease.token.id));
-        let (retry, metadata) = (lease.retry.clone(), lease.metadata.clone());
-        let job = self.through_hooks(ValidJob { retry, metadata, ..job.into_valid()? })?;
-        self.insert_once(
-            &format!("firing {} {}", lease.token.id, lease.scheduled_at().timestamp_micros()),
-            &[],
-            job,
-        )
-        .map(drop)
+            .unique_replacing(format!("timer {}", identity.origin));
+        // A join never takes the place of the job that waits, and lines up behind it.
+        let may_merge = lease.series().is_some_and(|series| series.missed() != Missed::All);
+        let job = if may_merge { job } else { job.after_all([]) }.into_valid()?;
+        let metadata = Identity { job: job.id, ..identity }.add_to(lease.metadata.as_deref());
+        let job =
+            self.through_hooks(ValidJob { retry: lease.retry.clone(), metadata: Some(metadata), ..job })?;
+        self.insert_once(&format!("firing {}", identity.idempotency_key()), &[], job).map(drop)
     }
 
     /// Enqueues a job unless this key has been used within `fusee.results.keep`, and returns the id of the job that stands

@@ -10,8 +10,7 @@ use uuid::Uuid;
 use super::Client;
 use crate::executor::{Attempt, Lease, StopReason};
 use crate::job::{
-    Firing, Identity, JobId, JobKey, JobResult, JobType, Metadata, QueueName, TenantName, payload,
-    read_metadata,
+    Firing, JobId, JobKey, JobResult, JobType, Metadata, QueueName, TenantName, payload, read_metadata,
 };
 use crate::store::AsAsyncConnection;
 
@@ -35,10 +34,6 @@ impl Context {
         &self.attempt.lease
     }
 
-    fn identity(&self) -> Option<Identity> {
-        Identity::of(self.id(), self.lease().metadata.as_deref())
-    }
-
     /// The job's id. A timer's firings share one, and so do a workflow's steps. See [`Context::idempotency_key`].
     pub fn id(&self) -> JobId {
         self.attempt.lease.token.id
@@ -48,15 +43,7 @@ impl Context {
     /// firing to firing and from step to step. A step gets a new one when its workflow restarts or starts afresh, and a
     /// job when its payload is replaced.
     pub fn idempotency_key(&self) -> Uuid {
-        let of_firing = |timer: JobId, time: DateTime<Utc>| {
-            Uuid::new_v5(&timer.into(), time.timestamp_micros().to_string().as_bytes())
-        };
-        let job = match (self.lease().firing(), self.identity()) {
-            (Some(firing), _) => of_firing(self.id(), firing.scheduled_at),
-            (None, Some(Identity { origin, scheduled_at: Some(time), .. })) => of_firing(origin, time),
-            (None, Some(Identity { origin, .. })) => origin.into(),
-            (None, None) => self.id().into(),
-        };
+        let job = self.lease().identity().idempotency_key();
         self.attempt.step.as_ref().map_or(job, |step| {
             let name = format!("{} {} {}", step.generation.0, step.key.occurrence, step.key.name);
             Uuid::new_v5(&job, name.as_bytes())
@@ -123,14 +110,15 @@ impl Context {
 
     /// When this attempt was due, by the database's clock. For an async job, that is when it was enqueued.
     pub fn scheduled_at(&self) -> DateTime<Utc> {
-        self.firing().map_or(self.attempt.lease.scheduled_at(), |firing| firing.scheduled_at)
+        self.attempt.lease.scheduled_at()
     }
 
     /// Which firing this is, if the job is a timer's or a task's. Its firings share an id, and differ in their time.
-    /// A dead firing that has been revived keeps its time, but does not know how many remain or were missed.
+    /// A workflow that a firing has started has its time too, and so has a dead firing that is revived. Those two do not
+    /// know how many firings remain or were missed.
     pub fn firing(&self) -> Option<Firing> {
         self.attempt.lease.firing().or_else(|| {
-            let scheduled_at = self.identity()?.scheduled_at?;
+            let scheduled_at = self.lease().identity().scheduled_at?;
             Some(Firing { scheduled_at, fired_at: self.now(), remaining: None, missed: 0 })
         })
     }

@@ -75,7 +75,7 @@ impl Enqueuer {
             }
             Via::Engine => {
                 store.check_not_writing()?;
-                let (ids, (reply, answer)) = (ids_of(&jobs), crossbeam_channel::bounded(1));
+                let (ids, (reply, answer)) = (ValidJob::ids_of(&jobs), crossbeam_channel::bounded(1));
                 let request = Request::Insert(jobs, Reply::Blocking(reply));
                 // A lone caller writes for itself. It has nobody to share a commit with, so going through the thread
                 // would only take longer.
@@ -94,7 +94,7 @@ impl Enqueuer {
 
     /// Enqueues jobs that may share a commit. See [`must_go_alone`].
     pub async fn enqueue_async(&self, jobs: Vec<ValidJob>) -> Result<Vec<JobId>> {
-        let (ids, (reply, answer)) = (ids_of(&jobs), tokio::sync::oneshot::channel());
+        let (ids, (reply, answer)) = (ValidJob::ids_of(&jobs), tokio::sync::oneshot::channel());
         self.writer.calls.fetch_add(1, SeqCst);
         self.send(Request::Insert(jobs, Reply::Async(reply)));
         for_caller(answer.await.expect("the writer answers every request"), ids)
@@ -225,7 +225,11 @@ fn kinds_of(jobs: &[ValidJob]) -> Vec<WakeTopic> {
         .filter(|&kind| {
             jobs.iter().any(|job| {
                 let replaces = job.links.as_ref().is_some_and(|links| links.replaces);
+                // It may turn out to be its handler's successor, which the resolver must start.
+                let may_follow =
+                    job.links.as_ref().is_some_and(|links| links.parent.and(links.unique.as_ref()).is_some());
                 WakeTopic::of(job) == kind
+                    || may_follow && kind == WakeTopic::Recheck
                     || replaces && !matches!(kind, WakeTopic::Notice | WakeTopic::Result)
             })
         })
@@ -238,10 +242,6 @@ fn for_caller(result: Result<()>, ids: Vec<JobId>) -> Result<Vec<JobId>> {
         Err(Error::OutcomeUnknown { cause, .. }) => Err(Error::OutcomeUnknown { ids, cause }),
         result => result.map(|()| ids),
     }
-}
-
-fn ids_of(jobs: &[ValidJob]) -> Vec<JobId> {
-    jobs.iter().map(|job| job.id).collect()
 }
 
 /// A unique key may have to wait for someone's open transaction, which must not hold up a shared commit.

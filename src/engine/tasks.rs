@@ -184,6 +184,9 @@ pub(super) fn declare(
             timer.schedule
         );
     }
+    if job.links.as_ref().is_some_and(|links| links.business.is_some()) {
+        log::warn!("the business key of the task {name} is ignored; a task is found by its name");
+    }
     let as_declared = move |now| {
         let series = Series::declare(name.clone(), timer.schedule.clone(), timer.missed, enabled, now);
         TimerRow {

@@ -1,26 +1,39 @@
-//! What a job stands for, where its id does not say. It is kept in the job's metadata, which each claim reads anyway.
+//! What a job stands for. Where its id does not say, that is kept in the job's metadata, which each claim reads anyway.
 
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 
 use super::{JobId, read_metadata};
 
 const NAME: &str = "fusee.identity";
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Identity {
     /// The job that this is about. Hooks may copy metadata to other jobs, which must not share its idempotency key.
     pub job: JobId,
-    /// The timer whose dead firing it is, or the enqueue that has replaced its payload.
+    /// The timer whose firing it stands for, the enqueue that has replaced its payload, or else the job itself.
     pub origin: JobId,
     /// The time of that firing.
     pub scheduled_at: Option<DateTime<Utc>>,
 }
 
 impl Identity {
-    pub fn of(job: JobId, metadata: Option<&str>) -> Option<Self> {
-        let identity: Self = serde_json::from_str(read_metadata(metadata).get(NAME)?).ok()?;
-        (identity.job == job).then_some(identity)
+    /// That of a job which stands for nothing else.
+    pub fn own(job: JobId) -> Self {
+        Self { job, origin: job, scheduled_at: None }
+    }
+
+    pub fn of(job: JobId, metadata: Option<&str>) -> Self {
+        let stored =
+            read_metadata(metadata).get(NAME).and_then(|json| serde_json::from_str::<Self>(json).ok());
+        stored.filter(|identity| identity.job == job).unwrap_or(Self::own(job))
+    }
+
+    pub fn idempotency_key(&self) -> Uuid {
+        let origin = self.origin.into();
+        self.scheduled_at
+            .map_or(origin, |time| Uuid::new_v5(&origin, time.timestamp_micros().to_string().as_bytes()))
     }
 
     /// The metadata column with this added.

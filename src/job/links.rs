@@ -46,6 +46,16 @@ impl Links {
         self.unique.is_some() || self.business.is_some()
     }
 
+    /// These links with the business key, the follow-up and the kind of order that a replacement names, if any.
+    pub fn replaced_by(&self, new: &Self) -> Self {
+        Self {
+            is_strict: if new.exclusive.is_some() { new.is_strict } else { self.is_strict },
+            business: new.business.as_ref().or(self.business.as_ref()).cloned(),
+            follow_up: new.follow_up.as_ref().or(self.follow_up.as_ref()).cloned(),
+            ..self.clone()
+        }
+    }
+
     pub fn to_json(&self) -> String {
         serde_json::to_string(self).expect("plain data")
     }

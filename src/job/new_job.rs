@@ -110,8 +110,16 @@ impl ValidJob {
         self.links.as_ref()?.leeway
     }
 
+    pub fn unique_key(&self) -> Option<&str> {
+        Some(self.links.as_ref()?.unique.as_ref()?.as_str())
+    }
+
     pub fn has_unique_key(&self) -> bool {
-        self.links.as_ref().is_some_and(|links| links.unique.is_some())
+        self.unique_key().is_some()
+    }
+
+    pub fn ids_of(jobs: &[Self]) -> Vec<JobId> {
+        jobs.iter().map(|job| job.id).collect()
     }
 }
 
@@ -236,15 +244,15 @@ impl NewJob {
     }
 
     /// While a job with this key is unfinished and not dead, enqueueing returns that job's id and stores nothing.
-    /// Only that job's own handler can enqueue a successor, which takes the key over.
+    /// Only that job's own handler can enqueue a successor, which takes the key over and waits for it to end.
     pub fn unique(self, key: impl AsRef<str>) -> Self {
         self.link(key.as_ref().parse::<JobKey>(), |links, key| links.unique = Some(key))
     }
 
     /// As [`NewJob::unique`], but this job's payload always runs. If the other job has not started, it gets this one's
-    /// type, queue, tenant, payload, metadata, priority, retry policy and due time, and starts its attempts afresh. Its
-    /// keys, join and follow-up stay. If it has started, or this job is a join or has another exclusive key, this job takes
-    /// the key and runs once the other has ended. It does not wait for a job that is cancelled, nor for the job whose handler enqueues it.
+    /// type, queue, tenant, payload, metadata, priority, retry policy and due time, and starts its attempts afresh. It also
+    /// gets this one's business key and follow-up, if there are any. If it has started, or this job is a join or has another
+    /// exclusive key, this job takes the key and runs once the other has ended. It does not wait for a job that is cancelled.
     pub fn unique_replacing(self, key: impl AsRef<str>) -> Self {
         self.unique(key).link(Ok(()), |links, ()| links.replaces = true)
     }

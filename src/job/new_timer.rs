@@ -43,6 +43,7 @@ impl NewTimer {
     }
 
     /// A name to find or cancel a persistent timer by, with [`Jobs`](crate::Jobs).
+    /// It names the timer alone, and not the workflows or dead letters that its firings leave.
     pub fn business_key(self, key: impl AsRef<str>) -> Self {
         Self { job: self.job.business_key(key), ..self }
     }

@@ -33,12 +33,12 @@ use crate::store::{DatabaseConnection, Via};
 /// # #[derive(serde::Serialize, serde::Deserialize)]
 /// # struct Order { cents: u64 }
 /// # impl fusee::Job for Order { const TYPE: &str = "order"; }
-/// # async fn charge(cents: u64) -> JobResult<u64> { Ok(cents) }
-/// # async fn refund(payment: u64) -> JobResult { Ok(()) }
+/// # async fn charge(cents: u64, key: uuid::Uuid) -> JobResult<u64> { Ok(cents) }
+/// # async fn refund(payment: u64, key: uuid::Uuid) -> JobResult { Ok(()) }
 ///
 /// async fn order(order: Order, flow: Workflow) -> JobResult<u64> {
-///     let payment = flow.step("charge", |_| charge(order.cents)).await?;
-///     flow.compensate(flow.step("refund", move |_| refund(payment)));
+///     let payment = flow.step("charge", |context| charge(order.cents, context.idempotency_key())).await?;
+///     flow.compensate(flow.step("refund", move |context| refund(payment, context.idempotency_key())));
 ///     match flow.signal_within("approval", Duration::from_secs(86_400)).await? {
 ///         Some(true) => Ok(payment),
 ///         _ => Err(JobError::give_up("the order was not approved")),

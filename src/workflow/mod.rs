@@ -38,7 +38,7 @@ impl Handler {
     /// Runs a job as a durable [`Workflow`]. Its retry policy and its timeout are the defaults for its steps.
     ///
     /// Each firing of a timer or a task of this type enqueues a workflow, which starts once the last has ended. Firings
-    /// that come meanwhile are merged into one.
+    /// that come meanwhile are merged into one, unless the timer's policy is [`Missed::All`](crate::Missed::All).
     pub fn workflow<J: Job, T: Serialize, F>(
         function: impl Fn(J, Workflow) -> F + Send + Sync + 'static,
     ) -> Self

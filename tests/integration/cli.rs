@@ -75,11 +75,12 @@ fn a_program_gets_the_payload_and_the_environment(db: &Db) {
     let status = json_of(fusee(db, &[]).arg("status"));
     assert_eq!([&status["ready"], &status["scheduled"], &status["queues"]["q"]["ready"]], [&json!(1); 3]);
     assert_eq!(db.job(id).priority, -4);
-    let command = r#"sh -c 'cat > input; ls -l /proc/self/fd > open; echo $FUSEE_JOB_ID $FUSEE_ATTEMPT $FUSEE_SCHEDULED_AT "$0" > about' "a; $b""#;
+    let command = r#"sh -c 'cat > input; ls -l /proc/self/fd > open; echo $FUSEE_JOB_ID $FUSEE_IDEMPOTENCY_KEY $FUSEE_ATTEMPT $FUSEE_SCHEDULED_AT "$0" > about' "a; $b""#;
     exits_with(0, fusee(db, &[(COMMAND, command)]).args(["run", "--until-idle"]));
+    assert_mentions(exits_with(2, fusee(db, &[]).args(["run", "--read-only"])).1, &["--listen"]);
     assert_eq!(read(db, "input").trim(), payload);
     assert!(!read(db, "open").contains("socket"), "{}", read(db, "open"));
-    assert_eq!(read(db, "about").trim(), format!("{id} 1 2020-02-03T03:05:06Z a; $b"));
+    assert_eq!(read(db, "about").trim(), format!("{id} {id} 1 2020-02-03T03:05:06Z a; $b"));
     assert_eq!(db.counts().total(), 1);
 }
 

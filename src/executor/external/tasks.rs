@@ -5,13 +5,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
+use uuid::Uuid;
+
 use super::replies::{Reply, RetriesLeft, Verb};
 use super::topics::Locked;
 use super::{Shared, TopicId, WorkerId};
 use crate::error::Result;
 use crate::executor::policy::{Isolation, StartRule, suspects};
 use crate::executor::worker::outcome;
-use crate::job::{JobId, JobKey, Metadata, TenantName, read_metadata};
+use crate::job::{Identity, JobId, JobKey, Metadata, TenantName, read_metadata};
 use crate::model::{Flags, Lane, LockToken, RunOutcome, SuccessorRequest, Write};
 use crate::store::JobNotes;
 use crate::time::DbTime;
@@ -22,6 +24,7 @@ const MOST_BYTES: usize = 16 << 20;
 /// What a worker learns of a job.
 pub(crate) struct Task {
     pub id: JobId,
+    pub idempotency_key: Uuid,
     pub topic: TopicId,
     pub lane: Arc<Lane>,
     pub tenant: Option<TenantName>,
@@ -162,6 +165,7 @@ fn task(
     let links = notes.links.unwrap_or_default();
     Task {
         id: job.token.id,
+        idempotency_key: Identity::of(job.token.id, job.metadata.as_deref()).idempotency_key(),
         topic,
         lane,
         tenant: job.tenant,

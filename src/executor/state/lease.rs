@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use crate::error::Result;
 use crate::executor::policy::SourceId;
 use crate::executor::signal::{AtomicInstant, Latch};
-use crate::job::{Firing, FiringPlan, Series, TenantName};
+use crate::job::{Firing, FiringPlan, Identity, Series, TenantName};
 use crate::model::{Flags, Lane, LockToken, RunOutcome, Write};
 use crate::time::DbTime;
 use crate::trace::{JobFields, JobSpan};
@@ -111,8 +111,17 @@ impl Lease {
         self.timer.as_ref()?.plan.get()?.firing
     }
 
+    pub fn identity(&self) -> Identity {
+        match self.firing() {
+            Some(firing) => {
+                Identity { scheduled_at: Some(firing.scheduled_at), ..Identity::own(self.token.id) }
+            }
+            None => Identity::of(self.token.id, self.metadata.as_deref()),
+        }
+    }
+
     pub fn scheduled_at(&self) -> DateTime<Utc> {
-        self.firing().map_or(self.due_at.to_utc(), |firing| firing.scheduled_at)
+        self.identity().scheduled_at.unwrap_or(self.due_at.to_utc())
     }
 
     /// The write that ends this lock. For a timer, it names the firing that the outcome is for.

@@ -42,6 +42,7 @@ pub(crate) fn run(words: &[String], payload: String, attempt: &Attempt) -> Retur
         .watch(&mut command(&words[0]))
         .args(&words[1..])
         .env("FUSEE_JOB_ID", lease.token.id.to_string())
+        .env("FUSEE_IDEMPOTENCY_KEY", lease.identity().idempotency_key().to_string())
         .env("FUSEE_ATTEMPT", attempt.number().to_string())
         .env("FUSEE_SCHEDULED_AT", lease.scheduled_at().to_rfc3339_opts(SecondsFormat::AutoSi, true))
         .env("FUSEE_TENANT", lease.tenant.as_ref().map_or("", |tenant| tenant.as_str()))

@@ -92,6 +92,7 @@ impl Draft<'_> {
         self.add_if(row.unique_key().is_some() && !row.is_cancelled(), Effect::RetakeUniqueKey);
         self.add_if(row.flags.contains(Flags::KEEPS_RESULT), Effect::DropResult);
         self.add_if(row.has_history(), Effect::ReopenSteps);
+        self.add_if(row.is_linked(|links| links.is_join), Effect::AcceptLosses);
         self.add_if(row.exclusive_key().is_some() && !row.has_key, Effect::RestoreKey);
         // A timer's last firing runs again as a plain job. With its spent series it would finish without running.
         self.next.change.clears_series =
@@ -109,11 +110,12 @@ impl Draft<'_> {
         let is_unstarted = row.flags & (Flags::RECORDS_START | Flags::STARTED) == Flags::RECORDS_START;
         self.require_uncancelled()?;
         self.require(!row.visible_state().has_ended() && !row.has_history())?;
+        // A child's workflow would get the result of another payload, and could cancel it.
+        self.require(!row.flags.contains(Flags::CHILD))?;
         // A row keeps its exclusive key and its members, so a payload that asks for others would run without them.
         let own_key = row.links.as_ref().and_then(|links| links.exclusive.as_ref());
-        let fits = |new: &Links| {
-            new.members.is_empty() && new.exclusive.as_ref().is_none_or(|key| Some(key) == own_key)
-        };
+        let fits =
+            |new: &Links| !new.is_join && new.exclusive.as_ref().is_none_or(|key| Some(key) == own_key);
         self.require(job.links.as_deref().is_none_or(fits))?;
         let stored_leeway = row.links.as_ref().and_then(|links| links.leeway);
         // A job that has failed an attempt has had its run, so this update begins a new wait.

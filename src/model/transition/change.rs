@@ -71,7 +71,7 @@ pub(crate) enum Effect {
     CheckMembers,
     /// Have the resolver delete the member rows of this join, which has ended.
     ForgetMembers,
-    /// Delete the rows of this join's lost members. Whoever revives the join has accepted their loss.
+    /// Delete the rows of this join's lost members. Whoever revives the join accepts their loss.
     AcceptLosses,
     /// Tell the joins that wait for this job how it ended.
     NotifyJoins(Fate),
@@ -101,6 +101,8 @@ pub(crate) enum Effect {
     TellParent,
     /// Copy the timer's row to a new dead letter that has spent this many attempts.
     CopyDeadFiring(u32),
+    /// Record in a timer's own row which firing it has died of, so that a revival keeps its time and idempotency key.
+    NoteDeadFiring,
     /// Empty the log of errors, after any copy has been made.
     ClearErrors,
     /// Wake the acquisition threads, because the job may have become runnable.

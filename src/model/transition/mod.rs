@@ -166,7 +166,6 @@ impl Draft<'_> {
             Event::Doomed(reason) => {
                 self.require(!row.visible_state().has_ended())?;
                 self.die(Failure::new(row.attempts, reason), false);
-                self.add_if(row.state == State::Joining, Effect::AcceptLosses);
             }
             Event::Revoke => {
                 self.require(self.has_expired_lock())?;
@@ -279,7 +278,7 @@ impl Draft<'_> {
         let flags = self.row.flags;
         self.add_if(flags.contains(Flags::KEEPS_RESULT), Effect::KeepResult);
         self.add_if(flags.contains(Flags::CHILD), Effect::TellParent);
-        self.next.ending = flags.intersects(Flags::KEEPS_RESULT | Flags::CHILD).then(ending);
+        self.next.ending = flags.is_awaited().then(ending);
     }
 
     fn finish(&mut self, value: Option<&Arc<str>>) {

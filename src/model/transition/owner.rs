@@ -91,7 +91,10 @@ impl Draft<'_> {
         self.next.change.series = Some(series.to_json());
         self.next.change.failure = outcome.failure().cloned();
         match (placement, outcome) {
-            (Placement::Over, RunOutcome::Dead(_)) => self.end_run(outcome),
+            (Placement::Over, RunOutcome::Dead(_)) => {
+                self.end_run(outcome);
+                self.add(Effect::NoteDeadFiring);
+            }
             (Placement::Over, _) => self.finish(None),
             (Placement::Retry(delay), _) => {
                 self.next.change.attempts = Some(outcome.attempts_after(attempts));

@@ -18,6 +18,8 @@ pub enum Reason {
     NotDue { due_at: DateTime<Utc> },
     /// Another job holds its exclusive key, or is about to.
     KeyHeld { key: JobKey, holder: JobId },
+    /// It has taken over the unique key of this job, which must end first.
+    Follows { predecessor: JobId },
     /// It is a join, and these members have not finished.
     JoinIncomplete { members: Count },
     /// It is a workflow that waits for this many steps, of which the first ten are given.
@@ -73,6 +75,9 @@ impl fmt::Display for Reason {
             Self::NotDue { due_at } => write!(f, "It is not due until {}.", time(due_at)),
             Self::KeyHeld { key, holder } => {
                 write!(f, "Its exclusive key {key} is held by the job {holder}.")
+            }
+            Self::Follows { predecessor } => {
+                write!(f, "It has taken over the unique key of the job {predecessor}, which must end first.")
             }
             Self::JoinIncomplete { members } => {
                 write!(f, "Its join is incomplete: {} unfinished.", jobs(members))

@@ -66,6 +66,7 @@ impl Expected {
             return false;
         }
         job.unlock();
+        job.join.iter_mut().for_each(|join| join.has_lost_member = false);
         (job.attempts, job.crashes, job.due, job.spec.firings) = (0, 0, now, None);
         self.place(id);
         self.job(id).has_key = self.job(id).key().is_some();

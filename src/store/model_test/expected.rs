@@ -26,7 +26,7 @@ pub struct Spec {
     pub has_longest_wait: bool,
     pub members: Option<Vec<JobId>>,
     pub has_follow_up: bool,
-    /// The tenant that the job had when it was enqueued. A replacement leaves the follow-up as it is.
+    /// The tenant of the enqueue that gave the job its follow-up.
     pub follow_ups_tenant: Option<&'static str>,
     /// How many firings a timer or a task has. All of them are overdue.
     pub firings: Option<u32>,
@@ -259,13 +259,17 @@ impl Expected {
                 let is_running = job.visible(hour) == JobState::Running && keeps_lock;
                 let due = if is_capped { due.min(job.due) } else { due };
                 let key = |spec: &Spec| spec.exclusive.clone().map(|(key, _)| key);
-                let differs = spec.members.as_ref().is_some_and(|members| !members.is_empty())
-                    || key(&spec).is_some_and(|new| Some(new) != key(&job.spec));
-                if is_running || differs || job.flow.has_history {
+                let differs =
+                    spec.members.is_some() || key(&spec).is_some_and(|new| Some(new) != key(&job.spec));
+                if is_running || differs || job.flow.has_history || job.spec.parent.is_some() {
                     self.insert(id, spec, Some(holder));
                     return id;
                 }
                 job.flow.keeps_result |= spec.keeps_result;
+                if spec.has_follow_up {
+                    (job.spec.has_follow_up, job.spec.follow_ups_tenant) = (true, spec.follow_ups_tenant);
+                }
+                job.spec.exclusive = spec.exclusive.or(job.spec.exclusive.take());
                 let Spec { job_type, queue, tenant, priority, payload, has_longest_wait, .. } = spec;
                 job.spec =
                     Spec { job_type, queue, tenant, priority, payload, has_longest_wait, ..job.spec.clone() };
@@ -441,10 +445,10 @@ impl Expected {
         let hour = self.hour;
         let job = self.job(id);
         job.unlock();
-        let join = job.join.as_mut().unwrap();
+        let join = job.join.as_ref().unwrap();
         if has_died {
             assert!(join.may_die, "a join died without cause: {join:?}");
-            (join.has_lost_member, job.errors) = (false, job.errors + 1);
+            job.errors += 1;
             return self.die(id, false);
         }
         let is_free = join.predecessor.is_none_or(|(_, has_ended)| has_ended);

@@ -23,7 +23,7 @@ impl Store {
         };
         let limit =
             self.connections.timeout * (1 + jobs.iter().map(size).sum::<usize>() / BYTES_PER_TIMEOUT) as u32;
-        let ids = ids_of(&jobs);
+        let ids = ValidJob::ids_of(&jobs);
         let stored = self.connections.call(Caller::Client, Access::Write, limit, move |conn| {
             // SQLite reads the clock as a statement is built, which must be after any wait for the write lock.
             let is_one_statement =
@@ -47,7 +47,7 @@ impl Store {
 
     /// As [`Store::insert`] for a few plain jobs, with a claim in the same commit.
     pub fn insert_and_claim(&self, jobs: Vec<ValidJob>, request: ClaimRequest) -> Result<Claim> {
-        let ids = ids_of(&jobs);
+        let ids = ValidJob::ids_of(&jobs);
         self.call(Caller::Client, Access::Write, move |conn| {
             conn.fast_path(|backend, conn| backend.insert_and_claim(conn, &jobs, &request)).unwrap_or_else(
                 || {
@@ -86,7 +86,7 @@ impl Store {
             false => conn.atomically(|conn| arrival::enqueue(conn, jobs)),
         };
         let ids = match stored {
-            Err(error) if commits_by_itself => return Err(in_doubt(error.into(), ids_of(jobs))),
+            Err(error) if commits_by_itself => return Err(in_doubt(error.into(), ValidJob::ids_of(jobs))),
             stored => stored?,
         };
         if let Some(channel) = self.backend.channel() {
@@ -94,10 +94,6 @@ impl Store {
         }
         Ok(ids)
     }
-}
-
-fn ids_of(jobs: &[ValidJob]) -> Vec<JobId> {
-    jobs.iter().map(|job| job.id).collect()
 }
 
 /// Turns an error after which the commit may have happened into [`Error::OutcomeUnknown`].

@@ -119,3 +119,8 @@ fn read_row(row: &dyn Row) -> QueryResult<JobRow> {
         keeps_history: row.int(16)? > 0,
     })
 }
+
+pub(crate) fn set_links(conn: &mut Conn<'_>, id: JobId, links: &Links) -> QueryResult<()> {
+    let json = links.to_json();
+    conn.execute(conn.sql("UPDATE {jobs} SET links = ? WHERE id = ?", values![json.as_str(), id])).map(drop)
+}

@@ -5,7 +5,13 @@ use diesel::QueryResult;
 use crate::job::JobId;
 use crate::model::KeyKind;
 use crate::store::conn::Conn;
-use crate::store::sql::list;
+use crate::store::sql::{list, values};
+
+/// Inserts rows of the kinds that have one for each name and job.
+pub(crate) fn insert(conn: &mut Conn<'_>, rows: &[(KeyKind, String, JobId)]) -> QueryResult<()> {
+    let rows = rows.iter().map(|(kind, name, job)| values![*kind as i64, name.as_str(), *job, *job]);
+    conn.insert_rows("{keys} (kind, name, slot, job_id)", "(?, ?, ?, ?)", rows, "")
+}
 
 /// Deletes these jobs' rows of these kinds.
 pub(crate) fn delete(

@@ -15,7 +15,7 @@ use crate::model::{
 };
 use crate::store::conn::Conn;
 use crate::store::rows::rechecks::Rechecks;
-use crate::store::rows::{changes, keys, results, steps};
+use crate::store::rows::{changes, jobs, keys, results, steps};
 use crate::store::rules::{arrival, exclusive, joins, unique, workflows};
 use crate::store::sql::values;
 use crate::time::DbTime;
@@ -151,6 +151,7 @@ fn carry_out(
         Effect::CopyDeadFiring(attempts) => {
             writes.try_for_each(|(id, write)| copy_dead_firing(conn, id, write, attempts))?
         }
+        Effect::NoteDeadFiring => writes.try_for_each(|(id, write)| note_dead_firing(conn, id, write))?,
         Effect::ClearErrors => {
             let clear = "UPDATE {jobs} {by_key} SET cause = NULL, errors = NULL WHERE ";
             conn.execute_on(&Vec::from_iter(rows.iter().map(|row| row.token)), |conn| conn.sql(clear, []))?;
@@ -163,9 +164,7 @@ fn carry_out(
 }
 
 fn set_leeway(conn: &mut Conn<'_>, row: &JobRow, leeway: Option<Duration>) -> QueryResult<()> {
-    let links = Links { leeway, ..*row.links.clone().unwrap_or_default() }.to_json();
-    conn.execute(conn.sql("UPDATE {jobs} SET links = ? WHERE id = ?", values![links.as_str(), row.token.id]))
-        .map(drop)
+    jobs::set_links(conn, row.token.id, &Links { leeway, ..*row.links.clone().unwrap_or_default() })
 }
 
 fn replace_payload(conn: &mut Conn<'_>, id: JobId, write: &Write) -> QueryResult<()> {
@@ -173,15 +172,26 @@ fn replace_payload(conn: &mut Conn<'_>, id: JobId, write: &Write) -> QueryResult
     conn.execute(conn.sql("UPDATE {jobs} SET payload = ? WHERE id = ?", values![&**payload, id])).map(drop)
 }
 
-/// The copy keeps the scheduler's queue, because the job pool may not read these tables.
-fn copy_dead_firing(conn: &mut Conn<'_>, timer: JobId, write: &Write, attempts: u32) -> QueryResult<()> {
+/// The timer's metadata for the dead letter `job`, which stands for the firing that this write ends.
+fn firings_metadata(conn: &mut Conn<'_>, timer: JobId, write: &Write, job: JobId) -> QueryResult<String> {
     let Write::End(_, plan) = write else { unreachable!("only the end of a lock makes a dead firing") };
     let scheduled_at = plan.as_ref().and_then(|plan| plan.firing).map(|firing| firing.scheduled_at);
-    let identity = Identity { job: JobId::generate(), origin: timer, scheduled_at };
     let select = conn.sql("SELECT metadata FROM {jobs} WHERE id = ?", values![timer]);
-    let metadata = identity.add_to(conn.row(select, |row| Ok(row.optional_text(0)))?.as_deref());
+    let metadata = conn.row(select, |row| Ok(row.optional_text(0)))?;
+    Ok(Identity { job, origin: timer, scheduled_at }.add_to(metadata.as_deref()))
+}
+
+fn note_dead_firing(conn: &mut Conn<'_>, timer: JobId, write: &Write) -> QueryResult<()> {
+    let metadata = firings_metadata(conn, timer, write, timer)?;
+    conn.execute(conn.sql("UPDATE {jobs} SET metadata = ? WHERE id = ?", values![metadata.as_str(), timer]))
+        .map(drop)
+}
+
+/// The copy keeps the scheduler's queue, because the job pool may not read these tables.
+fn copy_dead_firing(conn: &mut Conn<'_>, timer: JobId, write: &Write, attempts: u32) -> QueryResult<()> {
+    let id = JobId::generate();
+    let metadata = firings_metadata(conn, timer, write, id)?;
     let copy = "INSERT INTO {jobs} (id, state, queue, job_type, priority, due_at, attempts, retry, metadata, payload, cause, errors)
         SELECT ?, ?, queue, job_type, 0, {now}, ?, retry, ?, payload, cause, errors FROM {jobs} timer WHERE timer.id = ?";
-    conn.execute(conn.sql(copy, values![identity.job, State::Dead, attempts, metadata.as_str(), timer]))
-        .map(drop)
+    conn.execute(conn.sql(copy, values![id, State::Dead, attempts, metadata.as_str(), timer])).map(drop)
 }

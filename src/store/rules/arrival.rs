@@ -5,23 +5,22 @@ use diesel::QueryResult;
 use crate::job::{JobId, ValidJob};
 use crate::model::{KeyKind, RecheckKind, State, initial_state};
 use crate::store::conn::Conn;
-use crate::store::rows::insert;
 use crate::store::rows::rechecks::Rechecks;
+use crate::store::rows::{insert, keys};
 use crate::store::rules::unique;
-use crate::store::sql::{IDS_PER_STATEMENT, values};
+use crate::store::sql::IDS_PER_STATEMENT;
 
 /// Stores jobs, and returns the id that stands for each. That is another job's if a unique key is taken.
 pub(crate) fn enqueue(conn: &mut Conn<'_>, jobs: &[ValidJob]) -> QueryResult<Vec<JobId>> {
     if jobs.iter().any(ValidJob::has_unique_key) {
         return unique::enqueue(conn, jobs);
     }
-    insert(conn, jobs).map(|()| jobs.iter().map(|job| job.id).collect())
+    insert(conn, jobs).map(|()| ValidJob::ids_of(jobs))
 }
 
 /// As [`enqueue`], for the engine's own threads. It fails, and does not wait, if a transaction holds one of the unique keys.
 pub(crate) fn enqueue_at_once(conn: &mut Conn<'_>, jobs: &[ValidJob]) -> QueryResult<Vec<JobId>> {
-    let keys: Vec<_> =
-        jobs.iter().filter_map(|job| Some(job.links.as_ref()?.unique.as_ref()?.as_str())).collect();
+    let keys: Vec<_> = jobs.iter().filter_map(ValidJob::unique_key).collect();
     keys.chunks(IDS_PER_STATEMENT).try_for_each(|keys| conn.backend.fail_if_keys_are_held(conn, keys))?;
     enqueue(conn, jobs)
 }
@@ -41,7 +40,6 @@ pub(crate) fn insert(conn: &mut Conn<'_>, jobs: &[ValidJob]) -> QueryResult<()> 
             _ => {}
         }
     }
-    let rows = rows.iter().map(|(kind, name, job)| values![*kind as i64, name.as_str(), *job, *job]);
-    conn.insert_rows("{keys} (kind, name, slot, job_id)", "(?, ?, ?, ?)", rows, "")?;
+    keys::insert(conn, &rows)?;
     later.save(conn)
 }

@@ -75,8 +75,10 @@ fn mark_as_lost(conn: &mut Conn<'_>, members: &[JobId]) -> QueryResult<()> {
 
 pub(crate) fn accept_losses(conn: &mut Conn<'_>, join: JobId) -> QueryResult<()> {
     let (name, delete) = (join.to_string(), conn.delete_from("{keys}", "{by_key}"));
-    conn.execute(delete.push("{uncovered} name = ? AND kind = {KeyKind::LostMember}", values![name.as_str()]))
-        .map(drop)
+    // A member that was not marked yet has left only its row among the losses.
+    let lost = "{uncovered} name = ? AND kind BETWEEN {KeyKind::Member} AND {KeyKind::LostMember}
+        AND (kind = {KeyKind::LostMember} OR EXISTS (SELECT 1 FROM {losses} l WHERE l.job_id = slot))";
+    conn.execute(delete.push(lost, values![name.as_str()])).map(drop)
 }
 
 /// Acts on the news about one join: it starts, dies or goes on waiting.
@@ -134,6 +136,15 @@ fn forget_members(conn: &mut Conn<'_>, join: JobId, later: &mut Rechecks) -> Que
         later.add(RecheckKind::MemberGone, join, HELD_RETRY, None);
     }
     Ok(())
+}
+
+/// The job whose unique key this one has taken over, unless that has ended.
+pub(crate) fn predecessor(conn: &mut Conn<'_>, join: JobId) -> QueryResult<Option<JobId>> {
+    let (name, select) = (
+        join.to_string(),
+        "SELECT slot FROM {keys} {by_key} WHERE name = ? AND kind = {KeyKind::Predecessor}",
+    );
+    conn.optional_row(conn.sql(select, values![name.as_str()]), |row| row.id(0).map(JobId))
 }
 
 /// How many jobs a join still waits for, up to `most`.

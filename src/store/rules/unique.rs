@@ -4,25 +4,27 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use diesel::QueryResult;
 
-use crate::job::{Identity, JobId, ValidJob};
+use crate::job::{Identity, JobId, Links, ValidJob};
 use crate::model::{Event, Flags, JobRow, KeyKind, transition};
 use crate::store::conn::Conn;
-use crate::store::rows::jobs;
 use crate::store::rows::jobs::Locking;
+use crate::store::rows::{jobs, keys};
 use crate::store::rules::{apply, arrival};
 use crate::store::sql::{IDS_PER_STATEMENT, values};
 
 /// Inserts the jobs whose unique keys are free. For each job, it returns the id of the one that stands for it.
 pub(crate) fn enqueue(conn: &mut Conn<'_>, jobs: &[ValidJob]) -> QueryResult<Vec<JobId>> {
-    let key_of = |job: &ValidJob| job.links.as_ref()?.unique.as_ref().map(ToString::to_string);
+    let key_of = |job: &ValidJob| job.unique_key().map(str::to_owned);
     // Of two jobs with one key in one call, the first asks for the key.
     let wanted: BTreeMap<_, _> = jobs.iter().rev().filter_map(|job| Some((key_of(job)?, job.id))).collect();
     let parent = jobs.iter().find_map(|job| job.links.as_ref()?.parent);
-    let (mut holders, parents_key) = find_holders(conn, wanted, parent)?;
+    let (mut holders, displaced) = find_holders(conn, wanted, parent)?;
 
     let is_new = |job: &&ValidJob| key_of(job).is_none_or(|key| holders[&key] == job.id);
-    let as_stored = |job: &ValidJob| match parent {
-        Some(parent) if parents_key.is_some() && key_of(job) == parents_key => successor_of(parent, job),
+    let as_stored = |job: &ValidJob| match &displaced {
+        Some(parent) if job.unique_key() == parent.unique_key() && !is_kept_behind(job, parent) => {
+            successor_of(parent.token.id, job)
+        }
         _ => job.clone(),
     };
     arrival::insert(conn, &jobs.iter().filter(is_new).map(as_stored).collect::<Vec<_>>())?;
@@ -51,11 +53,7 @@ fn with_result(conn: &mut Conn<'_>, mut holder: JobId, key: &str, job: &ValidJob
         {
             break;
         }
-        free(conn, key, holder)?;
-        holder = take(conn, [(key.to_owned(), job.id)].into())?[key];
-        if holder == job.id {
-            arrival::insert(conn, std::slice::from_ref(job))?;
-        }
+        holder = take_over(conn, key, holder, job.clone())?;
     }
     Ok(holder)
 }
@@ -65,7 +63,7 @@ pub(crate) fn holder(conn: &mut Conn<'_>, key: &str) -> QueryResult<Option<JobId
     Ok(holders(conn, &[key], "")?.pop().map(|(_, job)| job))
 }
 
-/// Asks for keys, and returns the job that stands for each new one, with the key that the `parent` has given up.
+/// Asks for keys, and returns the job that stands for each new one, with the `parent` if it has given up its key.
 ///
 /// Two holders must not stand for a new job, which would be lost as they end: one that is cancelled, and the `parent`
 /// whose own handler asks for a successor. Their keys are freed and asked for again. So is the key of a holder that has
@@ -74,8 +72,8 @@ fn find_holders(
     conn: &mut Conn<'_>,
     mut wanted: BTreeMap<String, JobId>,
     parent: Option<JobId>,
-) -> QueryResult<(HashMap<String, JobId>, Option<String>)> {
-    let (mut holders, mut examined, mut parents_key) = (HashMap::new(), HashSet::new(), None);
+) -> QueryResult<(HashMap<String, JobId>, Option<JobRow>)> {
+    let (mut holders, mut examined, mut displaced) = (HashMap::new(), HashSet::new(), None);
     while !wanted.is_empty() {
         holders.extend(take(conn, wanted.clone())?);
         // A holder that a caller's old snapshot does not show comes back each time, and then stands.
@@ -85,16 +83,23 @@ fn find_holders(
         let (leaving, staying): (Vec<_>, Vec<_>) =
             active.partition(|row| row.is_cancelled() || Some(row.token.id) == parent);
         for row in leaving {
-            let key = row.unique_key().unwrap_or_default();
-            free(conn, key, row.token.id)?;
+            free(conn, row.unique_key().unwrap_or_default(), row.token.id)?;
             if Some(row.token.id) == parent {
-                parents_key = Some(key.to_owned());
+                displaced = Some(row.clone());
             }
         }
         let staying: HashSet<_> = staying.iter().map(|row| row.token.id).collect();
         wanted.retain(|key, _| !staying.contains(&holders[key]));
     }
-    Ok((holders, parents_key))
+    Ok((holders, displaced))
+}
+
+/// Whether a strict exclusive key keeps a job waiting until this running one has finished. As a join, it would lose its
+/// place on that key.
+fn is_kept_behind(job: &ValidJob, running: &JobRow) -> bool {
+    job.links
+        .as_ref()
+        .is_some_and(|new| running.is_linked(|links| links.is_strict && links.exclusive == new.exclusive))
 }
 
 /// The job as one that waits for the former holder of its key to end. Otherwise the two could run at the same time.
@@ -108,19 +113,23 @@ fn successor_of(predecessor: JobId, job: &ValidJob) -> ValidJob {
 /// Makes sure that a new job's payload runs, and returns the job that will run it. That is the key's holder if it has
 /// not started. Otherwise the new job takes the key, and waits for the holder to end.
 fn replace(conn: &mut Conn<'_>, mut holder: JobId, key: &str, job: &ValidJob) -> QueryResult<JobId> {
-    while !replace_in_place(conn, holder, job)? {
-        let predecessor = holder;
-        free(conn, key, predecessor)?;
-        holder = take(conn, [(key.to_owned(), job.id)].into())?[key];
-        if holder == job.id {
-            arrival::insert(conn, &[successor_of(predecessor, job)])?;
-            break;
-        }
+    while holder != job.id && !replace_in_place(conn, holder, job)? {
+        holder = take_over(conn, key, holder, successor_of(holder, job))?;
     }
     Ok(holder)
 }
 
-/// Gives a job that has not started the definition of a new one. Its keys stay.
+/// Frees a key, and stores a job under it unless another gets there first. It returns the key's new holder.
+fn take_over(conn: &mut Conn<'_>, key: &str, former: JobId, job: ValidJob) -> QueryResult<JobId> {
+    free(conn, key, former)?;
+    let holder = take(conn, [(key.to_owned(), job.id)].into())?[key];
+    if holder == job.id {
+        arrival::insert(conn, &[job])?;
+    }
+    Ok(holder)
+}
+
+/// Gives a job that has not started the definition of a new one.
 fn replace_in_place(conn: &mut Conn<'_>, id: JobId, job: &ValidJob) -> QueryResult<bool> {
     // A lock on a running job's row would keep its owner from renewing and finishing it, so the first look takes none.
     let is_refused = |row: JobRow| transition(&row, Event::Replace(job)).refusal.is_some();
@@ -133,9 +142,9 @@ fn replace_in_place(conn: &mut Conn<'_>, id: JobId, job: &ValidJob) -> QueryResu
     }
     let ValidJob { job_type, queue, retry, metadata, payload, .. } = job;
     // A service that has seen an attempt with the old payload would drop the new one as a repeat.
-    let identity = Identity { job: id, origin: job.id, scheduled_at: None };
-    let may_have_run = row.token.version > 0;
-    let metadata = may_have_run.then(|| identity.add_to(metadata.as_deref())).or(metadata.clone());
+    let identity = Identity { job: id, ..Identity::of(job.id, metadata.as_deref()) };
+    let needs_identity = row.token.version > 0 || identity.scheduled_at.is_some();
+    let metadata = needs_identity.then(|| identity.add_to(metadata.as_deref())).or(metadata.clone());
     let sql = conn.sql(
         "UPDATE {jobs} SET job_type = ?, queue = ?, tenant = ?, retry = ?, metadata = ?, payload = ? WHERE id = ?",
         values![
@@ -148,7 +157,24 @@ fn replace_in_place(conn: &mut Conn<'_>, id: JobId, job: &ValidJob) -> QueryResu
             id
         ],
     );
-    conn.execute(sql).map(|_| true)
+    conn.execute(sql)?;
+    job.links.iter().try_for_each(|links| replace_links(conn, &row, links)).map(|()| true)
+}
+
+/// Stores the links that a replacement names. Without this, the follow-up of an old payload would run for the new one.
+fn replace_links(conn: &mut Conn<'_>, row: &JobRow, new: &Links) -> QueryResult<()> {
+    let (id, old) = (row.token.id, row.links.clone().unwrap_or_default());
+    if old.replaced_by(new) == *old {
+        return Ok(());
+    }
+    // The replacement may have changed the leeway since the row was read.
+    let stored = jobs::by_id(conn, id, Locking::Wait)?.and_then(|row| row.links).unwrap_or_default();
+    jobs::set_links(conn, id, &stored.replaced_by(new))?;
+    if let Some(key) = new.business.as_ref().filter(|&key| Some(key) != old.business.as_ref()) {
+        keys::delete(conn, &[id], [KeyKind::Business].into_iter())?;
+        keys::insert(conn, &[(KeyKind::Business, key.to_string(), id)])?;
+    }
+    Ok(())
 }
 
 /// Takes a dead letter's unique key again. If another job has it, it returns that job.

@@ -47,7 +47,8 @@ fn a_task_shows_its_job_and_its_variables_become_the_result(db: &Db) {
     let expected = json!([{
         "id": id, "topicName": "resize", "workerId": "w", "priority": 3, "tenantId": "acme", "businessKey": "order 7",
         "retries": null, "errorMessage": null, "errorDetails": null, "lockExpirationTime": tasks[0]["lockExpirationTime"],
-        "processInstanceId": id, "executionId": id, "activityId": "resize", "extensionProperties": { "traceparent": "00-1" },
+        "processInstanceId": id, "executionId": id, "activityId": "resize", "activityInstanceId": id,
+        "extensionProperties": { "traceparent": "00-1" },
         "variables": {
             "name": { "type": "String", "value": "ü'\"", "valueInfo": {} },
             "size": { "type": "Json", "value": "[1,2]", "valueInfo": {} },

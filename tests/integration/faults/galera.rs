@@ -176,6 +176,7 @@ fn work_goes_on_as_a_node_dies_and_rejoins(cluster: &mut Cluster) {
 }
 
 fn several_hosts_that_are_no_cluster_are_refused(db: &Db) {
+    let db = &db.on_own_server();
     let url = db.url.replace("@", &format!("@127.0.0.1:{},", db.server().port));
     assert_mentions(Client::connect(&db.settings(&[(URL, &url)])).err().unwrap(), &["not a Galera cluster"]);
 }

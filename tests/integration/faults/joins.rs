@@ -11,6 +11,7 @@ crate::tests! {
     all: [
         a_join_on_a_job_that_was_cancelled_dies,
         a_join_on_a_deleted_dead_letter_dies,
+        a_revival_accepts_the_members_that_were_lost_after_the_join_died,
         a_join_on_a_cancelled_job_that_still_runs_dies,
         a_join_dies_with_the_last_firing_of_a_timer,
     ],
@@ -94,4 +95,22 @@ fn a_join_dies_with_the_last_firing_of_a_timer(db: &Db) {
     wait_until("the join's first check", || db.numbers("SELECT seq AS n FROM {}nudges").is_empty());
     db.journal.open_gate();
     assert_dies_naming(db, join, member);
+}
+
+/// One member dies before the join is enqueued, so that nothing marks it. The other is marked.
+fn a_revival_accepts_the_members_that_were_lost_after_the_join_died(db: &Db) {
+    let _engine = db.engine(&QUICK_POLLS);
+    let (early, late) =
+        (db.enqueue(blocking(0, &[Step::GiveUp])), db.enqueue(blocking(1, &[Step::GiveUp]).after(HOUR)));
+    db.await_dead(early);
+    let joins = [early, late].map(|member| join_on(db, member));
+    db.await_dead(joins[0]);
+    db.client().jobs().apply(late, Action::RunNow).unwrap();
+    for (runs, (member, join)) in (1..).zip([early, late].into_iter().zip(joins)) {
+        db.await_dead(join);
+        db.client().jobs().apply(member, Action::Delete).unwrap();
+        db.client().jobs().apply(join, Action::Revive).unwrap();
+        wait_until("the join's end", || db.state(join).is_none_or(|state| state == JobState::Dead));
+        assert_eq!(db.journal.starts_of(JOIN).len(), runs);
+    }
 }

@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use diesel::connection::SimpleConnection;
 use fusee::{
-    Action, Context, Engine, Handler, JobError, JobResult, JobState, Missed, NewJob, NewTimer, RetryPolicy,
-    Schedule, Workflow,
+    Action, Context, Engine, Handler, JobError, JobResult, JobState, Missed, NewJob, NewTimer, Reason,
+    RetryPolicy, Schedule, Workflow,
 };
 use parking_lot::Mutex;
 
@@ -25,7 +26,11 @@ crate::tests! {
         a_successor_waits_for_its_handler_and_a_retry_adds_no_other,
         the_steps_of_two_revived_firings_have_keys_of_their_own,
         a_join_counts_a_repeated_member_once,
+        a_revived_last_firing_keeps_its_time_and_its_idempotency_key,
+        a_timer_that_catches_up_starts_a_workflow_for_each_firing,
+        a_successor_keeps_its_place_on_a_strict_key,
     ],
+    postgres: [a_timer_in_memory_is_not_retried_when_its_commit_is_in_doubt],
 }
 
 const TENTH: Duration = Duration::from_millis(100);
@@ -133,14 +138,14 @@ fn a_successor_waits_for_its_handler_and_a_retry_adds_no_other(db: &Db) {
     let shared = seen.clone();
     let handler = Handler::blocking(move |Blank, context| {
         let successor = context.client().enqueue(blocking(0, &[]).unique("key"))?;
-        shared.lock().push((successor, client.jobs().get(successor)?.map(|job| job.state)));
+        shared.lock().push((successor, client.jobs().explain(successor)?));
         if context.attempt() < 3 { Err("not yet".into()) } else { Ok(()) }
     });
-    let _engine = db.builder("a", &QUICK_POLLS).handler(handler.for_type("first")).open().unwrap();
+    let _engine = db.builder("a", &NO_POLLING).handler(handler.for_type("first")).open().unwrap();
     db.await_jobs_left(0);
     let successor = db.journal.starts_of(0)[0].id;
     assert_ne!(successor, first);
-    assert_eq!(*seen.lock(), [(successor, Some(JobState::Waiting)); 3]);
+    assert_eq!(*seen.lock(), vec![(successor, Some(Reason::Follows { predecessor: first })); 3]);
 }
 
 fn the_steps_of_two_revived_firings_have_keys_of_their_own(db: &Db) {
@@ -174,4 +179,58 @@ fn a_join_counts_a_repeated_member_once(db: &Db) {
     db.client().jobs().apply(late, Action::RunNow).unwrap();
     db.await_jobs_left(0);
     assert_eq!(db.journal.order(), [0, 1, 2]);
+}
+
+fn a_revived_last_firing_keeps_its_time_and_its_idempotency_key(db: &Db) {
+    let note = |context: &Context| (context.firing().map(|it| it.scheduled_at), context.idempotency_key());
+    let (_engine, notes) = failing(db, note, || JobError::give_up("no"));
+    let timer = db.client().timers().create(NewTimer::new(Blank, Schedule::after(TENTH))).unwrap();
+    wait_until("its death", || db.dead_letters() == [timer]);
+    db.client().jobs().apply(timer, Action::Revive).unwrap();
+    let [first, second] = wait_for("the second run", || notes.lock().first_chunk().copied());
+    assert!(first == second && first.0.is_some(), "{first:?} became {second:?}");
+}
+
+fn a_timer_that_catches_up_starts_a_workflow_for_each_firing(db: &Db) {
+    db.client().timers().create(NewTimer::new(Blank, Schedule::every(TENTH)).missed(Missed::All)).unwrap();
+    let times = Arc::<Mutex<Vec<_>>>::default();
+    let shared = times.clone();
+    let handler = Handler::workflow(move |Blank, flow: Workflow| {
+        let times = shared.clone();
+        async move {
+            flow.sleep("outlast some firings", 3 * TENTH).await?;
+            let time = flow.blocking_step("time", |context| Ok(context.scheduled_at())).await?;
+            times.lock().push(time);
+            Ok(())
+        }
+    });
+    let _engine = Engine::builder(&db.settings(&QUICK_POLLS)).handler(handler).open().unwrap();
+    let times: [_; 4] = wait_for("four workflows", || times.lock().first_chunk().copied());
+    assert!(times.array_windows().all(|&[earlier, later]| earlier + TENTH == later), "{times:?}");
+}
+
+fn a_successor_keeps_its_place_on_a_strict_key(db: &Db) {
+    let in_line = |job: NewJob| job.exclusive_in_strict_order("line");
+    db.enqueue(in_line(NewJob::from_json("first", "null")).unique("key"));
+    let handler = Handler::blocking(move |Blank, context| {
+        context.client().enqueue(in_line(blocking(0, &[])).unique("key"))?;
+        Ok(context.client().enqueue(in_line(blocking(1, &[]))).map(drop)?)
+    });
+    let _engine = db.builder("a", &QUICK_POLLS).handler(handler.for_type("first")).open().unwrap();
+    db.await_jobs_left(0);
+    assert_eq!(db.journal.order(), [0, 1]);
+}
+
+fn a_timer_in_memory_is_not_retried_when_its_commit_is_in_doubt(db: &Db) {
+    let attempts = Arc::<Mutex<Vec<_>>>::default();
+    let shared = attempts.clone();
+    let handler = Handler::transactional(move |Blank, connection: &mut diesel::PgConnection, context| {
+        shared.lock().push(context.attempt());
+        _ = connection.batch_execute("SELECT pg_terminate_backend(pg_backend_pid())");
+        Ok(())
+    });
+    db.client();
+    let engine = Engine::builder(&db.settings(&[])).handler(handler).open().unwrap();
+    engine.client().local_timers().arm(NewTimer::new(Blank, Schedule::every(TENTH))).unwrap();
+    assert_eq!(wait_for("two calls", || attempts.lock().first_chunk().copied()), [1, 1]);
 }

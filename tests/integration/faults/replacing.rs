@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use fusee::{JobState, NewJob};
+use fusee::{Action, JobFilter, JobState, NewJob};
 
 use crate::cli::exits_with;
 use crate::support::journal::Mark;
@@ -16,6 +16,7 @@ crate::tests! {
         a_started_job_gets_one_successor_after_it_finishes,
         updates_without_pause_do_not_keep_a_debounced_job_from_running,
         the_command_debounces,
+        a_replacement_brings_its_business_key_and_its_follow_up,
         a_started_job_gets_one_successor_after_it_dies,
         a_started_job_gets_one_successor_after_it_is_cancelled,
     ],
@@ -148,4 +149,20 @@ fn a_handler_outwaits_an_open_transaction_that_does_not_wait_for_it(db: &Db) {
     caller.end(true);
     db.await_jobs_left(0);
     db.journal.assert_each_started_once([0]);
+}
+
+fn a_replacement_brings_its_business_key_and_its_follow_up(db: &Db) {
+    let update = |n: u32| blocking(n, &[Step::GiveUp]).debounce("key", HOUR, 2 * HOUR);
+    let id = db.enqueue(update(0).business_key("old").on_dead(blocking(10, &[])));
+    assert_eq!(db.enqueue(update(1).business_key("new").on_dead(blocking(11, &[]))), id);
+    assert_eq!(db.enqueue(update(2)), id);
+    let found = |key: &str| {
+        let filter = JobFilter { business_key: key.parse().ok(), ..JobFilter::default() };
+        db.client().jobs().find(&filter, None, 9).unwrap().len()
+    };
+    assert_eq!([found("old"), found("new")], [0, 1]);
+    db.client().jobs().apply(id, Action::RunNow).unwrap();
+    let _engine = db.engine(&QUICK_POLLS);
+    db.journal.await_starts(2);
+    assert_eq!(db.journal.order(), [2, 11]);
 }

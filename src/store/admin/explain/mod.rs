@@ -63,6 +63,9 @@ fn reason(conn: &mut Conn<'_>, job: &JobDetail, elsewhere: &[InstanceInfo]) -> Q
             return Ok(Reason::Locked { instance, name, until });
         }
         JobState::Waiting if stored == State::Joining => {
+            if let Some(predecessor) = joins::predecessor(conn, job.id)? {
+                return Ok(Reason::Follows { predecessor });
+            }
             if let members @ 1.. = joins::members_left(conn, job.id, MOST_COUNTED)? {
                 return Ok(Reason::JoinIncomplete { members: Count::up_to(members, MOST_COUNTED) });
             }
