@@ -122,15 +122,16 @@ fn keys_and_joins() -> Checked {
     client.enqueue(NewJob::new(&Step { order }).exclusive(format!("order {order}")))?;
     assert_eq!(finished(&test.run_due()), ["Step"]);
 
-    client.enqueue(NewJob::new(&Summarise { order }).debounce("summary 7", Duration::from_secs(5), Duration::from_secs(60)))?;
+    let (quiet, longest_wait) = (Duration::from_secs(5), Duration::from_secs(60));
+    client.enqueue(NewJob::new(&Summarise { order }).debounce(format!("summary {order}"), quiet, longest_wait))?;
     assert_eq!(test.assert_enqueued(&Summarise { order }).info.due_at, test.now() + Duration::from_secs(5));
 
     let branches = client.enqueue_many([NewJob::new(&Pack { order }), NewJob::new(&BookCarrier { order })])?;
     client.enqueue(NewJob::new(&Ship { order }).after_all(branches).on_dead(Apologise { order }))?;
     assert_eq!(finished(&test.run_due())[2..], ["Ship"]);
 
-    let first = client.enqueue(NewJob::new(&Remind { order }).unique("remind 7"))?;
-    let second = client.enqueue(NewJob::new(&Remind { order }).unique("remind 7"))?;
+    let first = client.enqueue(NewJob::new(&Remind { order }).unique(format!("remind {order}")))?;
+    let second = client.enqueue(NewJob::new(&Remind { order }).unique(format!("remind {order}")))?;
     assert_eq!(first, second);
     Ok(())
 }

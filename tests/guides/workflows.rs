@@ -17,10 +17,10 @@ impl Job for Order {
 
 async fn order(order: Order, flow: Workflow) -> JobResult<String> {
     let payment = flow.step("charge", |context| charge(order.cents, context.idempotency_key())).await?;
-    flow.compensate(flow.step("refund", move |_| refund(payment)));
+    flow.compensate(flow.step("refund", move |context| refund(payment, context.idempotency_key())));
 
     match flow.signal_within("approval", 3 * DAY).await? {
-        Some(true) => flow.step("ship", |_| ship(order.number)).await,
+        Some(true) => flow.step("ship", |context| ship(order.number, context.idempotency_key())).await,
         Some(false) => Err(JobError::give_up("the order was rejected")),
         None => Err(JobError::give_up("nobody approved the order in time")),
     }
@@ -30,11 +30,11 @@ async fn charge(_cents: u64, key: Uuid) -> JobResult<Uuid> {
     Ok(key)
 }
 
-async fn refund(_payment: Uuid) -> JobResult {
+async fn refund(_payment: Uuid, _key: Uuid) -> JobResult {
     Ok(())
 }
 
-async fn ship(number: i32) -> JobResult<String> {
+async fn ship(number: i32, _key: Uuid) -> JobResult<String> {
     Ok(format!("parcel {number}"))
 }
 
