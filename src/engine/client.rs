@@ -296,10 +296,11 @@ impl Client {
             .unique_replacing(format!("timer {}", identity.origin));
         // A join never takes the place of the job that waits, and lines up behind it.
         let may_merge = lease.series().is_some_and(|series| series.missed() != Missed::All);
-        let job = if may_merge { job } else { job.after_all([]) }.into_valid()?;
-        let metadata = Identity { job: job.id, ..identity }.add_to(lease.metadata.as_deref());
-        let job =
-            self.through_hooks(ValidJob { retry: lease.retry.clone(), metadata: Some(metadata), ..job })?;
+        let mut job = if may_merge { job } else { job.after_all([]) }.into_valid()?;
+        job.links.iter_mut().for_each(|links| links.spares_tried = true);
+        (job.retry, job.metadata) = (lease.retry.clone(), lease.metadata.clone());
+        let mut job = self.through_hooks(job)?;
+        job.metadata = Some(Identity { job: job.id, ..identity }.add_to(job.metadata.as_deref()));
         self.insert_once(&format!("firing {}", identity.idempotency_key()), &[], job).map(drop)
     }
 

@@ -104,6 +104,7 @@ impl Timers<'_> {
     pub fn cancel(&mut self, id: JobId) -> Result<bool> {
         if self.client.own_job(&self.via) == Some(id) {
             let end = |row: &mut TimerRow, _| {
+                refuse_task(row)?;
                 row.series.end();
                 Ok(())
             };
@@ -128,9 +129,7 @@ impl Timers<'_> {
             check_write(client, tables, via)?;
             let schedule = schedule.clone();
             let edited = tables.store.edit_timer(via, id, move |row, now| {
-                if row.series.task.is_some() {
-                    return Err(Error::Invalid(format!("{id} is a task, which is changed by its name")));
-                }
+                refuse_task(row)?;
                 row.series.restart(schedule.clone(), now);
                 check_fires(&row.series)
             })?;
@@ -154,6 +153,7 @@ impl Timers<'_> {
         after: Option<Bookmark>,
         limit: u32,
     ) -> Result<Vec<TimerInfo>> {
+        self.client.check_reach(&self.via)?;
         let filter = JobFilter { job_type: job_type.cloned(), ..JobFilter::default() };
         let (search, mut timers) =
             (Search { filter, tasks: Some(false), after, limit: limit as usize }, Vec::new());
@@ -209,4 +209,11 @@ fn check_write(client: &Client, tables: &TableSet, via: &Via<'_>) -> Result<()> 
 
 fn check_fires(series: &Series) -> Result<()> {
     if series.placement() == Placement::Over { Err(Error::never_fires(series.schedule())) } else { Ok(()) }
+}
+
+fn refuse_task(row: &TimerRow) -> Result<()> {
+    match row.series.task {
+        Some(_) => Err(Error::Invalid(format!("{} is a task, which is changed by its name", row.id))),
+        None => Ok(()),
+    }
 }

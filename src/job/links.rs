@@ -30,9 +30,12 @@ pub(crate) struct Links {
     /// For a debounced job that has a longest wait: how much later than its due time an update may still make it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub leeway: Option<Duration>,
-    /// These three matter only as the job is enqueued.
+    /// These four matter only as the job is enqueued.
     #[serde(skip)]
     pub replaces: bool,
+    /// Whether it replaces only a job that has never been tried. A failed firing would otherwise lose its retries.
+    #[serde(skip)]
+    pub spares_tried: bool,
     /// The job whose handler enqueues this one.
     #[serde(skip)]
     pub parent: Option<JobId>,

@@ -50,7 +50,8 @@ impl Handler {
             Runner::Workflow(Box::new(move |json, run| {
                 let (function, cache, client) = (function.clone(), cache.clone(), client.clone());
                 // A timer's row is used again for each firing and may be in other tables, so it cannot hold a history.
-                if run.lease().firing().is_some() {
+                // Nor can a revived firing, which is in the same tables.
+                if run.lease().firing().is_some() || run.lease().lane.queue.scheduler().is_some() {
                     return Box::pin(off_the_runtime(move || {
                         match client.enqueue_for_firing(run.lease(), json) {
                             Ok(()) => RunOutcome::Finished(None),

@@ -110,6 +110,8 @@ impl Draft<'_> {
         let is_unstarted = row.flags & (Flags::RECORDS_START | Flags::STARTED) == Flags::RECORDS_START;
         self.require_uncancelled()?;
         self.require(!row.visible_state().has_ended() && !row.has_history())?;
+        let was_tried = row.attempts > 0 || row.crashes > 0 || row.flags.contains(Flags::STARTED);
+        self.require(!(was_tried && job.links.as_ref().is_some_and(|new| new.spares_tried)))?;
         // A child's workflow would get the result of another payload, and could cancel it.
         self.require(!row.flags.contains(Flags::CHILD))?;
         // A row keeps its exclusive key and its members, so a payload that asks for others would run without them.
@@ -125,6 +127,9 @@ impl Draft<'_> {
         let change = &mut self.next.change;
         (change.priority, change.attempts, change.crashes) = (Some(job.priority), Some(0), Some(0));
         self.flags |= Flags::RECORDS_START;
+        if job.links.as_ref().is_some_and(|new| new.follow_up.is_some()) {
+            self.flags -= Flags::FOLLOWED_UP;
+        }
         self.has_tenant = job.tenant.is_some();
         let due_at = job.due.time(row.now).min(latest);
         let leeway = job.leeway().map(|leeway| leeway.min(latest.since(due_at)));

@@ -152,8 +152,9 @@ fn estimate(conn: &mut Conn<'_>, status: &mut Status, sample: &Sample, now: DbTi
                 0,
                 DbTime::default(),
             ));
-            // Workflows that wait without a time limit lie at the very back.
-            let count = match is_whole || Some(place) < last_seen && visible != Waiting {
+            // Workflows that wait without a time limit lie at the very back, and tenants' turns take jobs from anywhere.
+            let lies_in_front = Some(place) < last_seen && visible != Waiting && *state != State::TenantAsync;
+            let count = match is_whole || lies_in_front {
                 true => Count::Exactly(jobs),
                 false => Count::About(sample.estimate(*state, lane, visible).max(jobs)),
             };

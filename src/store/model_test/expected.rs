@@ -268,6 +268,7 @@ impl Expected {
                 job.flow.keeps_result |= spec.keeps_result;
                 if spec.has_follow_up {
                     (job.spec.has_follow_up, job.spec.follow_ups_tenant) = (true, spec.follow_ups_tenant);
+                    job.has_died = false;
                 }
                 job.spec.exclusive = spec.exclusive.or(job.spec.exclusive.take());
                 let Spec { job_type, queue, tenant, priority, payload, has_longest_wait, .. } = spec;

@@ -22,3 +22,10 @@ pub(crate) fn delete(
     let condition = format!("{{uncovered}} kind IN ({})", list(kinds.map(|kind| kind as i64)));
     conn.execute_for(jobs, |conn| conn.delete_from("{keys}", "{by_job}").push(&condition, []))
 }
+
+/// It names the whole primary key. Otherwise MySQL would lock gaps too, until the caller's transaction ends.
+pub(crate) fn delete_one(conn: &mut Conn<'_>, kind: KeyKind, name: &str, job: JobId) -> QueryResult<()> {
+    let condition = "{uncovered} name = ? AND kind = ? AND slot = ?";
+    conn.execute(conn.delete_from("{keys}", "{by_key}").push(condition, values![name, kind as i64, job]))
+        .map(drop)
+}

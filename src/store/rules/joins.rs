@@ -73,12 +73,21 @@ fn mark_as_lost(conn: &mut Conn<'_>, members: &[JobId]) -> QueryResult<()> {
     conn.execute_for(members, |conn| conn.sql(update, []))
 }
 
+/// Reads without locks, and then deletes by key. On MySQL, one statement would lock the rows of the members that still
+/// run, and hold up their ends.
 pub(crate) fn accept_losses(conn: &mut Conn<'_>, join: JobId) -> QueryResult<()> {
-    let (name, delete) = (join.to_string(), conn.delete_from("{keys}", "{by_key}"));
+    let name = join.to_string();
     // A member that was not marked yet has left only its row among the losses.
-    let lost = "{uncovered} name = ? AND kind BETWEEN {KeyKind::Member} AND {KeyKind::LostMember}
-        AND (kind = {KeyKind::LostMember} OR EXISTS (SELECT 1 FROM {losses} l WHERE l.job_id = slot))";
-    conn.execute(delete.push(lost, values![name.as_str()])).map(drop)
+    let is_among_losses = " AND EXISTS (SELECT 1 FROM {losses} l WHERE l.job_id = slot)";
+    for (kind, more) in [(KeyKind::LostMember, ""), (KeyKind::Member, is_among_losses)] {
+        let (of_kind, key) = ("{uncovered} name = ? AND kind = ?", || values![name.as_str(), kind as i64]);
+        let select = conn.sql("SELECT slot FROM {keys} {by_key} WHERE ", []).push(of_kind, key());
+        for slots in conn.rows(select.push(more, []), |row| row.id(0))?.chunks(IDS_PER_STATEMENT) {
+            let delete = conn.delete_from("{keys}", "{by_key}").push(of_kind, key());
+            conn.execute(delete.push_list(" AND slot", slots.iter().map(|&slot| slot.into())))?;
+        }
+    }
+    Ok(())
 }
 
 /// Acts on the news about one join: it starts, dies or goes on waiting.

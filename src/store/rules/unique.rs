@@ -171,7 +171,9 @@ fn replace_links(conn: &mut Conn<'_>, row: &JobRow, new: &Links) -> QueryResult<
     let stored = jobs::by_id(conn, id, Locking::Wait)?.and_then(|row| row.links).unwrap_or_default();
     jobs::set_links(conn, id, &stored.replaced_by(new))?;
     if let Some(key) = new.business.as_ref().filter(|&key| Some(key) != old.business.as_ref()) {
-        keys::delete(conn, &[id], [KeyKind::Business].into_iter())?;
+        old.business
+            .iter()
+            .try_for_each(|old| keys::delete_one(conn, KeyKind::Business, old.as_str(), id))?;
         keys::insert(conn, &[(KeyKind::Business, key.to_string(), id)])?;
     }
     Ok(())

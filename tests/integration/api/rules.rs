@@ -1,11 +1,11 @@
 //! The rules that hold for a handler's jobs hold for a worker's too.
 
-use fusee::{Handler, JobResult, JobState, NewTimer, Schedule, Workflow};
+use fusee::{Action, Handler, JobResult, JobState, NewTimer, Schedule, Workflow};
 
 use super::*;
 use crate::support::script::Blank;
 use crate::support::web::Site;
-use crate::support::{HISTORY, assert_mentions};
+use crate::support::{HISTORY, assert_mentions, wait_until};
 
 crate::tests! {
     all: [
@@ -14,6 +14,7 @@ crate::tests! {
         a_job_that_kills_its_workers_dies_and_its_neighbours_finish,
         a_workflow_hands_a_step_to_a_worker,
         a_timer_fires_for_a_worker,
+        later_firings_wait_for_the_retry_of_one_that_a_worker_has_failed,
     ],
     sqlite: [a_job_that_runs_at_most_once_goes_to_one_worker, settings_that_contradict_an_external_type_are_refused],
 }
@@ -127,4 +128,22 @@ fn settings_that_contradict_an_external_type_are_refused(db: &Db) {
     for (setting, cause) in cases {
         assert_mentions(db.builder("a", &[&EXTERNAL[..], &[setting]].concat()).open().unwrap_err(), &[cause]);
     }
+}
+
+fn later_firings_wait_for_the_retry_of_one_that_a_worker_has_failed(db: &Db) {
+    let app = App::start(db, &[("fusee.task.resize.schedule", "R/PT1H")]);
+    let fire = || {
+        let before = db.counts().total();
+        db.client().tasks().run_now("resize").unwrap();
+        wait_until("the firing's job", || db.counts().total() > before);
+    };
+    fire();
+    let failed = id_of(&app.next("w", MINUTE));
+    assert_eq!(app.reply(failed, "failure", "w", json!({ "retries": 1, "retryTimeout": 60 * MINUTE })), 204);
+    fire();
+    assert_eq!((db.job(failed).state, db.job(failed).attempts), (JobState::Scheduled, 1));
+    db.client().jobs().apply(failed, Action::RunNow).unwrap();
+    assert_eq!(id_of(&app.next("w", MINUTE)), failed);
+    app.complete(failed, "w");
+    assert_ne!(id_of(&app.next("w", MINUTE)), failed);
 }
