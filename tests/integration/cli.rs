@@ -88,7 +88,7 @@ fn each_load_test_accounts_for_its_jobs_and_removes_its_tables(db: &Db) {
     let db = &db.on_own_server();
     let timed = [
         ("drain", 3000),
-        ("recovery", 300),
+        ("recovery --future-timers=9 --blocked=9", 300),
         ("serial", 3000),
         ("enqueue-bulk", 2500),
         ("enqueue-single", 200),
