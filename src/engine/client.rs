@@ -268,8 +268,8 @@ impl Client {
         job
     }
 
-    /// Adds the trace context, and lets the hooks add, to the metadata of a job and of its follow-up. The store enqueues that when the job dies, on
-    /// any instance, so this is the hooks' only chance to see it.
+    /// Adds the trace context, and lets the hooks add, to the metadata of a job and of its follow-up. The store
+    /// enqueues that when the job dies, on any instance, so this is the hooks' only chance to see it.
     pub(crate) fn through_hooks(&self, mut job: ValidJob) -> Result<ValidJob> {
         if let Some(links) = &mut job.links
             && let Some(follow_up) = links.follow_up.take()

@@ -13,8 +13,8 @@ use crate::job::{JobType, Metadata};
 /// not block. A panic in them is logged, and changes nothing for the job.
 #[expect(unused_variables)]
 pub trait Hook: Send + Sync + 'static {
-    /// Adds to the metadata of a job that this engine's client is about to enqueue, or of a timer that is not replicated. It runs on the
-    /// caller's thread, except for the async forms of timers and topics.
+    /// Adds to the metadata of a job that this engine's client is about to enqueue, or of a timer that is not
+    /// replicated. It runs on the caller's thread, except for the async forms of timers and topics.
     fn enqueueing(&self, job_type: &JobType, metadata: &mut Metadata) {}
 
     /// The handler is about to start.

@@ -1,8 +1,8 @@
 //! Plays random operations on each real database and on a plain model, and compares every row after each of them.
 //!
 //! Three owners mix keys, strict order, unique keys, replacements, joins, follow-ups, a port, tenants, timers, tasks, actions,
-//! history, results and workflows. A crash is an owner that never writes again. Times in the model are whole hours: the seconds that a game
-//! takes never add up to one, and the clock jumps by moving every stored time back.
+//! history, results and workflows. A crash is an owner that never writes again. Times in the model are whole hours: the
+//! seconds that a game takes never add up to one, and the clock jumps by moving every stored time back.
 //!
 //! `FUSEE_MODEL_GAMES` sets how many games each database plays, and `FUSEE_MODEL_SEED` the first game's seed.
 //! `FUSEE_MODEL_DATABASE` names the only database to play on.

@@ -257,8 +257,9 @@ impl Lanes {
     }
 
     /// Plans a claim for a pool that has work. A port's queue is claimed by itself, and so is a lane that has tenants or a
-    /// batch handler. A batch needs only one worker's place, so its claim may exceed `most`. All other lanes that are in line share a claim. A lane that is alone gets the whole claim, and the next priority fills what it leaves. More than
-    /// `spread` lanes share a claim only if they are too short to fill it.
+    /// batch handler. A batch needs only one worker's place, so its claim may exceed `most`. All other lanes that are
+    /// in line share a claim. A lane that is alone gets the whole claim, and the next priority fills what it leaves.
+    /// More than `spread` lanes share a claim only if they are too short to fill it.
     pub fn plan(&self, pool: PoolKind, most: usize, spread: usize) -> Plan {
         let mut plan = Plan { most, ..Plan::default() };
         let Some(index) = self.first_in_line(pool) else { return plan };
