@@ -48,7 +48,7 @@ CREATE TABLE `v2_instances` (
   `expires_at` bigint(20) NOT NULL,
   `schema_version` bigint(20) NOT NULL DEFAULT 1,
   PRIMARY KEY (`id`),
-  CONSTRAINT `tables need fusee 0.2.0 or later, stop this instance A0C2FEFA` CHECK (`schema_version` >= 2)
+  CONSTRAINT `tables need fusee 0.2.0 or later, stop this instance 1495D9A4` CHECK (`schema_version` >= 2)
 ) ENGINE=InnoDB DEFAULT CHARSET=utf8mb4 COLLATE=utf8mb4_bin;
 CREATE TABLE `v2_jobs` (
   `seq` bigint(20) NOT NULL AUTO_INCREMENT,
