@@ -84,7 +84,8 @@ fn each_operation_of_the_client_has_an_async_form() {
             let signatures =
                 block.split("\n    pub fn ").skip(1).map(|method| method.split(" {\n").next().unwrap());
             // A method that cannot fail does not reach the database, and nor does one that only gives SQL.
-            for signature in signatures.filter(|it| it.contains("-> Result<") && !it.contains("_sql(")) {
+            let gives_sql = |it: &str| it.starts_with("creation_sql") || it.starts_with("upgrade_sql");
+            for signature in signatures.filter(|it| it.contains("-> Result<") && !gives_sql(it)) {
                 let name = signature.split(['(', '<']).next().unwrap();
                 let has_form = match is_client {
                     true => forms.contains(&format!("fn {name}_async")),

@@ -8,7 +8,7 @@ use super::{JobId, read_metadata};
 
 const NAME: &str = "fusee.identity";
 
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Identity {
     /// The job that this is about. Hooks may copy metadata to other jobs, which must not share its idempotency key.
     pub job: JobId,

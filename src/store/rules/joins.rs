@@ -149,10 +149,8 @@ fn forget_members(conn: &mut Conn<'_>, join: JobId, later: &mut Rechecks) -> Que
 
 /// The job whose unique key this one has taken over, unless that has ended.
 pub(crate) fn predecessor(conn: &mut Conn<'_>, join: JobId) -> QueryResult<Option<JobId>> {
-    let (name, select) = (
-        join.to_string(),
-        "SELECT slot FROM {keys} {by_key} WHERE name = ? AND kind = {KeyKind::Predecessor}",
-    );
+    let name = join.to_string();
+    let select = "SELECT slot FROM {keys} {by_key} WHERE name = ? AND kind = {KeyKind::Predecessor}";
     conn.optional_row(conn.sql(select, values![name.as_str()]), |row| row.id(0).map(JobId))
 }
 

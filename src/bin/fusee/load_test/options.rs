@@ -134,6 +134,10 @@ impl Options {
         ] {
             ensure!(!is_ignored, "--{option} does not apply to this workload; --help says where it does");
         }
+        if matches!(self.workload, Http | HttpLatency) {
+            ensure!(self.instances == 1, "the HTTP workloads have one instance");
+            ensure!(self.shape.types == 1, "the HTTP workloads have one job type");
+        }
         Ok(())
     }
 

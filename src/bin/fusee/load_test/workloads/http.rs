@@ -35,8 +35,6 @@ struct Variable<T> {
 pub fn run(bench: &Bench<'_>, report: &mut Report) -> anyhow::Result<()> {
     let (options, mut sources) = (bench.options, bench.sources.clone());
     let password = http_worker::declare(&mut sources, Probe::TYPE);
-    ensure!(options.instances == 1, "the HTTP workloads have one instance");
-    ensure!(options.shape.types == 1, "the HTTP workloads have one job type");
     let is_latency = options.workload == Workload::HttpLatency;
     if !is_latency {
         timed::enqueue_in_bulk(bench, &bench.progress_bar("loading"))?;
